@@ -1,0 +1,1 @@
+"""Run Jupyter cells on live PyTorch ranks, one per GPU."""

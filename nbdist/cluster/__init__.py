@@ -1,0 +1,1 @@
+"""The kernel's handle on a cluster."""

@@ -1,0 +1,1 @@
+"""Views of what ranks say and where they sit."""

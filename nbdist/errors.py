@@ -1,0 +1,62 @@
+"""Every error that nbdist raises. A message gives the fact, the cause and the fix."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+class Error(Exception):
+    """The base of all of nbdist's errors."""
+
+    def _render_traceback_(self) -> list[str]:
+        # IPython shows these lines in place of a traceback through our frames.
+        return str(self).splitlines()
+
+
+class OptionError(Error, ValueError):
+    """An option is unknown, malformed, or at odds with another or with the machine."""
+
+
+class StartError(Error):
+    """The cluster could not start."""
+
+
+class ClusterError(Error):
+    """The cluster cannot do what was asked: it is stopped, broken or busy."""
+
+
+class TransferError(Error):
+    """A variable could not be pushed or pulled."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """One distinct exception, and the ranks that raised it."""
+
+    ranks: tuple[int, ...]
+    name: str
+    message: str
+    traceback: str
+    line: int | None = None  # in the cell
+
+
+class RankError(Error):
+    """Code failed on at least one rank."""
+
+    def __init__(self, message: str, failures: Sequence[Failure] = (), report: str = "") -> None:
+        super().__init__(message)
+        self.failures = tuple(failures)
+        self.report = report or message  # the message with the ranks' tracebacks
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        """The ranks that raised."""
+        return tuple(sorted({rank for failure in self.failures for rank in failure.ranks}))
+
+    def _render_traceback_(self) -> list[str]:
+        return self.report.splitlines()
+
+
+class Interrupted(RankError, KeyboardInterrupt):
+    """The user interrupted the ranks."""

@@ -1,0 +1,1 @@
+"""The process beside the kernel that coordinates a cluster."""
