@@ -1,0 +1,23 @@
+"""The values of `--bind`."""
+
+from __future__ import annotations
+
+from nbdist.errors import OptionError
+from nbdist.ranges import parse_ranges
+
+MODES = ("auto", "local", "none")
+
+CpuMap = tuple[tuple[int, ...], ...]
+
+
+def parse_bind(text: str) -> str | CpuMap:
+    """One of MODES, or the CPUs of each local rank."""
+    if text in MODES:
+        return text
+    parts = text.split(":")
+    if not all(part.strip()[:1].isdigit() for part in parts):
+        raise OptionError(
+            f"--bind takes auto, local, none or a map, not {text!r}.\n"
+            "A map is one CPU list per local rank, joined by colons, as in 0-3:4-7."
+        )
+    return tuple(tuple(sorted(parse_ranges(part, "--bind"))) for part in parts)

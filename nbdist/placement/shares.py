@@ -1,0 +1,189 @@
+"""Cuts a machine's allowed cores into one share for each GPU, or for each rank without one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from nbdist.placement.dealing import cut, deal
+from nbdist.placement.machine import NO_NODE, Cpus, Gpu, Machine
+
+_NOT_LOCAL = 1 << 60  # dearer than any distance
+_PER_DISTANCE = 1 << 24  # so that the firmware's distances outweigh the guess from ids
+
+
+@dataclass(frozen=True, order=True)
+class _Core:
+    """Sorts so that the cores of a NUMA node, and of a cache in it, lie side by side."""
+
+    node: int
+    cache: int
+    cpus: Cpus  # its allowed threads
+
+
+_Shares = list[list[_Core]]
+
+
+def shares_for_cpu_ranks(machine: Machine, ranks: int) -> list[Cpus]:
+    cores = _allowed_cores(machine)
+    if ranks <= len(cores):
+        return [_cpus(share) for share in _cut(cores, ranks)]
+    return _split_threads([cores[rank % len(cores)] for rank in range(ranks)])
+
+
+def shares_for_gpus(machine: Machine, chosen: Sequence[Gpu], *, only_local: bool) -> list[Cpus]:
+    """The CPUs of each chosen GPU. Unless cores are short, they do not depend on the choice."""
+    cores = _allowed_cores(machine)
+    allowed = set(machine.allowed_cpus)
+    # A cpuset that leaves a GPU no local core was not meant for that GPU.
+    gpus = [gpu for gpu in machine.gpus if machine.local_cpus(gpu) & allowed]
+    dealer = _Dealer(machine, gpus, cores)
+    dealer.deal_local(len(cores))
+    if all(gpu in gpus and dealer.shares[gpus.index(gpu)] for gpu in chosen):
+        if not only_local:
+            dealer.deal_rest([len(cores)] * len(gpus))
+        return [_cpus(dealer.shares[gpus.index(gpu)]) for gpu in chosen]
+
+    gpus = [gpu for gpu in machine.gpus if gpu in chosen or len(machine.gpus) <= len(cores)]
+    if len(gpus) <= len(cores):
+        shares = [_cpus(share) for share in _spread(machine, gpus, cores, only_local)]
+    else:
+        shares = _split_threads(_double_up(machine, gpus, cores))
+    return [shares[gpus.index(gpu)] for gpu in chosen]
+
+
+def _spread(machine: Machine, gpus: list[Gpu], cores: list[_Core], only_local: bool) -> _Shares:
+    """Equal shares, each as local as it can be, where some GPU would otherwise have no core."""
+    even = len(cores) // len(gpus)
+    dealer = _Dealer(machine, gpus, cores)
+    dealer.deal_local(even)
+    sizes = [len(share) for share in dealer.shares]
+    if only_local and any(sizes):
+        starved = {near for near, size in zip(dealer.near, sizes, strict=True) if not size}
+        level = max(
+            (size for near, size in zip(dealer.near, sizes, strict=True) if near not in starved),
+            default=even,
+        )
+        pairs = zip(dealer.near, sizes, strict=True)
+        dealer.deal_rest([max(0, level - size) if near in starved else 0 for near, size in pairs])
+    else:
+        dealer.deal_rest([even - size for size in sizes])
+        dealer.deal_rest([1] * len(gpus))
+    return dealer.shares
+
+
+def _double_up(machine: Machine, gpus: list[Gpu], cores: list[_Core]) -> list[_Core]:
+    """One core for each GPU, using every core once before any is used again."""
+    seated: dict[Gpu, _Core] = {}
+    while waiting := [gpu for gpu in gpus if gpu not in seated]:
+        dealer = _Dealer(machine, waiting, cores)
+        dealer.deal_local(1)
+        dealer.deal_rest([1 - len(share) for share in dealer.shares])
+        seated.update(
+            (g, share[0]) for g, share in zip(waiting, dealer.shares, strict=True) if share
+        )
+    return [seated[gpu] for gpu in gpus]
+
+
+def _split_threads(cores: list[_Core]) -> list[Cpus]:
+    """Ranks on the same core get different threads of it, as far as those go."""
+    shares = []
+    for place, core in enumerate(cores):
+        ways = min(cores.count(core), len(core.cpus))
+        shares.append(core.cpus[cores[:place].count(core) % ways :: ways])
+    return shares
+
+
+class _Dealer:
+    """Hands out each core at most once."""
+
+    def __init__(self, machine: Machine, gpus: Sequence[Gpu], cores: Iterable[_Core]) -> None:
+        self.near = [machine.local_cpus(gpu) for gpu in gpus]
+        self.shares: _Shares = [[] for _ in gpus]
+        # Cores of one node that are local to the same GPUs are interchangeable.
+        pools: dict[tuple[int, tuple[bool, ...]], list[_Core]] = {}
+        for core in cores:
+            local = tuple(core.cpus[0] in near for near in self.near)
+            pools.setdefault((core.node, local), []).append(core)
+        self._pools = list(pools.values())
+        self._costs = [
+            {
+                pool: 0 if local[place] else _NOT_LOCAL + _distance(machine, homes, node)
+                for pool, (node, local) in enumerate(pools)
+            }
+            for place, homes in enumerate(map(machine.nodes_of, self.near))
+        ]
+
+    def deal_local(self, limit: int) -> None:
+        local = [{pool: 0 for pool, cost in costs.items() if not cost} for costs in self._costs]
+        self._deal(local, [limit] * len(local))
+
+    def deal_rest(self, limits: list[int]) -> None:
+        """Equal parts of what is left, the nearest first."""
+        self._deal(self._costs, limits)
+
+    def _deal(self, costs: list[dict[int, int]], limits: list[int]) -> None:
+        held = [len(share) for share in self.shares]
+        taken = deal([len(pool) for pool in self._pools], costs, limits, held)
+        # Neighbours draw together and then cut what they drew in order, so that each gets a run.
+        for near in dict.fromkeys(self.near):
+            group = [place for place, other in enumerate(self.near) if other == near]
+            drawn: list[_Core] = []
+            for number, pool in enumerate(self._pools):
+                count = sum(taken[place][number] for place in group)
+                drawn += pool[:count]
+                del pool[:count]
+            drawn.sort()
+            if len({(held[place], limits[place]) for place in group}) == 1:
+                pieces = _cut(drawn, len(group))
+            else:
+                pieces = _slices(drawn, [sum(taken[place]) for place in group])
+            for place, piece in zip(group, pieces, strict=True):
+                self.shares[place] += piece
+
+
+def _distance(machine: Machine, homes: Sequence[int], target: int) -> int:
+    """How far a NUMA node is from the nearest of a GPU's own.
+
+    Nodes of one socket have neighbouring ids, so ids stand in for unknown or equal distances.
+    Squaring keeps every GPU close, rather than most of them closest.
+    """
+    ids = [node.id for node in machine.numa]
+    known = target in ids and all(len(node.distances) == len(ids) for node in machine.numa)
+    return min(
+        (
+            (node.distances[ids.index(target)] * _PER_DISTANCE if known else 0)
+            + (node.id - target) ** 2
+            for node in machine.numa
+            if node.id in homes
+        ),
+        default=0,
+    )
+
+
+def _allowed_cores(machine: Machine) -> list[_Core]:
+    allowed = set(machine.allowed_cpus)
+    node = {cpu: node.id for node in machine.numa for cpu in node.cpus}
+    cache = {cpu: cache[0] for cache in machine.l3 for cpu in cache}
+    return sorted(
+        _Core(
+            max(node.get(cpu, NO_NODE) for cpu in core),
+            max(cache.get(cpu, -1) for cpu in core),
+            tuple(cpu for cpu in core if cpu in allowed),
+        )
+        for core in machine.cores_of(allowed)
+    )
+
+
+def _cut(cores: list[_Core], pieces: int) -> _Shares:
+    return _slices(cores, cut([(core.node, core.cache) for core in cores], pieces))
+
+
+def _slices(cores: list[_Core], sizes: list[int]) -> _Shares:
+    row = iter(cores)
+    return [list(islice(row, size)) for size in sizes]
+
+
+def _cpus(cores: Iterable[_Core]) -> Cpus:
+    return tuple(sorted(cpu for core in cores for cpu in core.cpus))

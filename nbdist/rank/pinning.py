@@ -1,0 +1,120 @@
+"""Puts a rank in its seat: CPUs, memory, thread counts and GPU. Importable before torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from nbdist.placement.observed import Observed
+from nbdist.rank import memory_policy
+
+if TYPE_CHECKING:
+    import torch
+
+    from nbdist.placement.plan import Seat
+
+_OPENMP = "OMP_NUM_THREADS"
+_BLAS = {"mkl": "MKL_NUM_THREADS", "openblas": "OPENBLAS_NUM_THREADS", "blis": "BLIS_NUM_THREADS"}
+_THREAD_VARIABLES = (_OPENMP, *_BLAS.values(), "NUMEXPR_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+# An OpenMP runtime reads these as it loads and binds threads to places from the whole node, which
+# would put every rank on the same cores.
+_NO_OPENMP_BINDING = {"OMP_PROC_BIND": "false", "KMP_AFFINITY": "disabled"}
+_OPENMP_PLACES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+
+_seat: Seat | None = None
+
+
+def import_environment(environ: Mapping[str, str]) -> dict[str, str]:
+    """Variables to hold while torch and numpy load, so that neither starts or binds a thread."""
+    held = dict.fromkeys((_OPENMP, *_BLAS.values()), "1")
+    if any(name in environ for name in _OPENMP_PLACES):
+        held |= _NO_OPENMP_BINDING
+    return held
+
+
+def prepare() -> None:
+    """Do once, after the imports and before the fork, what would be slow in each rank."""
+    _blas_libraries()
+
+
+def take_seat(seat: Seat, threads_flag: int | None) -> torch.device:
+    """Call first in a new rank: threads and memory that come later inherit all this."""
+    import torch
+
+    global _seat
+    _seat = seat
+    if seat.pinned and hasattr(os, "sched_setaffinity"):
+        for thread in _thread_ids():
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(thread, seat.cpus)
+    if seat.memory_node is not None:
+        memory_policy.prefer_node(seat.memory_node)
+    _set_thread_counts(seat.threads, threads_flag)
+    if seat.gpu is None:
+        return torch.device("cpu")
+    select_device()
+    return torch.device("cuda", seat.gpu)
+
+
+def select_device() -> None:
+    """Make the rank's GPU current in this thread. CUDA starts every new thread on GPU 0."""
+    import torch
+
+    if _seat is not None and _seat.gpu is not None:
+        torch.cuda.set_device(_seat.gpu)
+
+
+def observe() -> Observed:
+    """Call on the thread that runs cells: the device and the memory policy are per thread."""
+    import torch
+
+    cpus: set[int] = set()
+    if hasattr(os, "sched_getaffinity"):
+        for thread in _thread_ids():
+            with suppress(ProcessLookupError):
+                cpus |= os.sched_getaffinity(thread)
+    gpu = pci = None
+    if torch.cuda.is_initialized():
+        gpu = torch.cuda.current_device()
+        card: Any = torch.cuda.get_device_properties(gpu)  # the stubs lack its PCI fields
+        pci = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+    threads = torch.get_num_threads()
+    return Observed(tuple(sorted(cpus)), threads, gpu, pci, memory_policy.preferred_node())
+
+
+def _set_thread_counts(planned: int, flag: int | None) -> None:
+    import torch
+
+    # As torch does, take MKL's variable for its own threads if OpenMP's is not there.
+    default = flag or _users_count(_OPENMP) or _users_count(_BLAS["mkl"]) or planned
+    counts = {name: flag or _users_count(name) or default for name in _THREAD_VARIABLES}
+    for name, number in counts.items():
+        if flag or not _users_count(name):
+            os.environ[name] = str(number)
+    torch.set_num_threads(default)
+    for library in _blas_libraries():
+        number = counts.get(_BLAS.get(library.internal_api, ""), default)
+        if library.num_threads != number:
+            library.set_num_threads(number)
+
+
+def _users_count(name: str) -> int:
+    outermost = os.environ.get(name, "").partition(",")[0].strip()
+    return int(outermost) if outermost.isdecimal() else 0
+
+
+@cache
+def _blas_libraries() -> list[Any]:
+    from threadpoolctl import ThreadpoolController
+
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+def _thread_ids() -> Iterable[int]:
+    try:
+        return [int(name) for name in os.listdir("/proc/self/task")]
+    except OSError:
+        return [0]
