@@ -111,7 +111,7 @@ def list_amd(root: Path) -> list[Gpu]:
             continue
         if not (root / f"dev/dri/renderD{facts.get('drm_render_minor')}").exists():
             continue  # not passed to this container
-        bus, slot = divmod(facts.get("location_id", 0), 256)
+        bus, slot = divmod(facts.get("location_id", 0) & 0xFFFF, 256)
         # The function's bits number the partitions of one device, which is function 0.
         pci = f"{facts.get('domain', 0):04x}:{bus:02x}:{slot >> 3:02x}.0"
         uuid = f"GPU-{facts['unique_id']:016x}" if facts.get("unique_id") else None

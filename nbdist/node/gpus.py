@@ -13,6 +13,7 @@ from nbdist.placement.machine import Gpu
 from nbdist.ranges import parse_ranges
 
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+_NO_GPUS = ("", "-1")
 
 
 @dataclass(frozen=True)
@@ -33,33 +34,37 @@ def read_gpus(root: Path, environ: Mapping[str, str]) -> Inventory:
 
     named = [f"{name}={environ[name]}" for name in _VARIABLES if name in environ]
     if gpus and not shown and named:
-        notes.append(f"No GPU is visible with {' '.join(named)}, so ranks use the CPU.")
-    elif not gpus and any(environ.get(name, "") not in ("", "-1") for name in _VARIABLES):
-        notes.append(f"{named[0]} is set, but no GPU was found, so ranks use the CPU.")
+        notes.append(f"No GPU is visible with {' '.join(named)}.")
+    elif not gpus and any(environ.get(name, "") not in _NO_GPUS for name in _VARIABLES):
+        notes.append(f"No GPU was found, although {' '.join(named)} is set.")
     held = tuple(_placed(gpu, root) for gpu in _held_by_job(gpus, shown, environ))
     return Inventory(held, tuple(gpu.index for gpu in shown), tuple(notes))
 
 
 def _nvidia(environ: Mapping[str, str], notes: list[str]) -> tuple[list[Gpu], list[Gpu]]:
     try:
-        gpus = gpu_drivers.list_nvidia()
+        gpus, nvml_fault = gpu_drivers.list_nvidia(), None
     except DriverError as error:
-        notes.append(f"NVML does not answer ({error}), so only the visible GPUs are known.")
-        gpus = []
+        gpus, nvml_fault = [], error
     entries = environ.get("CUDA_VISIBLE_DEVICES")
     shown = _select(gpus, entries)
-    # Only the runtime knows its order among unlike GPUs, and which MIG instances it takes.
-    migs = [gpu for gpu in gpus if _is_mig(gpu)]
-    if gpus and not migs and len({gpu.name for gpu in gpus}) == 1:
+    migs = [gpu for gpu in shown if _is_mig(gpu)]
+    in_pci_order = len(gpus) == 1 or environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    if entries in _NO_GPUS or (gpus and in_pci_order and not any(map(_is_mig, gpus))):
         return gpus, shown
+    # Only CUDA knows which GPU it holds to be the fastest, and which MIG instances it takes.
     try:
         shown = _identify(gpu_drivers.ask_cuda(environ), gpus)
+        if nvml_fault:
+            notes.append(f"NVML does not answer ({nvml_fault}), so only visible GPUs are known.")
     except DriverError as error:
-        if gpus:
-            notes.append(f"CUDA does not answer ({error}); its GPUs are taken to be in PCI order.")
-        shown = [gpu for gpu in shown if _is_mig(gpu)][:1] or shown
-    if len(shown) < len([gpu for gpu in _select(gpus, entries) if _is_mig(gpu)]):
-        notes.append(f"CUDA shows a process only {len(shown)} of the MIG instances.")
+        shown = migs[:1] or shown
+        if nvml_fault:
+            notes.append(f"No GPU was found: NVML says {nvml_fault}, and CUDA says {error}.")
+        elif gpus:
+            notes.append(f"CUDA does not answer ({error}), so GPUs are taken in PCI order.")
+    if len(shown) < len(migs):
+        notes.append(f"CUDA shows a process only {len(shown)} of the {len(migs)} MIG instances.")
     return gpus, shown
 
 
@@ -111,7 +116,7 @@ def _held_by_job(gpus: list[Gpu], shown: list[Gpu], environ: Mapping[str, str]) 
             environ.get("SLURM_STEP_GPUS") or environ.get("SLURM_JOB_GPUS", ""), "Slurm"
         )
     except OptionError:
-        return shown or gpus
+        return gpus  # Slurm does not hand out this node's GPUs
     if len(granted) >= len(gpus):
         return gpus  # a cgroup hides the rest, and Slurm's numbers are the whole node's
     own = [gpu for gpu in gpus if gpu.index in granted]

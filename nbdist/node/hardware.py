@@ -9,6 +9,7 @@ from pathlib import Path
 
 from nbdist.node import sysfs
 from nbdist.node.gpus import read_gpus
+from nbdist.placement.bind import openmp_binding
 from nbdist.placement.machine import Cpus, Machine, NumaNode
 
 
@@ -36,6 +37,8 @@ def read_machine(
     numa = sysfs.numa_nodes(root, cpus)
     if not any(node.cpus for node in numa):
         numa = (NumaNode(0, cpus),)  # a kernel without NUMA
+    if asked := openmp_binding(environ):
+        notes.append(f"torch's threads ignore {asked[0]}: --bind places them, rank by rank.")
     gpus = read_gpus(root, environ)
     return Machine(
         name=socket.gethostname(),

@@ -1,6 +1,8 @@
-"""The values of `--bind`."""
+"""The values of `--bind`, and the variables that compete with it."""
 
 from __future__ import annotations
+
+from collections.abc import Mapping
 
 from nbdist.errors import OptionError
 from nbdist.ranges import parse_ranges
@@ -21,3 +23,10 @@ def parse_bind(text: str) -> str | CpuMap:
             "A map is one CPU list per local rank, joined by colons, as in 0-3:4-7."
         )
     return tuple(tuple(sorted(parse_ranges(part, "--bind"))) for part in parts)
+
+
+def openmp_binding(environ: Mapping[str, str]) -> list[str]:
+    """The variables by which the user asks an OpenMP runtime to bind its threads itself."""
+    names = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+    off = ("", "false", "disabled", "none")
+    return [name for name in names if environ.get(name, "").lower() not in off]

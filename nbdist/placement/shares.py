@@ -107,16 +107,26 @@ class _Dealer:
             local = tuple(core.cpus[0] in near for near in self.near)
             pools.setdefault((core.node, local), []).append(core)
         self._pools = list(pools.values())
-        self._costs = [
-            {
-                pool: 0 if local[place] else _NOT_LOCAL + _distance(machine, homes, node)
-                for pool, (node, local) in enumerate(pools)
-            }
-            for place, homes in enumerate(map(machine.nodes_of, self.near))
-        ]
+        self._groups: dict[tuple[frozenset[int], int], list[int]] = {}
+        self._costs: list[dict[int, int]] = []
+        for place, (gpu, near) in enumerate(zip(gpus, self.near, strict=True)):
+            self._groups.setdefault((near, gpu.numa), []).append(place)
+            homes = machine.nodes_of(near)
+            self._costs.append(
+                {
+                    # A neighbourhood may span several nodes; then the GPU's own is the best.
+                    pool: int(node != gpu.numa)
+                    if local[place]
+                    else _NOT_LOCAL + _distance(machine, homes, node)
+                    for pool, (node, local) in enumerate(pools)
+                }
+            )
 
     def deal_local(self, limit: int) -> None:
-        local = [{pool: 0 for pool, cost in costs.items() if not cost} for costs in self._costs]
+        local = [
+            {pool: cost for pool, cost in costs.items() if cost < _NOT_LOCAL}
+            for costs in self._costs
+        ]
         self._deal(local, [limit] * len(local))
 
     def deal_rest(self, limits: list[int]) -> None:
@@ -127,8 +137,7 @@ class _Dealer:
         held = [len(share) for share in self.shares]
         taken = deal([len(pool) for pool in self._pools], costs, limits, held)
         # Neighbours draw together and then cut what they drew in order, so that each gets a run.
-        for near in dict.fromkeys(self.near):
-            group = [place for place, other in enumerate(self.near) if other == near]
+        for group in self._groups.values():
             drawn: list[_Core] = []
             for number, pool in enumerate(self._pools):
                 count = sum(taken[place][number] for place in group)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from nbdist.placement.bind import openmp_binding
 from nbdist.placement.observed import Observed
 from nbdist.rank import memory_policy
 
@@ -19,10 +20,9 @@ if TYPE_CHECKING:
 _OPENMP = "OMP_NUM_THREADS"
 _BLAS = {"mkl": "MKL_NUM_THREADS", "openblas": "OPENBLAS_NUM_THREADS", "blis": "BLIS_NUM_THREADS"}
 _THREAD_VARIABLES = (_OPENMP, *_BLAS.values(), "NUMEXPR_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
-# An OpenMP runtime reads these as it loads and binds threads to places from the whole node, which
-# would put every rank on the same cores.
+# An OpenMP runtime picks its places as it loads, from the whole node. If it bound threads to them,
+# every forked rank would sit on the same cores.
 _NO_OPENMP_BINDING = {"OMP_PROC_BIND": "false", "KMP_AFFINITY": "disabled"}
-_OPENMP_PLACES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 _seat: Seat | None = None
 
@@ -30,7 +30,7 @@ _seat: Seat | None = None
 def import_environment(environ: Mapping[str, str]) -> dict[str, str]:
     """Variables to hold while torch and numpy load, so that neither starts or binds a thread."""
     held = dict.fromkeys((_OPENMP, *_BLAS.values()), "1")
-    if any(name in environ for name in _OPENMP_PLACES):
+    if openmp_binding(environ):
         held |= _NO_OPENMP_BINDING
     return held
 
