@@ -100,9 +100,13 @@ def ask_cuda(environ: Mapping[str, str]) -> list[Gpu]:
 
 
 def list_amd(root: Path) -> list[Gpu]:
-    """In the order of the kernel driver's nodes, which is ROCr's."""
+    return [gpu for _, gpu in amd_nodes(root)]
+
+
+def amd_nodes(root: Path) -> list[tuple[Path, Gpu]]:
+    """Each GPU with its folder in the kernel driver, in that driver's order, which is ROCr's."""
     folders = root.glob("sys/class/kfd/kfd/topology/nodes/*")
-    gpus: list[Gpu] = []
+    gpus: list[tuple[Path, Gpu]] = []
     for folder in sorted((f for f in folders if f.name.isdigit()), key=lambda f: int(f.name)):
         # A node outside the job's cgroup cannot be read, and a CPU's node has no SIMD units.
         lines = (line.partition(" ") for line in read_text(folder / "properties").splitlines())
@@ -119,7 +123,7 @@ def list_amd(root: Path) -> list[Gpu]:
         if (device / f"{pci[:-1]}{slot & 7}").exists():
             pci = f"{pci[:-1]}{slot & 7}"  # a virtual function has an address of its own
         name = read_text(device / pci / "product_name") or None
-        gpus.append(Gpu(len(gpus), "amd", pci, uuid=uuid, name=name))
+        gpus.append((folder, Gpu(len(gpus), "amd", pci, uuid=uuid, name=name)))
     return gpus
 
 

@@ -37,7 +37,7 @@ def import_environment(environ: Mapping[str, str]) -> dict[str, str]:
 
 def prepare() -> None:
     """Do once, after the imports and before the fork, what would be slow in each rank."""
-    _blas_libraries()
+    _thread_pools()
 
 
 def take_seat(seat: Seat, threads_flag: int | None) -> torch.device:
@@ -95,7 +95,7 @@ def _set_thread_counts(planned: int, flag: int | None) -> None:
         if flag or not _users_count(name):
             os.environ[name] = str(number)
     torch.set_num_threads(default)
-    for library in _blas_libraries():
+    for library in _thread_pools():
         number = counts.get(_BLAS.get(library.internal_api, ""), default)
         if library.num_threads != number:
             library.set_num_threads(number)
@@ -107,10 +107,11 @@ def _users_count(name: str) -> int:
 
 
 @cache
-def _blas_libraries() -> list[Any]:
+def _thread_pools() -> list[Any]:
+    """The loaded BLAS and OpenMP libraries. A preloaded package may bring its own."""
     from threadpoolctl import ThreadpoolController
 
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+    return list(ThreadpoolController().lib_controllers)
 
 
 def _thread_ids() -> Iterable[int]:

@@ -1,0 +1,128 @@
+"""What `topology` shows: a picture for each kind of node, and the same as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from html import escape
+from typing import Any
+
+from nbdist.placement.advice import count
+from nbdist.placement.layout import NodeLayout, layouts_to_json
+from nbdist.placement.machine import NO_NODE, Machine, NumaNode
+from nbdist.ranges import format_ranges, name_ranks
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """One layout, standing for all the nodes that have it."""
+
+    layout: NodeLayout
+    alike: tuple[NodeLayout, ...]
+
+    @property
+    def title(self) -> str:
+        machine = self.layout.machine
+        nodes = sum(bool(node.cpus) for node in machine.numa)
+        cores = count(len(machine.cores), "core")
+        if (allowed := len(machine.cores_of(machine.allowed_cpus))) < len(machine.cores):
+            cores = f"{allowed} of {cores}"
+        hosts = self.layout.host
+        if len(self.alike) > 1:
+            hosts += f" and {len(self.alike) - 1} more like it"
+        gpus = count(len(machine.gpus), "GPU") if machine.gpus else "no GPU"
+        return f"{hosts}: {count(nodes, 'NUMA node')}, {cores}, {gpus}"
+
+    @property
+    def table(self) -> list[list[str]]:
+        """A heading and a row for each rank, less the columns that say nothing."""
+        machine = self.layout.machine
+        rows = [["rank", "device", "PCI address", "NUMA", "memory", "cores", "threads", "CPUs"]]
+        for rank, seat in zip(self.layout.ranks, self.layout.seats, strict=True):
+            cells = (
+                rank,
+                "cpu" if seat.gpu is None else f"cuda:{seat.gpu}",
+                seat.pci,
+                None if seat.numa == NO_NODE else seat.numa,
+                None if seat.memory_node is None else f"node {seat.memory_node}",
+                len(machine.cores_of(seat.cpus)),
+                seat.threads,
+                format_ranges(seat.cpus) + ("" if seat.pinned else " (not pinned)"),
+            )
+            rows.append(["-" if cell is None else str(cell) for cell in cells])
+        columns = [column for column in zip(*rows, strict=True) if set(column[1:]) != {"-"}]
+        return [list(row) for row in zip(*columns, strict=True)]
+
+    @property
+    def remarks(self) -> Iterator[str]:
+        if idle := self.layout.idle_cores:
+            cpus = {cpu for core in idle for cpu in core} & set(self.layout.machine.allowed_cpus)
+            yield f"Idle: {count(len(idle), 'core')}, CPUs {format_ranges(cpus)}."
+        if len(self.alike) > 1:
+            others = (f"{node.host} ({name_ranks(node.ranks)})" for node in self.alike[1:])
+            yield f"The same on {', '.join(others)}."
+
+
+@dataclass(frozen=True, repr=False)
+class Topology:
+    nodes: Sequence[NodeLayout]
+    live: bool  # as the ranks report it, rather than a plan
+    remark: str = ""
+
+    def to_json(self) -> dict[str, Any]:
+        return layouts_to_json(self.nodes, self.live)
+
+    def __repr__(self) -> str:
+        parts = [self._caption, *("\n".join(_lines(sheet)) for sheet in self._sheets)]
+        return "\n\n".join(filter(None, [*parts, "\n".join(self._messages)]))
+
+    def _repr_svg_(self) -> str:
+        # An image keeps its colours in an untrusted notebook and on GitHub; HTML would not.
+        from nbdist.display.topology_picture import draw
+
+        return draw(self._caption, self._sheets, self._messages, escape(repr(self)))
+
+    @property
+    def _caption(self) -> str:
+        what = "As the ranks report it." if self.live else "The plan: these ranks have not started."
+        return self.remark or what
+
+    @property
+    def _messages(self) -> list[str]:
+        warnings = [f"Warning: {text}" for node in self.nodes for text in node.warnings]
+        notes = [note for sheet in self._sheets for note in sheet.layout.notes]
+        return list(dict.fromkeys(warnings + notes))
+
+    @property
+    def _sheets(self) -> list[Sheet]:
+        kinds: dict[object, list[NodeLayout]] = {}
+        for node in self.nodes:
+            gpus = tuple(replace(gpu, uuid=None) for gpu in node.machine.gpus)
+            machine = replace(node.machine, name="", gpus=gpus, notes=())
+            kinds.setdefault((machine, node.seats), []).append(node)
+        return [Sheet(alike[0], tuple(alike)) for alike in kinds.values()]
+
+
+def _lines(sheet: Sheet) -> Iterator[str]:
+    yield sheet.title
+    machine = sheet.layout.machine
+    yield from _aligned([_node_row(machine, node) for node in machine.numa if node.cpus])
+    yield ""
+    yield from _aligned(sheet.table)
+    yield from sheet.remarks
+
+
+def _node_row(machine: Machine, node: NumaNode) -> list[str]:
+    near = [gpu.index for gpu in machine.gpus if not machine.local_cpus(gpu).isdisjoint(node.cpus)]
+    gpus = f"GPU {format_ranges(near)}" if near else "no GPU"
+    return [
+        f"NUMA {node.id}",
+        *([gpus] if machine.gpus else []),
+        f"CPUs {format_ranges(node.cpus)}",
+    ]
+
+
+def _aligned(rows: list[list[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  " + "  ".join(map(str.ljust, row, widths)).rstrip()

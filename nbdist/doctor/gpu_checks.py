@@ -1,0 +1,164 @@
+"""The driver against the torch build, NCCL, and GPUs that others use."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from nbdist.doctor.facts import Driver, NodeFacts, TorchBuild
+from nbdist.doctor.finding import Finding, Level, size
+from nbdist.placement.advice import count
+from nbdist.placement.plan import Seat
+from nbdist.ranges import format_ranges
+
+_INSTALL = "from pytorch.org/get-started"
+_SLOW_SWITCHES = ("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_IB_DISABLE")
+
+
+def check_driver(node: NodeFacts) -> Iterator[Finding]:
+    torch, driver, gpus = node.torch, node.driver, node.machine.visible_gpus
+
+    def problem(fact: str, fix: str) -> Finding:
+        return Finding("driver", "problem", fact, fix)
+
+    if isinstance(torch, str):
+        fix = f"Install torch {_INSTALL}, or name a Python that has it with --python."
+        yield problem(f"torch cannot be imported: {torch}", fix)
+        return
+    if isinstance(driver, str):
+        fix = "See whether nvidia-smi works. After a driver upgrade, reboot."
+        level: Level = "warning" if torch.devices else "problem"
+        yield Finding("driver", level, f"NVIDIA's driver does not answer: {driver}.", fix)
+    if not gpus:
+        hints = [note for note in node.machine.notes if note.startswith("No GPU")]
+        if hints:
+            fix = "If ranks should have GPUs, correct that variable or the driver."
+            yield Finding("driver", "warning", " ".join(hints), fix)
+        elif not isinstance(driver, str):
+            yield Finding("driver", "ok", f"No GPU here: torch {torch.version} will use the CPU.")
+        return
+
+    amd = gpus[0].vendor == "amd"
+    runtime, built_for = ("ROCm", torch.hip) if amd else ("CUDA", torch.cuda)
+    if not built_for:
+        yield problem(
+            f"This machine has {count(len(gpus), 'GPU')}, but torch {torch.version} is not built "
+            f"for {runtime}.",
+            f"Install a {runtime} build {_INSTALL}.",
+        )
+    elif isinstance(driver, Driver) and _is_too_old(driver, built_for) and not torch.devices:
+        yield problem(
+            f"torch {torch.version} needs CUDA {built_for}, but driver {driver.version} goes only "
+            f"up to {driver.cuda[0]}.{driver.cuda[1]}.",
+            f"Install a build for CUDA {driver.cuda[0]} {_INSTALL}, or upgrade the driver.",
+        )
+    elif torch.devices == 0:
+        yield problem(
+            f"torch {torch.version} can open none of the {count(len(gpus), 'GPU')}.",
+            "Join the groups that own /dev/kfd and /dev/dri (render, video)."
+            if amd
+            else "python -c 'import torch; torch.cuda.init()' prints CUDA's reason.",
+        )
+    elif missing := _unsupported(node, torch):
+        yield problem(
+            f"torch {torch.version} has no kernels for compute capability {missing}, only for "
+            f"{', '.join(torch.architectures)}.",
+            f"Install a build that lists this GPU {_INSTALL}.",
+        )
+    else:
+        under = f" under driver {driver.version}" if isinstance(driver, Driver) else ""
+        fact = f"torch {torch.version} ({runtime} {built_for}) suits {count(len(gpus), 'GPU')}"
+        yield Finding("driver", "ok", f"{fact}{under}.")
+
+
+def _is_too_old(driver: Driver, built_for: str) -> bool:
+    # Within one major version, a newer runtime works on an older driver.
+    return int(built_for.partition(".")[0]) > driver.cuda[0]
+
+
+def _unsupported(node: NodeFacts, torch: TorchBuild) -> str:
+    """A visible GPU's capability, if the build has neither its machine code nor older PTX."""
+    found = (re.match(r"(sm|compute)_(\d+)(\d)", name) for name in torch.architectures)
+    built = [(match[1], int(match[2]), int(match[3])) for match in found if match]
+    if built and isinstance(node.driver, Driver):
+        for gpu in node.machine.visible_gpus:
+            has = node.driver.capabilities.get(gpu.pci or "")
+            if has and not any(
+                (major, minor) <= has and (kind == "compute" or major == has[0])
+                for kind, major, minor in built
+            ):
+                return f"{has[0]}.{has[1]}"
+    return ""
+
+
+def check_nccl(node: NodeFacts, seats: Sequence[Seat]) -> Iterator[Finding]:
+    for name in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
+        value = node.variables.get(name)
+        if value and not _names_interfaces(name, value, node.interfaces):
+            fix = f"Unset it, or choose among {', '.join(node.interfaces)}."
+            level: Level = "problem" if name.startswith("GLOO") or _on_gpus(seats) else "warning"
+            yield Finding("NCCL", level, f"{name}={value} names no interface here.", fix)
+    if isinstance(node.torch, str):
+        return
+    if not _on_gpus(seats):
+        yield Finding("NCCL", "ok", "Not needed: ranks on the CPU use gloo.")
+    elif not node.torch.nccl:
+        fix = f"Install a GPU build for Linux {_INSTALL}, or use --backend gloo."
+        yield Finding("NCCL", "problem", f"torch {node.torch.version} has no NCCL.", fix)
+    else:
+        yield Finding("NCCL", "ok", f"torch has NCCL {node.torch.nccl}.")
+        for name in _SLOW_SWITCHES:
+            if node.variables.get(name, "0") != "0":
+                fact = f"{name}={node.variables[name]} keeps NCCL off a fast path."
+                yield Finding("NCCL", "warning", fact, "Unset it, unless your site asks for it.")
+
+
+def _on_gpus(seats: Sequence[Seat]) -> bool:
+    return any(seat.gpu is not None for seat in seats)
+
+
+def _names_interfaces(variable: str, value: str, interfaces: Sequence[str]) -> bool:
+    """gloo needs every name. NCCL needs one match: of prefixes, = for whole names, ^ to invert."""
+    if variable.startswith("GLOO"):
+        return set(value.split(",")) <= set(interfaces)
+    invert, value = value.startswith("^"), value.removeprefix("^")
+    exact, value = value.startswith("="), value.removeprefix("=")
+    names = tuple(name.partition(":")[0] for name in value.split(","))
+    return any(
+        (have in names if exact else have.startswith(names)) != invert for have in interfaces
+    )
+
+
+def check_tenants(node: NodeFacts, seats: Sequence[Seat], pids: Sequence[int]) -> Iterator[Finding]:
+    """`pids` are those of the node's live ranks, by local rank."""
+    if not _on_gpus(seats):
+        return
+    if node.tenants is None:
+        fix = "Look with nvidia-smi or rocm-smi."
+        yield Finding("GPUs in use", "warning", "The driver does not say who uses the GPUs.", fix)
+        return
+    # In a container the driver gives the host's process ids, so ours cannot be told by number.
+    disguised = bool(pids) and not any(tenant.pid in pids for tenant in node.tenants)
+    busy = {tenant.pci for tenant in node.tenants}
+    free = [place for place, gpu in enumerate(node.machine.visible_gpus) if gpu.pci not in busy]
+    choose = f"Choose free ones with --gpus {format_ranges(free)}, or end" if free else "End"
+    findings = []
+    for place, seat in enumerate(seats):
+        there = [tenant for tenant in node.tenants if tenant.pci == seat.pci]
+        others = [tenant for tenant in there if tenant.pid not in pids]
+        if len(others) > disguised:
+            who = ", ".join(
+                f"process {tenant.pid}"
+                + (f" ({tenant.owner})" if tenant.owner else "")
+                + (f" with {size(tenant.memory)}" if tenant.memory else "")
+                for tenant in others
+            )
+            fact = f"cuda:{seat.gpu} is in use by {who}{'; one is its rank' if disguised else ''}."
+            fix = f"{choose} what is yours among these processes."
+            findings.append(Finding("GPUs in use", "warning", fact, fix))
+        if strays := [t.pid for t in there if t.pid in pids and t.pid != pids[place]]:
+            ranks = format_ranges(pids.index(pid) for pid in strays)
+            fact = f"Local rank {ranks} has a context on cuda:{seat.gpu}, which is another's GPU."
+            fix = "Use `device` in place of a fixed cuda:N, and give torch.load a map_location."
+            findings.append(Finding("GPUs in use", "warning", fact, fix))
+    yield from findings or [Finding("GPUs in use", "ok", "Nobody else computes on these GPUs.")]

@@ -1,0 +1,135 @@
+"""Gathers the doctor's facts about this node: on a live rank, or in a process of its own."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import resource
+import shutil
+import socket
+import threading
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from nbdist.doctor.facts import Driver, NodeFacts, Tenant, TorchBuild, installed_versions
+from nbdist.node import gpu_drivers
+from nbdist.node.hardware import read_machine
+from nbdist.node.sysfs import read_text
+from nbdist.placement.machine import Machine
+
+_NAME_PATIENCE = 3  # seconds for the resolver
+
+
+def main() -> None:
+    """Write the facts, pickled, to the standard output."""
+    with open(os.dup(1), "wb") as answer:
+        os.dup2(2, 1)  # imports may print
+        pickle.dump(examine(read_machine(), may_start_cuda=True), answer)
+
+
+def examine_from_rank(machine: Machine) -> NodeFacts:
+    """A rank's own mask is only its share, so the machine is the one that its agent read."""
+    return examine(machine, may_start_cuda=False)
+
+
+def examine(machine: Machine, may_start_cuda: bool, root: Path = Path("/")) -> NodeFacts:
+    driver, tenants = _nvidia() if gpu_drivers.has_nvidia_driver(root) else (None, _amd(root))
+    return NodeFacts(
+        host=machine.name,
+        machine=machine,
+        torch=_torch_build(may_start_cuda),
+        driver=driver,
+        tenants=tenants,
+        shm=_shm(root / "dev/shm"),
+        open_files=resource.getrlimit(resource.RLIMIT_NOFILE),
+        addresses=_resolve(socket.gethostname()),
+        interfaces=tuple(psutil.net_if_addrs()),
+        variables={k: v for k, v in os.environ.items() if k.startswith(("NCCL_", "GLOO_"))},
+        versions=installed_versions(),
+    )
+
+
+def _torch_build(may_start_cuda: bool) -> TorchBuild | str:
+    try:
+        import torch
+        import torch.distributed as dist
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    nccl = None
+    if dist.is_available() and dist.is_nccl_available():
+        nccl = ".".join(map(str, torch.cuda.nccl.version()))
+    devices, architectures = None, []
+    if may_start_cuda or torch.cuda.is_initialized():
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            devices = torch.cuda.device_count() if torch.cuda.is_available() else 0
+            architectures = torch.cuda.get_arch_list()
+    cuda, hip = torch.version.cuda, torch.version.hip
+    return TorchBuild(str(torch.__version__), cuda, hip, nccl, tuple(architectures), devices)
+
+
+def _nvidia() -> tuple[Driver | str, tuple[Tenant, ...] | None]:
+    try:
+        with gpu_drivers.nvml() as nvml:
+            devices = dict(gpu_drivers.nvml_devices(nvml))
+            major, rest = divmod(nvml.nvmlSystemGetCudaDriverVersion(), 1000)
+            capabilities = {
+                pci: nvml.nvmlDeviceGetCudaComputeCapability(handle)
+                for pci, handle in devices.items()
+            }
+            driver = Driver(nvml.nvmlSystemGetDriverVersion(), (major, rest // 10), capabilities)
+            try:
+                return driver, tuple(
+                    Tenant(pci, process.pid, process.usedGpuMemory, _owner(process.pid))
+                    for pci, handle in devices.items()
+                    for process in nvml.nvmlDeviceGetComputeRunningProcesses(handle)
+                )
+            except nvml.NVMLError:  # under MIG and WSL
+                return driver, None
+    except gpu_drivers.DriverError as error:
+        return str(error), None
+
+
+def _amd(root: Path) -> tuple[Tenant, ...] | None:
+    processes = root / "sys/class/kfd/kfd/proc"
+    if not processes.is_dir():
+        return None
+    return tuple(
+        Tenant(gpu.pci or "", int(file.parent.name), int(used), _owner(int(file.parent.name)))
+        for folder, gpu in gpu_drivers.amd_nodes(root)
+        for file in processes.glob(f"[0-9]*/vram_{read_text(folder / 'gpu_id')}")
+        if (used := read_text(file)).isdecimal() and int(used) >= 2**24  # less is bookkeeping
+    )
+
+
+def _owner(pid: int) -> str:
+    try:
+        process = psutil.Process(pid)
+        return f"{process.username()}'s {process.name()}"
+    except psutil.Error:
+        return ""
+
+
+def _shm(folder: Path) -> tuple[int, int] | None:
+    try:
+        usage = shutil.disk_usage(folder)
+    except OSError:
+        return None
+    return (usage.total, usage.free) if usage.total else None
+
+
+def _resolve(name: str) -> tuple[str, ...]:
+    found: list[str] = []
+
+    def ask() -> None:
+        with suppress(OSError, UnicodeError):
+            answers = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+            found.extend(str(answer[4][0]) for answer in answers)
+
+    asking = threading.Thread(target=ask, daemon=True)
+    asking.start()
+    asking.join(_NAME_PATIENCE)
+    return tuple(found)

@@ -1,0 +1,110 @@
+"""Where ranks sit on their machines, as planned or as they themselves report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nbdist.placement.machine import NO_NODE, Cpus, Machine
+from nbdist.placement.observed import Observed
+from nbdist.placement.plan import Plan, Seat
+from nbdist.ranges import format_ranges
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class NodeLayout:
+    host: str
+    machine: Machine
+    ranks: tuple[int, ...]  # by local rank
+    seats: tuple[Seat, ...]
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def idle_cores(self) -> tuple[Cpus, ...]:
+        """The allowed cores that no rank has."""
+        used = {cpu for seat in self.seats for cpu in seat.cpus}
+        allowed = self.machine.cores_of(self.machine.allowed_cpus)
+        return tuple(core for core in allowed if used.isdisjoint(core))
+
+
+def planned_layout(machine: Machine, plan: Plan) -> NodeLayout:
+    ranks = tuple(seat.local_rank for seat in plan.seats)
+    return NodeLayout(machine.name, machine, ranks, plan.seats, plan.warnings, plan.notes)
+
+
+def observed_layout(
+    host: str, machine: Machine, plan: Plan, ranks: Sequence[tuple[int, Seat, Observed]]
+) -> NodeLayout:
+    """From each rank's number, planned seat and own report. The report is what counts."""
+    seats = tuple(_as_observed(machine, seat, seen) for _, seat, seen in ranks)
+    strays = [
+        warning
+        for (rank, planned, _), real in zip(ranks, seats, strict=True)
+        for warning in _differences(rank, planned, real)
+    ]
+    numbers = tuple(rank for rank, _, _ in ranks)
+    return NodeLayout(host, machine, numbers, seats, (*plan.warnings, *strays), plan.notes)
+
+
+def _as_observed(machine: Machine, seat: Seat, seen: Observed) -> Seat:
+    cpus = seen.cpus or machine.allowed_cpus
+    gpu = next(
+        (gpu for gpu in machine.gpus if seen.pci and _slot(gpu.pci) == _slot(seen.pci)), None
+    )
+    nodes = machine.nodes_of(cpus)
+    return replace(
+        seat,
+        gpu=seen.gpu,
+        pci=seen.pci,
+        numa=gpu.numa if gpu else nodes[0] if len(nodes) == 1 else NO_NODE,
+        cpus=cpus,
+        threads=seen.threads,
+        pinned=seat.pinned and bool(seen.cpus),
+        memory_node=seen.memory_node,
+    )
+
+
+def _differences(rank: int, planned: Seat, real: Seat) -> Iterator[str]:
+    if real.pinned and real.cpus != planned.cpus:
+        yield (
+            f"Rank {rank} runs on CPUs {format_ranges(real.cpus)}, not the planned "
+            f"{format_ranges(planned.cpus)}: code on it, or the system, has changed its mask.\n"
+            "%nbdist restart pins it again."
+        )
+    if planned.gpu is None:
+        return
+    if real.gpu != planned.gpu:
+        yield (
+            f"Rank {rank}'s current device is cuda:{real.gpu}, not its own cuda:{planned.gpu}.\n"
+            "Run torch.cuda.set_device(device) on it."
+        )
+    elif planned.pci and _slot(real.pci) != _slot(planned.pci):
+        yield (
+            f"Rank {rank}'s GPU is {real.pci}, but its cores were chosen for {planned.pci}: the "
+            "runtime orders GPUs in another way than was read.\n"
+            "Set --bind to a map, and report this with the file from `nbdist topology --save`."
+        )
+
+
+def _slot(pci: str | None) -> str:
+    """torch does not give an address's function."""
+    return (pci or "").partition(".")[0]
+
+
+def layouts_to_json(nodes: Iterable[NodeLayout], live: bool) -> dict[str, Any]:
+    nodes = list(nodes)
+    return {
+        "format": FORMAT,
+        "live": live,
+        "ranks": [
+            {**vars(seat), "cpus": list(seat.cpus), "rank": rank, "host": node.host}
+            for node in nodes
+            for rank, seat in zip(node.ranks, node.seats, strict=True)
+        ],
+        "warnings": [warning for node in nodes for warning in node.warnings],
+        "notes": list(dict.fromkeys(note for node in nodes for note in node.notes)),
+    }
