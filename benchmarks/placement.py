@@ -34,7 +34,7 @@ def torch_exclusive(machine, root):
 
     options = binding.NumaOptions(binding.AffinityMode.EXCLUSIVE)
     with (
-        mock.patch.object(binding, "open", lambda path: open(root + path), create=True),  # noqa: SIM115
+        mock.patch.object(binding, "open", lambda path: open(root + path), create=True),
         mock.patch("os.sched_getaffinity", lambda _: set(machine.allowed_cpus)),
         mock.patch.object(torch.cuda, "device_count", lambda: len(machine.visible_gpus)),
         mock.patch.object(torch.cuda, "get_device_properties", properties),
