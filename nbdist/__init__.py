@@ -1,1 +1,68 @@
-"""Run Jupyter cells on live PyTorch ranks, one per GPU."""
+"""Run Jupyter cells on live PyTorch ranks, one per GPU.
+
+In a notebook, `%load_ext nbdist` adds `%%distributed` and `%nbdist`. In Python, see `start`.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from nbdist.version import __version__
+
+if TYPE_CHECKING:
+    from nbdist.cluster.cluster import Cluster
+    from nbdist.cluster.result import Result
+    from nbdist.cluster.session import current, start
+    from nbdist.errors import (
+        ClusterError,
+        Error,
+        Interrupted,
+        OptionError,
+        RankError,
+        StartError,
+        TransferError,
+    )
+    from nbdist.identity import Context, context
+    from nbdist.notebook.magics import load_ipython_extension, unload_ipython_extension
+
+__all__ = [
+    "Cluster",
+    "ClusterError",
+    "Context",
+    "Error",
+    "Interrupted",
+    "OptionError",
+    "RankError",
+    "Result",
+    "StartError",
+    "TransferError",
+    "__version__",
+    "context",
+    "current",
+    "load_ipython_extension",
+    "start",
+    "unload_ipython_extension",
+]
+
+# Every process of a cluster imports this file, so each name is imported on first use.
+_HOMES = {
+    "Cluster": "cluster.cluster",
+    "Context": "identity",
+    "Result": "cluster.result",
+    "context": "identity",
+    "current": "cluster.session",
+    "load_ipython_extension": "notebook.magics",
+    "start": "cluster.session",
+    "unload_ipython_extension": "notebook.magics",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'nbdist' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"nbdist.{_HOMES.get(name, 'errors')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -26,6 +26,11 @@ class ClusterError(Error):
     """The cluster cannot do what was asked: it is stopped, broken or busy."""
 
 
+def fault_error(fault: str) -> ClusterError:
+    """The error for a cluster that has lost something that all its ranks depend on."""
+    return ClusterError(f"{fault}\nRun %nbdist restart to get new ranks.")
+
+
 class TransferError(Error):
     """A variable could not be pushed or pulled."""
 
@@ -58,5 +63,8 @@ class RankError(Error):
         return self.report.splitlines()
 
 
-class Interrupted(RankError, KeyboardInterrupt):
-    """The user interrupted the ranks."""
+class Interrupted(KeyboardInterrupt):
+    """The user interrupted the ranks. Not an Error, so that `except Exception` lets it pass."""
+
+    def _render_traceback_(self) -> list[str]:
+        return str(self).splitlines()

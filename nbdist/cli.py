@@ -1,0 +1,37 @@
+"""The `nbdist` terminal command."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+
+from nbdist.errors import Error, OptionError, RankError
+from nbdist.subcommands import Subcommands
+from nbdist.version import __version__
+
+COMMANDS = Subcommands("nbdist.commands", "nbdist")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Gives 0, 1 for a failure, or 2 for bad options."""
+    name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        if name == "--version":
+            print(f"nbdist {__version__}")
+        elif name in ("-h", "--help"):
+            print(f"Usage: nbdist COMMAND [--help]\n\n{COMMANDS.summary()}")
+        elif "-h" in rest or "--help" in rest:
+            print(COMMANDS.help(name))
+        else:
+            return int(COMMANDS.load(name).main(rest))
+    except Error as error:
+        print(error.report if isinstance(error, RankError) else error, file=sys.stderr)
+        return 2 if isinstance(error, OptionError) else 1
+    except KeyboardInterrupt as interrupt:
+        print(str(interrupt) or "Interrupted.", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return 0

@@ -1,0 +1,45 @@
+"""A cluster's status as text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nbdist.errors import fault_error
+from nbdist.options.cluster import spell_options
+from nbdist.ranges import format_ranges
+from nbdist.reports import ClusterStatus
+
+
+def headline(status: ClusterStatus) -> str:
+    ranks, nodes = len(status.ranks), len(status.nodes)
+    group = "no process group" if status.backend == "none" else f"backend {status.backend}"
+    where = f" on {nodes} nodes" if nodes > 1 else ""
+    return f"{ranks} rank{'s' * (ranks != 1)}{where}, {group}"
+
+
+def describe(status: ClusterStatus) -> str:
+    lines = [f"Cluster {status.id}: {headline(status)}."]
+    if status.fault:
+        lines.append(str(fault_error(status.fault)))
+    rows = [
+        [
+            rank.rank,
+            rank.host,
+            rank.pid,
+            rank.device,
+            format_ranges((rank.observed or rank.seat).cpus),
+            (rank.observed or rank.seat).threads,
+            rank.state,
+        ]
+        for rank in status.ranks
+    ]
+    lines += ["", *table(["rank", "host", "pid", "device", "cpus", "threads", "state"], rows), ""]
+    for name, value in status.options.given().items():
+        lines.append(f"{spell_options({name: value})}  ({status.options.sources[name]})")
+    return "\n".join([*lines, f"Logs: {status.logs}"])
+
+
+def table(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+    cells = [list(map(str, row)) for row in (titles, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

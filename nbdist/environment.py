@@ -1,0 +1,81 @@
+"""The environment variables that ranks get, and those that must not reach them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+TORCHRUN_VARIABLES = frozenset(
+    {
+        "GROUP_RANK",
+        "GROUP_WORLD_SIZE",
+        "LOCAL_RANK",
+        "LOCAL_WORLD_SIZE",
+        "MASTER_ADDR",
+        "MASTER_PORT",
+        "RANK",
+        "ROLE_NAME",
+        "ROLE_RANK",
+        "ROLE_WORLD_SIZE",
+        "TORCHELASTIC_MAX_RESTARTS",
+        "TORCHELASTIC_RESTART_COUNT",
+        "TORCHELASTIC_RUN_ID",
+        "TORCHELASTIC_USE_AGENT_STORE",
+        "WORLD_SIZE",
+    }
+)
+
+# These describe the kernel, or a launcher that started it.
+_NOT_INHERITED = TORCHRUN_VARIABLES | {"MPLBACKEND", "NODE_RANK"}
+_NOT_INHERITED_PREFIXES = (
+    "IPP_",
+    "JPY_",
+    "MPI_LOCAL",
+    "MV2_COMM_WORLD_",
+    "OMPI_COMM_WORLD_",
+    "PET_",
+    "PMI_",
+    "PMIX_",
+    "TORCHELASTIC_",
+)
+
+
+def inheritable(environ: Mapping[str, str]) -> dict[str, str]:
+    """An environment without what would mislead a rank."""
+    return {
+        name: value
+        for name, value in environ.items()
+        if name not in _NOT_INHERITED and not name.startswith(_NOT_INHERITED_PREFIXES)
+    }
+
+
+def torchrun_environment(
+    *,
+    rank: int,
+    world_size: int,
+    local_rank: int,
+    local_world_size: int,
+    node_rank: int,
+    nodes: int,
+    store: tuple[str, int],
+    run_id: str,
+) -> dict[str, str]:
+    """What torchrun would tell this rank."""
+    told = {
+        "RANK": rank,
+        "WORLD_SIZE": world_size,
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": local_world_size,
+        "GROUP_RANK": node_rank,
+        "GROUP_WORLD_SIZE": nodes,
+        "ROLE_NAME": "default",
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": world_size,
+        "MASTER_ADDR": store[0],
+        "MASTER_PORT": store[1],
+        "TORCHELASTIC_RUN_ID": run_id,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        # With this, a user's own init_process_group joins our store instead of opening one.
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+    }
+    return {name: str(value) for name, value in told.items()}

@@ -1,0 +1,15 @@
+"""The process of the ipyparallel controller."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+
+from nbdist import ipp_adapter, processes
+
+
+def main() -> None:
+    processes.signal_on_parent_death(signal.SIGTERM)
+    os.umask(0o077)  # its connection files hold the keys
+    ipp_adapter.run_controller(*sys.argv[1:])

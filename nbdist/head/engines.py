@@ -1,0 +1,76 @@
+"""The ipyparallel controller behind `cluster.client`."""
+
+from __future__ import annotations
+
+import asyncio
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nbdist import ipp_adapter, processes
+from nbdist.errors import ClusterError
+from nbdist.head.operation import Operation
+from nbdist.head.state import Head
+
+
+@dataclass
+class _Controller:
+    process: subprocess.Popen[bytes]
+    folder: Path
+    slots: list[int]  # of the ranks that it serves
+    client: dict[str, Any] | None = None  # how to connect, once all engines have
+
+
+_running: list[_Controller] = []
+
+
+async def connect(head: Head, operation: Operation) -> tuple[dict[str, Any], int]:
+    """How a client connects, and how many engines it will find."""
+    head.require_sound()
+    slots = [rank.slot for rank in head.ranks.all]
+    for controller in _running:
+        if controller.client and controller.slots == slots and controller.process.poll() is None:
+            return controller.client, len(slots)
+    # A controller never gives an id out twice, so a replaced rank needs a new one.
+    _stop()
+    operation.say("Starting the ipyparallel controller")
+    client = await operation.unless_interrupted(_start(head, slots), "Interrupted.")
+    return client, len(slots)
+
+
+async def _start(head: Head, slots: list[int]) -> dict[str, Any]:
+    folder = Path(tempfile.mkdtemp(prefix="controller-", dir=head.folder))
+    arguments = (str(folder), head.nodes.head_address)
+    with open(folder / "log", "wb") as log:
+        process = subprocess.Popen(
+            processes.python_command(sys.executable, "nbdist.head.controller", *arguments),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    _running.append(controller := _Controller(process, folder, slots))
+    head.before_restart.append(_stop)
+    while not (connections := ipp_adapter.read_connections(folder)):
+        if process.poll() is not None:
+            fact = f"The ipyparallel controller {processes.describe_exit(process.returncode)}."
+            raise ClusterError(processes.with_log(fact, processes.log_tail(folder / "log")))
+        await asyncio.sleep(0.02)
+    engine, client = connections
+    await head.ranks.gather(head.ranks.all, "nbdist.rank.engine:register", {"connection": engine})
+    controller.client = client
+    return client
+
+
+def _stop() -> None:
+    while _running:
+        controller = _running.pop()
+        if controller.process.poll() is None:
+            processes.kill_descendants(controller.process.pid)
+            controller.process.kill()
+            controller.process.wait()
+        shutil.rmtree(controller.folder, ignore_errors=True)

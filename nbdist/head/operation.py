@@ -1,0 +1,136 @@
+"""Something that takes a while, such as a start or a cell. The kernel watches and interrupts it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+from collections.abc import Awaitable, Iterable
+from typing import Any, TypeVar
+
+from nbdist.errors import Interrupted
+from nbdist.messages import Clear, Display, Text
+from nbdist.reports import Note, Progress
+from nbdist.transcript import Output, Transcript
+
+T = TypeVar("T")
+
+
+class Operation:
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.interrupts = 0
+        self.earlier: dict[int, Output] = {}
+        self.status = ""
+        self._notes: list[Note] = []
+        self._states: dict[int, str] = {}
+        self._transcripts: dict[int, Transcript] = {}
+        self._changed_at: dict[int, int] = {}  # the version in which each rank last spoke
+        self._version = 1
+        self._interrupted = asyncio.Event()
+        self._finished = asyncio.Event()
+        self._value: Any = None
+        self._error: BaseException | None = None
+
+    @property
+    def done(self) -> bool:
+        return self._finished.is_set()
+
+    def say(self, status: str) -> None:
+        """Set the line that tells the user what is being waited for. It is not saved."""
+        if status != self.status:
+            self.status = status
+            self._version += 1
+
+    def note(self, text: str, warning: bool = False) -> None:
+        """Add a line that stays in the cell's output."""
+        if Note(text, warning) not in self._notes:
+            self._notes.append(Note(text, warning))
+            self._version += 1
+
+    def set_state(self, rank: int, state: str) -> None:
+        if self._states.get(rank) != state:
+            self._states[rank] = state
+            self._version += 1
+
+    def state(self, rank: int) -> str | None:
+        return self._states.get(rank)
+
+    def record(self, ranks: Iterable[int]) -> None:
+        """Keep these ranks' output."""
+        ranks = list(ranks)
+        self._transcripts = {rank: Transcript(len(ranks)) for rank in ranks}
+
+    def add_output(self, rank: int, event: Text | Display | Clear) -> None:
+        if rank in self._transcripts:
+            self._transcripts[rank].add(event)
+            self._version += 1
+            self._changed_at[rank] = self._version
+
+    def interrupt(self) -> None:
+        self.interrupts += 1
+        self._interrupted.set()
+
+    async def next_interrupt(self, seen: int = 0) -> None:
+        """Wait until there have been more interrupts than `seen`."""
+        while self.interrupts <= seen:
+            self._interrupted.clear()
+            await self._interrupted.wait()
+
+    async def unless_interrupted(self, job: Awaitable[T], message: str) -> T:
+        """Wait for a job. An interrupt cancels it, and raises Interrupted with the message."""
+        working = asyncio.ensure_future(job)
+        interrupted = asyncio.ensure_future(self.next_interrupt())
+        try:
+            await asyncio.wait([working, interrupted], return_when=asyncio.FIRST_COMPLETED)
+            if working.done():
+                return working.result()
+            working.cancel()
+            await asyncio.wait([working])
+            raise Interrupted(message)
+        finally:
+            working.cancel()
+            interrupted.cancel()
+
+    def finish(self, value: Any = None, error: BaseException | None = None) -> None:
+        self._value, self._error = value, error
+        self.status = ""
+        self._version += 1
+        self._finished.set()
+
+    async def watch(self, seen: int, seconds: float) -> Progress:
+        """What has changed since version `seen`, once it is done or some time has passed."""
+        if not self.done:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._finished.wait(), seconds)
+        outputs = {
+            rank: transcript.output()
+            for rank, transcript in self._transcripts.items()
+            if self._changed_at.get(rank, 0) > (0 if self.done else seen)
+        }
+        if not self.done:
+            outputs = {rank: _without_pictures(output) for rank, output in outputs.items()}
+        return Progress(
+            operation=self.number,
+            version=self._version,
+            status=self.status,
+            notes=tuple(self._notes),
+            states=dict(self._states),
+            outputs=outputs,
+            earlier=self.earlier if self.done else {},
+            done=self.done,
+            value=self._value,
+            error=self._error,
+        )
+
+
+def _without_pictures(output: Output) -> Output:
+    """Live views show text, and pictures would be sent again with every new line."""
+
+    def plain(entries: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(
+            Display({"text/plain": e.data["text/plain"]}) if isinstance(e, Display) else e
+            for e in entries
+        )
+
+    return dataclasses.replace(output, head=plain(output.head), tail=plain(output.tail))

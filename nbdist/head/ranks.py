@@ -1,0 +1,208 @@
+"""The head's table of ranks: calling them, and receiving what they say."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import pickle
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nbdist import processes
+from nbdist.errors import ClusterError
+from nbdist.head import logs
+from nbdist.head.nodes import Node, Nodes, settle
+from nbdist.head.operation import Operation
+from nbdist.messages import (
+    Answer,
+    Began,
+    Call,
+    Display,
+    Exited,
+    Outcome,
+    RankEvent,
+    Status,
+    Text,
+    ToRanks,
+    Work,
+)
+from nbdist.placement.observed import Observed
+from nbdist.placement.plan import Seat
+from nbdist.transcript import Output, Transcript
+
+
+class RankDied(ClusterError):
+    """A call cannot be answered, because the rank's process has ended."""
+
+
+@dataclass(eq=False)
+class Rank:
+    number: int
+    slot: int
+    node: Node
+    seat: Seat
+    pid: int = 0
+    device: str = ""
+    observed: Observed | None = None
+    exit_status: int | None = None
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    last_output: str = ""  # the end of all that it has printed
+    answers: dict[int, asyncio.Future[Any]] = field(default_factory=dict)
+    works: int = 0  # how many it has been sent
+    work: tuple[int, Work, Operation] | None = None  # the one under way, with its call's id
+    began: bool = False
+    between_cells: Transcript | None = None
+
+    @property
+    def alive(self) -> bool:
+        return self.exit_status is None
+
+    def death(self) -> RankDied:
+        return RankDied(f"Rank {self.number} {processes.describe_exit(self.exit_status)}.")
+
+
+class Ranks:
+    nodes: Nodes
+
+    def __init__(self, folder: Path) -> None:
+        self.all: list[Rank] = []  # by number
+        self._folder = folder
+        self._by_slot: dict[int, Rank] = {}
+        self._slots = itertools.count()
+        self._ids = itertools.count()
+
+    async def fork(self, places: Sequence[tuple[int, Node, Seat]]) -> list[Rank]:
+        """Start a process for each (number, node, seat), in place of any rank with that number."""
+        new = [Rank(number, next(self._slots), node, seat) for number, node, seat in places]
+        numbered = {rank.number: rank for rank in (*self.all, *new)}
+        self.all = [numbered[number] for number in sorted(numbered)]
+        self._by_slot.update({rank.slot: rank for rank in new})
+
+        async def fork_on(node: Node, ranks: list[Rank]) -> None:
+            pids = await self.nodes.call(node, "fork_ranks", slots=[rank.slot for rank in ranks])
+            for rank, pid in zip(ranks, pids, strict=True):
+                rank.pid = pid
+
+        await asyncio.gather(*(fork_on(*each) for each in _by_node(new).items()))
+        return new
+
+    def call(
+        self,
+        on: Iterable[Rank],
+        function: str,
+        kwargs: Mapping[str, Any] | None = None,
+        side: bool = False,
+    ) -> dict[Rank, asyncio.Future[Any]]:
+        """Call a function on each rank's main thread, in turn, or at once on its side thread."""
+        return self._send(on, Call(next(self._ids), function, kwargs or {}, side))
+
+    async def gather(
+        self,
+        on: Iterable[Rank],
+        function: str,
+        kwargs: Mapping[str, Any] | None = None,
+        side: bool = False,
+    ) -> list[Any]:
+        """Call, and wait for all the values or the first error."""
+        return await asyncio.gather(*self.call(on, function, kwargs, side).values())
+
+    def start_work(
+        self, on: Sequence[Rank], work: Work, operation: Operation
+    ) -> dict[Rank, asyncio.Future[Outcome]]:
+        """Have the ranks run a Work. What they say meanwhile goes to the operation."""
+        call = Call(next(self._ids), "nbdist.rank.execute:run", {"work": work})
+        for rank in on:
+            rank.works += 1
+            rank.work, rank.began = (call.id, work, operation), False
+            operation.set_state(rank.number, "running")
+        return self._send(on, call)
+
+    def interrupt(self, on: Iterable[Rank]) -> None:
+        """Raise KeyboardInterrupt in the Work of those that have one."""
+        for node, ranks in _by_node(rank for rank in on if rank.work).items():
+            self.nodes.tell(node, "interrupt", works={rank.slot: rank.works for rank in ranks})
+
+    async def kill(self, rank: Rank) -> None:
+        self.nodes.tell(rank.node, "kill", slot=rank.slot)
+        await rank.ended.wait()
+
+    def take_output_between_cells(self) -> dict[int, Output]:
+        said = {r.number: r.between_cells.output() for r in self.all if r.between_cells}
+        for rank in self.all:
+            rank.between_cells = None
+        return said
+
+    def forget(self) -> None:
+        """Drop all ranks from the table. Their agents end the processes."""
+        self.fail_calls(ClusterError("The ranks were stopped."))
+        self.all = []
+        self._by_slot.clear()
+
+    def fail_calls(self, error: ClusterError) -> None:
+        for rank in self.all:
+            _fail_calls(rank, error)
+
+    def on_event(self, slot: int, event: RankEvent) -> None:
+        rank = self._by_slot.get(slot)
+        if rank is None:
+            return
+        if isinstance(event, Answer):
+            reply = pickle.loads(event.reply)
+            if rank.work and rank.work[0] == reply.id:
+                failed = reply.error or reply.value.failure
+                rank.work[2].set_state(rank.number, "failed" if failed else "done")
+                rank.work = None
+            settle(rank.answers.pop(reply.id, None), reply)
+        elif isinstance(event, Began):
+            rank.began = True
+        elif isinstance(event, Exited):
+            del self._by_slot[slot]
+            rank.exit_status = event.status
+            rank.ended.set()
+            if rank.work:
+                rank.work[2].set_state(rank.number, "died")
+            _fail_calls(rank, rank.death())
+        elif isinstance(event, Status):
+            if rank.work:
+                rank.work[2].say(event.text)
+        else:
+            if isinstance(event, Text):
+                rank.last_output = (rank.last_output + event.text[-4000:])[-4000:]
+                logs.append(self._folder, rank.number, event.text)
+            elif isinstance(event, Display) and not event.update:
+                logs.append(self._folder, rank.number, f"{event.data['text/plain']}\n")
+            if rank.work and rank.began:
+                rank.work[2].add_output(rank.number, event)
+            else:
+                rank.between_cells = rank.between_cells or Transcript(len(self.all))
+                rank.between_cells.add(event)
+
+    def _send(self, on: Iterable[Rank], call: Call) -> dict[Rank, asyncio.Future[Any]]:
+        answers = {rank: asyncio.get_running_loop().create_future() for rank in on}
+        for rank, answer in answers.items():
+            rank.answers[call.id] = answer
+            if not rank.alive:
+                _fail_calls(rank, rank.death())
+        pickled = pickle.dumps(call, protocol=5)
+        for node, ranks in _by_node(answers).items():
+            self.nodes.send(node, ToRanks(tuple(rank.slot for rank in ranks), pickled))
+        return answers
+
+
+def _by_node(ranks: Iterable[Rank]) -> dict[Node, list[Rank]]:
+    grouped = defaultdict(list)
+    for rank in ranks:
+        grouped[rank.node].append(rank)
+    return grouped
+
+
+def _fail_calls(rank: Rank, error: ClusterError) -> None:
+    rank.work = None
+    for answer in rank.answers.values():
+        if not answer.done():
+            answer.set_exception(error)
+            answer.exception()  # its caller may have stopped waiting, which is no cause for a log
+    rank.answers.clear()

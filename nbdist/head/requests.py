@@ -1,0 +1,112 @@
+"""What a kernel can ask of the head. Each function takes the head first, and answers soon."""
+
+from __future__ import annotations
+
+import asyncio
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nbdist.errors import ClusterError, Error, Interrupted
+from nbdist.head.operation import Operation
+from nbdist.head.ranks import Rank
+from nbdist.head.state import Head
+from nbdist.messages import resolve
+from nbdist.reports import ClusterStatus, NodeStatus, Progress, RankStatus
+
+_FINISHED_KEPT = 2
+_performing: set[asyncio.Task[None]] = set()
+
+
+async def begin(head: Head, function: str, kwargs: Mapping[str, Any], seconds: float) -> Progress:
+    """Queue `await function(head, operation, **kwargs)`, and take a first look at it."""
+    operation = Operation(max(head.operations, default=0) + 1)
+    finished = [number for number, each in head.operations.items() if each.done]
+    for number in finished[:-_FINISHED_KEPT]:
+        del head.operations[number]
+    head.operations[operation.number] = operation
+    task = asyncio.create_task(_perform(head, operation, function, kwargs))
+    _performing.add(task)
+    task.add_done_callback(_performing.discard)
+    return await operation.watch(0, seconds)
+
+
+async def _perform(
+    head: Head, operation: Operation, function: str, kwargs: Mapping[str, Any]
+) -> None:
+    try:
+        if head.turn.locked():
+            operation.say("Waiting for the cell that the ranks are running")
+            await operation.unless_interrupted(head.turn.acquire(), "Interrupted. Nothing was run.")
+            operation.say("")
+        else:
+            await head.turn.acquire()
+        try:
+            operation.finish(await resolve(function)(head, operation, **kwargs))
+        finally:
+            head.turn.release()
+    except (Error, Interrupted) as error:
+        operation.finish(error=error)
+    except Exception as error:
+        operation.finish(error=internal_error(error))
+
+
+def internal_error(error: Exception) -> ClusterError:
+    details = "".join(traceback.format_exception(error))
+    return ClusterError(f"nbdist has a bug. Please report it, with this:\n{details}")
+
+
+async def watch(head: Head, operation: int, seen: int, seconds: float) -> Progress:
+    return await head.operations[operation].watch(seen, seconds)
+
+
+async def interrupt(head: Head, operation: int | None = None) -> None:
+    """Interrupt one operation, or whichever runs."""
+    unfinished = [each for each in head.operations.values() if not each.done]
+    for each in [head.operations[operation]] if operation else unfinished[:1]:
+        each.interrupt()
+
+
+async def ask_ranks(
+    head: Head, function: str, kwargs: Mapping[str, Any], ranks: Sequence[int] | None
+) -> list[Any]:
+    """Call a function on the ranks' side threads, which answer during a cell too."""
+    head.require_sound()
+    chosen = head.ranks.all if ranks is None else [head.ranks.all[number] for number in ranks]
+    return await head.ranks.gather(chosen, function, kwargs, side=True)
+
+
+async def status(head: Head) -> ClusterStatus:
+    nodes = head.nodes.all
+    return ClusterStatus(
+        id=head.id,
+        options=head.options,
+        backend=head.backend,
+        nodes=tuple(
+            NodeStatus(node.host, node.machine, node.plan, node.runtime)
+            for node in nodes
+            if node.machine and node.plan and node.runtime
+        ),
+        ranks=tuple(
+            RankStatus(
+                rank=rank.number,
+                node_rank=nodes.index(rank.node),
+                host=rank.node.host,
+                pid=rank.pid,
+                device=rank.device,
+                seat=rank.seat,
+                observed=rank.observed,
+                state=_state(rank),
+            )
+            for rank in head.ranks.all
+            if rank.node in nodes
+        ),
+        logs=str(head.folder),
+        fault=head.fault,
+    )
+
+
+def _state(rank: Rank) -> str:
+    if not rank.alive:
+        return "dead"
+    return (rank.work[2].state(rank.number) or "running") if rank.work else "idle"

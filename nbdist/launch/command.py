@@ -1,0 +1,19 @@
+"""The command that starts an agent, whatever carries it to the node."""
+
+from __future__ import annotations
+
+from nbdist.processes import python_command
+
+# The setup command is an argument, not part of the script. It gets no input, because the ticket
+# waits there. Under bash, `module` and `source` work as they do in a job script.
+_WITH_SETUP = """\
+setup=$1; shift
+run_setup() { eval "$setup"; }
+run_setup </dev/null || { status=$?; echo "--setup failed with status $status" >&2; exit $status; }
+exec "$@"
+"""
+
+
+def agent_command(python: str, setup: str | None) -> list[str]:
+    command = python_command(python, "nbdist.node.boot")
+    return ["bash", "-c", _WITH_SETUP, "nbdist-setup", setup, *command] if setup else command

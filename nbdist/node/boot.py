@@ -1,0 +1,64 @@
+"""Where an agent starts. It imports little, so that the import of torch can begin at once."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+
+from nbdist import processes
+from nbdist.environment import inheritable
+from nbdist.ticket import Recipe, Ticket
+
+
+@dataclass(frozen=True)
+class StartedTemplate:
+    recipe: Recipe
+    process: subprocess.Popen[bytes]
+    connection: socket.socket
+    scratch: str
+
+    @property
+    def log(self) -> str:
+        return os.path.join(self.scratch, "template.log")
+
+
+def start_template(recipe: Recipe, scratch_parent: str) -> StartedTemplate:
+    scratch = tempfile.mkdtemp(
+        prefix="nbdist-node-", dir=scratch_parent if os.path.isdir(scratch_parent) else None
+    )
+    ours, theirs = socket.socketpair()
+    imports = json.dumps([recipe.preload, recipe.import_path])
+    environ = {
+        **inheritable(os.environ),
+        "MPLBACKEND": "module://matplotlib_inline.backend_inline",
+        **recipe.env,
+    }
+    with theirs, open(os.path.join(scratch, "template.log"), "ab") as log:
+        process = subprocess.Popen(
+            processes.python_command(
+                sys.executable, "nbdist.node.template", str(theirs.fileno()), scratch, imports
+            ),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[theirs.fileno()],
+            cwd=recipe.folder if os.path.isdir(recipe.folder) else None,
+            env=environ,
+            start_new_session=True,
+        )
+    return StartedTemplate(recipe, process, ours, scratch)
+
+
+def main() -> None:
+    ticket = Ticket.from_line(sys.stdin.buffer.readline())
+    processes.adopt_orphans()
+    template = start_template(ticket.recipe, ticket.scratch)
+
+    from nbdist.node import agent
+
+    agent.run(ticket, template)

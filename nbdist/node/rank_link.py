@@ -1,0 +1,170 @@
+"""The agent's handle on one rank: its socket, its output pipe and its signals."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import signal
+import socket
+from collections import deque
+from collections.abc import Callable
+
+from nbdist.messages import Answer, Began, Exited, RankEvent
+from nbdist.node import wire
+from nbdist.node.frames import FrameReader
+
+_PIPE_BYTES = 256 * 1024
+_GATHER_SECONDS = 0.02  # between reads of a pipe, so that a flood comes in few pieces
+
+
+class RankLink:
+    def __init__(
+        self,
+        pid: int,
+        connection: socket.socket,
+        pipe: int,
+        emit: Callable[[list[RankEvent]], None],
+        congested: Callable[[], bool],
+    ) -> None:
+        self.pid = pid
+        self._connection = connection
+        self._pipe = pipe
+        self._emit = emit
+        self._congested = congested
+        self._loop = asyncio.get_running_loop()
+        self._frames = FrameReader(pid)
+        self._received = bytearray()
+        self._unsent: deque[memoryview] = deque()
+        self._resume: asyncio.TimerHandle | None = None
+        self._began = 0
+        self._interrupt_at: int | None = None
+        self._closed = False
+        connection.setblocking(False)
+        os.set_blocking(pipe, False)
+        with contextlib.suppress(AttributeError, OSError):
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        self._loop.add_reader(connection, self._read_answers)
+        self._loop.add_reader(pipe, self._gather_output)
+
+    def send(self, call: bytes) -> None:
+        idle = not self._unsent
+        header = wire.LENGTH.pack(len(call))
+        self._unsent += map(memoryview, (header + call,) if len(call) < 65536 else (header, call))
+        if idle:
+            self._write()
+
+    def interrupt(self, work: int) -> None:
+        """Interrupt the rank's nth Work, as soon as it has begun."""
+        if self._began < work:
+            self._interrupt_at = work
+            return
+        self._interrupt_at = None
+        with contextlib.suppress(ProcessLookupError):
+            # Its children, DataLoader workers among them, are spared unless it waits in
+            # os.system, which ignores the signal until the child has ended.
+            (os.killpg if self._ignores_interrupts() else os.kill)(self.pid, signal.SIGINT)
+
+    def hang_up(self) -> None:
+        """Tell the rank to run its exit handlers and leave."""
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_WR)
+
+    def kill(self) -> None:
+        for kill in (os.killpg, os.kill):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                kill(self.pid, signal.SIGKILL)
+
+    def exited(self, status: int) -> None:
+        """Pass on the rank's last words, and end what it left running."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        while self._read_answers():
+            pass
+        self._drain()
+        self._emit([Exited(status)])
+        self.close()
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        if self._resume:
+            self._resume.cancel()
+        self._loop.remove_reader(self._connection)
+        self._loop.remove_writer(self._connection)
+        self._loop.remove_reader(self._pipe)
+        self._connection.close()
+        os.close(self._pipe)
+
+    def _write(self) -> None:
+        try:
+            while self._unsent:
+                sent = self._connection.send(self._unsent[0])
+                self._unsent[0] = self._unsent[0][sent:]
+                if not self._unsent[0]:
+                    self._unsent.popleft()
+        except BlockingIOError:
+            self._loop.add_writer(self._connection, self._write)
+            return
+        except OSError:
+            self._unsent.clear()  # the rank has died, which the template will report
+        self._loop.remove_writer(self._connection)
+
+    def _read_answers(self) -> bool:
+        try:
+            data = self._connection.recv(_PIPE_BYTES)
+        except BlockingIOError:
+            return False
+        except OSError:
+            data = b""
+        if not data:
+            self._loop.remove_reader(self._connection)
+            return False
+        self._received += data
+        while len(self._received) >= wire.LENGTH.size:
+            end = wire.LENGTH.size + wire.LENGTH.unpack_from(self._received)[0]
+            if len(self._received) < end:
+                break
+            self._drain()  # what the rank printed before it answered comes first
+            self._emit([Answer(bytes(memoryview(self._received)[wire.LENGTH.size : end]))])
+            del self._received[:end]
+        return True
+
+    def _gather_output(self) -> None:
+        # While the head lags the pipe stays unread, which slows the rank instead of filling memory.
+        count = 0 if self._congested() else self._read_output()
+        if count is None:
+            self._loop.remove_reader(self._pipe)
+        elif count < 32768:
+            self._loop.remove_reader(self._pipe)
+            self._resume = self._loop.call_later(
+                _GATHER_SECONDS, self._loop.add_reader, self._pipe, self._gather_output
+            )
+
+    def _drain(self) -> None:
+        count = self._read_output()
+        if (count or 0) < _PIPE_BYTES and (rest := self._frames.finish()):
+            self._emit(rest)
+
+    def _read_output(self) -> int | None:
+        """Read all that is in the pipe. Gives the number of bytes, or None at its end."""
+        try:
+            data = os.read(self._pipe, _PIPE_BYTES)
+        except BlockingIOError:
+            return 0
+        if events := self._frames.feed(data):
+            self._emit(events)
+            self._began += events.count(Began())
+            if self._interrupt_at is not None:
+                self.interrupt(self._interrupt_at)
+        return len(data) or None
+
+    def _ignores_interrupts(self) -> bool:
+        try:
+            with open(f"/proc/{self.pid}/status") as status:
+                mask = next(line for line in status if line.startswith("SigIgn:")).split()[1]
+        except (OSError, StopIteration):
+            return False
+        return bool(int(mask, 16) >> (signal.SIGINT - 1) & 1)

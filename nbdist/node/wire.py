@@ -1,0 +1,37 @@
+"""Messages on the private sockets between an agent, its template and its ranks."""
+
+from __future__ import annotations
+
+import pickle
+import socket
+import struct
+from typing import Any
+
+LENGTH = struct.Struct("!Q")
+
+
+def send(connection: socket.socket, message: Any) -> None:
+    payload = pickle.dumps(message, protocol=5)
+    header = LENGTH.pack(len(payload))
+    for part in (header + payload,) if len(payload) < 65536 else (header, payload):
+        connection.sendall(part)
+
+
+def receive(connection: socket.socket) -> Any:
+    """The next message. Raises EOFError once the other side has gone."""
+    (length,) = LENGTH.unpack(_read(connection, LENGTH.size))
+    return pickle.loads(_read(connection, length))
+
+
+def _read(connection: socket.socket, count: int) -> bytearray:
+    data = bytearray(count)
+    missing = memoryview(data)
+    while missing:
+        try:
+            arrived = connection.recv_into(missing)
+        except ConnectionError:
+            arrived = 0
+        if not arrived:
+            raise EOFError
+        missing = missing[arrived:]
+    return data

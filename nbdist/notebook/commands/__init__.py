@@ -1,0 +1,1 @@
+"""One module for each `%nbdist` command, with `run(shell, argv)`."""

@@ -1,0 +1,18 @@
+"""End the ranks and all that they started."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from nbdist.cluster import session
+from nbdist.options.parser import read_arguments
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+
+def run(shell: InteractiveShell, argv: list[str]) -> None:
+    read_arguments(argv, ())
+    if cluster := session.current():
+        cluster.stop()
+    print("Stopped." if cluster else "No cluster is running.")

@@ -1,0 +1,94 @@
+"""`%%distributed` and `%nbdist`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from nbdist.cluster import session
+from nbdist.display.views import open_view
+from nbdist.errors import OptionError
+from nbdist.notebook import running_cell
+from nbdist.options.cell import CELL_OPTIONS, CellOptions
+from nbdist.options.cluster import CLUSTER_OPTIONS
+from nbdist.options.parser import describe_options, read_arguments, split_line
+from nbdist.subcommands import Subcommands
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+COMMANDS = Subcommands("nbdist.notebook.commands", "%nbdist")
+
+_CLUSTER_HELP = f"Cluster options:\n{describe_options(CLUSTER_OPTIONS)}"
+_DISTRIBUTED_HELP = f"""\
+Run this cell on every rank: %%distributed [options]
+
+The first such cell starts the cluster. Later ones reuse it and its variables, with the same
+cluster options or none. Every rank has torch, dist, rank, local_rank, world_size and device.
+$name and {{expr}} expand on the option line.
+
+Cell options:
+{describe_options(CELL_OPTIONS)}
+
+{_CLUSTER_HELP}"""
+
+
+def _nbdist_help() -> str:
+    own = []
+    for name in COMMANDS.names():
+        options = getattr(COMMANDS.load(name), "OPTIONS", ())
+        if options := [each for each in options if each not in CLUSTER_OPTIONS]:
+            own.append(f"Options of {name}:\n{describe_options(options)}")
+    usage = "Control the cluster: %nbdist COMMAND [options]. %nbdist COMMAND --help says more."
+    return "\n\n".join([usage, COMMANDS.summary(), _CLUSTER_HELP, *own])
+
+
+def distributed(line: str, cell: str | None = None) -> None:
+    argv = split_line(line)
+    if "--help" in argv:
+        print(_DISTRIBUTED_HELP)
+        return
+    if cell is None:
+        raise OptionError(
+            "%%distributed takes two percent signs and must be the first line of its cell, with "
+            "the code below it.\nTo start ranks without running anything, use %nbdist start."
+        )
+    given, _ = read_arguments(argv, (*CELL_OPTIONS, *CLUSTER_OPTIONS))
+    options = CellOptions(**{o.name: given.pop(o.name) for o in CELL_OPTIONS if o.name in given})
+    with open_view(owns_cell=running_cell.starts_with("%%distributed")) as view:
+        session.ensure(given, options, view).run_cell(cell, options, view)
+
+
+distributed.__doc__ = _DISTRIBUTED_HELP
+
+
+class _NbdistMagic:
+    """An object, so that its help imports every command only when someone asks for it."""
+
+    __name__ = "nbdist"
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        self._shell = shell
+
+    def __call__(self, line: str) -> Any:
+        name, *argv = split_line(line) or ["--help"]
+        if name in ("help", "-h", "--help"):
+            print(_nbdist_help())
+        elif "--help" in argv:
+            print(COMMANDS.help(name))
+        else:
+            return COMMANDS.load(name).run(self._shell, argv)
+        return None
+
+    def getdoc(self) -> str:
+        return _nbdist_help()
+
+
+def load_ipython_extension(shell: InteractiveShell) -> None:
+    shell.register_magic_function(distributed, "line_cell")
+    shell.register_magic_function(_NbdistMagic(shell), "line")
+    running_cell.follow(shell)
+
+
+def unload_ipython_extension(shell: InteractiveShell) -> None:
+    """The cluster stays, so that %reload_ext costs no variables."""
+    running_cell.unfollow(shell)

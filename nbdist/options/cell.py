@@ -1,0 +1,58 @@
+"""Options for one cell."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from nbdist.errors import OptionError
+from nbdist.options import values
+from nbdist.options.parser import option, options_of
+from nbdist.ranges import format_ranges, name_ranks
+
+
+def _shown(value: Any, flag: str) -> str | tuple[int, ...]:
+    if isinstance(value, str) and value.isalpha():
+        if value not in ("all", "none"):
+            hint = values.suggest(value.lower(), ["all", "none"])
+            raise values.refuse(flag, "all, none or ranks such as 0,2-3", value, hint)
+        return value
+    return values.number_list(value, flag)
+
+
+@dataclass(frozen=True)
+class CellOptions:
+    ranks: tuple[int, ...] | None = option(
+        None, values.number_list, "RANKS", "Run on these ranks only, as in 0,2-3."
+    )
+    show: str | tuple[int, ...] = option(
+        "all", _shown, "all|none|RANKS", "Whose output is shown. Errors always are."
+    )
+
+    def __post_init__(self) -> None:
+        if self.ranks and isinstance(self.show, tuple) and set(self.show) - set(self.ranks):
+            raise OptionError(
+                f"--show names {name_ranks(set(self.show) - set(self.ranks))}, but the cell runs "
+                f"on {name_ranks(self.ranks)} only.\nShow ranks that are among --ranks."
+            )
+
+    def check_against(self, world_size: int) -> None:
+        """Refuse ranks that a cluster of this size lacks."""
+        check_ranks(self.ranks or (), world_size, "--ranks")
+        if isinstance(self.show, tuple):
+            check_ranks(self.show, world_size, "--show")
+
+    def shows(self, rank: int) -> bool:
+        return rank in self.show if isinstance(self.show, tuple) else self.show == "all"
+
+
+def check_ranks(ranks: tuple[int, ...], world_size: int, flag: str) -> None:
+    if missing := [rank for rank in ranks if rank >= world_size]:
+        raise OptionError(
+            f"{flag} names {name_ranks(missing)}, but the cluster has only "
+            f"{name_ranks(range(world_size))}.\n"
+            f"Ranks count from 0: choose among {format_ranges(range(world_size))}."
+        )
+
+
+CELL_OPTIONS = options_of(CellOptions)

@@ -1,0 +1,93 @@
+"""Runs one Work on the rank's main thread."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import signal
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from nbdist.messages import Began, Outcome, Work, resolve
+from nbdist.rank import output, shell, tracebacks
+
+_in_users_code = False
+_interrupt_waits = False
+_import_path_taken: set[str] = set()
+
+
+def run(work: Work) -> Outcome:
+    global _interrupt_waits
+    _interrupt_waits = False
+    output.send(Began())
+    extend_import_path(work.import_path)
+    value = failure = None
+    with contextlib.ExitStack() as hooks:
+        reports = {
+            name: hooks.enter_context(resolve(name)(**kw)) for name, kw in work.hooks.items()
+        }
+        try:
+            with _interruptible():
+                if work.function:
+                    value, error = resolve(work.function)(**work.kwargs), None
+                else:
+                    error = shell.current().run_numbered_cell(work.code, work.number)
+        except BaseException as raised:
+            error = raised
+        if error is not None and not _is_clean_exit(error):
+            failure = tracebacks.describe(error, tracebacks.cell_name(work.number))
+            _release_frames(error)
+        del error
+    return Outcome(value, failure, reports)
+
+
+def _is_clean_exit(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) and error.code in (None, 0)
+
+
+def _release_frames(error: BaseException | None) -> None:
+    """Tracebacks hold local variables, often in cycles, and with them GPU memory."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__
+
+
+def extend_import_path(entries: Iterable[str]) -> None:
+    """Put the kernel's own additions to sys.path in front of ours, each only once."""
+    new = [entry for entry in entries if entry not in _import_path_taken]
+    _import_path_taken.update(new)
+    sys.path[:0] = [entry for entry in new if entry not in sys.path]
+    if new:
+        importlib.invalidate_caches()
+
+
+def handle_interrupts() -> None:
+    signal.signal(signal.SIGINT, _on_interrupt)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    warnings.filterwarnings("ignore", "To exit: use 'exit'")  # sys.exit ends only the cell
+
+
+def _on_interrupt(*_: Any) -> None:
+    global _interrupt_waits
+    if _in_users_code or shell.current().serving_engine:
+        raise KeyboardInterrupt
+    _interrupt_waits = True
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    global _in_users_code
+    try:
+        _in_users_code = True
+        if _interrupt_waits:
+            raise KeyboardInterrupt
+        yield
+    finally:
+        _in_users_code = False
+        # A handler that a library left behind would make the next cell deaf.
+        if signal.getsignal(signal.SIGINT) is not _on_interrupt:
+            signal.signal(signal.SIGINT, _on_interrupt)

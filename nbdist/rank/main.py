@@ -1,0 +1,121 @@
+"""A rank's two threads: the main one runs cells, and the side one answers while it does."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import contextlib
+import gc
+import io
+import os
+import pickle
+import select
+import socket
+import sys
+import threading
+from collections import deque
+from typing import NoReturn
+
+from nbdist.errors import ClusterError, Error
+from nbdist.messages import Call, Reply, resolve
+from nbdist.node import wire
+from nbdist.rank import execute, output, setup, shell
+from nbdist.rank.tracebacks import format_exception
+
+_FLUSH_SECONDS = 0.2  # how long an unfinished line may stay unseen during a cell
+
+
+def prepare(scratch: str, import_path: list[str]) -> None:
+    """In the template: all that the ranks have in common."""
+    shell.create(scratch)
+    setup.import_torch()
+    execute.extend_import_path(import_path)
+
+
+def serve(connection: int, pipe: int) -> NoReturn:
+    output.capture(pipe)
+    execute.handle_interrupts()
+    _Rank(socket.socket(fileno=connection)).run()
+
+
+class _Rank:
+    def __init__(self, agent: socket.socket) -> None:
+        self._agent = agent
+        self._sending = threading.Lock()
+        self._calls: deque[Call] = deque()
+        self._loop = asyncio.new_event_loop()
+        self._idle = False
+        self._pid = os.getpid()
+        os.register_at_fork(after_in_child=agent.close)
+
+    def run(self) -> NoReturn:
+        threading.Thread(target=self._listen, name="nbdist-side", daemon=True).start()
+        shell.current().use_loop(self._loop)
+        while True:
+            while self._calls:
+                self._answer(self._calls[0])
+                self._calls.popleft()
+            # Between cells the loop serves ipyparallel and the user's tasks. A cell runs outside
+            # it, so that asyncio.run works as it does in a script.
+            asyncio.set_event_loop(self._loop)
+            self._idle = True
+            if not self._calls:
+                with contextlib.suppress(KeyboardInterrupt, SystemExit):
+                    self._loop.run_forever()
+            self._idle = False
+
+    def _listen(self) -> NoReturn:
+        try:
+            while True:
+                while self._calls and not self._readable():
+                    output.flush()
+                call = wire.receive(self._agent)
+                if call.side:
+                    self._answer(call)
+                else:
+                    self._calls.append(call)
+                    if self._idle:
+                        self._loop.call_soon_threadsafe(self._wake)
+                del call
+        except (EOFError, OSError):
+            _leave()
+
+    def _readable(self) -> bool:
+        poller = select.poll()
+        poller.register(self._agent, select.POLLIN)
+        return bool(poller.poll(_FLUSH_SECONDS * 1000))
+
+    def _wake(self) -> None:
+        if self._idle:
+            self._loop.stop()
+
+    def _answer(self, call: Call) -> None:
+        try:
+            reply = Reply(call.id, resolve(call.function)(**call.kwargs))
+        except Error as error:
+            reply = Reply(call.id, error=error)
+        except BaseException as error:
+            reply = Reply(call.id, error=ClusterError(format_exception(error)))
+        if os.getpid() != self._pid:
+            os._exit(0)  # the cell forked, and this is the child
+        if not call.side:
+            output.flush()
+        with self._sending, contextlib.suppress(OSError):
+            try:
+                wire.send(self._agent, reply)
+            except (pickle.PicklingError, TypeError, AttributeError) as error:
+                failure = ClusterError(f"The result of {call.function} cannot be sent: {error}")
+                wire.send(self._agent, Reply(call.id, error=failure))
+
+
+def _leave() -> NoReturn:
+    """Do what a script's end does for the user: exit handlers, and flushing open files."""
+    try:
+        for found in gc.get_objects():
+            if type(found) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+                with contextlib.suppress(OSError, ValueError):
+                    found.flush()
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+    finally:
+        os._exit(0)

@@ -1,0 +1,71 @@
+"""Tracebacks with the user's frames and none of ours."""
+
+from __future__ import annotations
+
+import os
+import re
+import traceback
+
+import IPython
+
+import nbdist
+from nbdist.errors import Error, Failure
+
+_OURS = os.path.dirname(nbdist.__file__) + os.sep
+_MACHINERY = (_OURS, os.path.dirname(IPython.__file__) + os.sep, "<frozen importlib")
+_LONGEST_MESSAGE = 20_000
+
+
+def cell_name(number: int, nested: int = 0) -> str:
+    """The file name of a cell's code, or of code that a magic in that cell runs."""
+    return f"<cell {number}.{nested}>" if nested else f"<cell {number}>"
+
+
+def is_cell(filename: str) -> bool:
+    return re.fullmatch(r"<cell [\d.]+>", filename) is not None
+
+
+def is_machinery(filename: str) -> bool:
+    """Whether a frame belongs to what runs the user's code."""
+    return filename.startswith(_MACHINERY)
+
+
+def format_exception(error: BaseException) -> str:
+    summary = traceback.TracebackException.from_exception(error)
+    waiting, seen = [summary], set()
+    while waiting:
+        each = waiting.pop()
+        if id(each) in seen:
+            continue
+        seen.add(id(each))
+        frames = list(each.stack)
+        first = next((i for i, frame in enumerate(frames) if is_cell(frame.filename)), 0)
+        if isinstance(error, SyntaxError) and not (frames and is_cell(frames[first].filename)):
+            frames = [frame for frame in frames if frame.name == "<module>"]
+        each.stack[:] = [frame for frame in frames[first:] if not is_machinery(frame.filename)]
+        linked = (each.__cause__, each.__context__, *(getattr(each, "exceptions", None) or ()))
+        waiting += filter(None, linked)
+    return "".join(_shorten(part) for part in summary.format()).strip()
+
+
+def describe(error: BaseException, cell: str) -> Failure:
+    """An exception as it is reported. The head fills in the ranks."""
+    lines = [n for f, n in traceback.walk_tb(error.__traceback__) if f.f_code.co_filename == cell]
+    if isinstance(error, SyntaxError) and error.filename == cell and error.lineno:
+        lines.append(error.lineno)
+    try:
+        message = _shorten(str(error))
+    except Exception:
+        message = "<its message cannot be printed>"
+    explains_itself = isinstance(error, Error) and not lines
+    text = message if explains_itself else format_exception(error)
+    return Failure((), type(error).__name__, message, text, lines[-1] if lines else None)
+
+
+def _shorten(text: str) -> str:
+    # Lone surrogates, as in an undecodable file name, cannot go into a notebook.
+    text = text.encode(errors="backslashreplace").decode()
+    if len(text) <= _LONGEST_MESSAGE:
+        return text
+    half = _LONGEST_MESSAGE // 2
+    return f"{text[:half]} … {len(text) - 2 * half:,} characters left out … {text[-half:]}"

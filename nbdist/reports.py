@@ -1,0 +1,90 @@
+"""What passes between the kernel and the head."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nbdist.messages import Runtime
+    from nbdist.options.cluster import ClusterOptions
+    from nbdist.placement.machine import Machine
+    from nbdist.placement.observed import Observed
+    from nbdist.placement.plan import Plan, Seat
+    from nbdist.transcript import Output
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What the ranks take over from the kernel when they start."""
+
+    python: str
+    folder: str
+    environ: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Progress:
+    """An operation as it stands. Only outputs that changed since the last look are in it."""
+
+    operation: int
+    version: int
+    status: str = ""  # what it is waiting for
+    notes: tuple[Note, ...] = ()
+    states: Mapping[int, str] = field(default_factory=dict)  # by rank
+    outputs: Mapping[int, Output] = field(default_factory=dict)
+    earlier: Mapping[int, Output] = field(default_factory=dict)  # said between cells
+    done: bool = False
+    value: Any = None
+    error: BaseException | None = None
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    host: str
+    machine: Machine
+    plan: Plan
+    runtime: Runtime
+
+
+@dataclass(frozen=True)
+class RankStatus:
+    rank: int
+    node_rank: int
+    host: str
+    pid: int
+    device: str
+    seat: Seat  # as planned
+    observed: Observed | None  # as it was after the start
+    state: str
+
+
+@dataclass(frozen=True)
+class ClusterStatus:
+    id: str
+    options: ClusterOptions
+    backend: str  # as torch was given it, or "none"
+    nodes: tuple[NodeStatus, ...]
+    ranks: tuple[RankStatus, ...]
+    logs: str  # the folder with each rank's whole output
+    fault: str  # why it cannot run cells, or empty
+
+    @property
+    def resolved(self) -> dict[str, Any]:
+        """What the automatic options came to, in the form in which a user would give them."""
+        if not self.ranks:
+            return {}
+        seats = self.nodes[0].plan.seats
+        return {
+            "nproc": len(seats),
+            "backend": self.backend,
+            "device": self.ranks[0].device.partition(":")[0],
+            "gpus": tuple(seat.gpu for seat in seats),
+        }

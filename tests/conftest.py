@@ -1,0 +1,57 @@
+import functools
+import subprocess
+import sys
+
+import pytest
+from kernels import Kernel
+
+import nbdist
+
+
+@functools.cache
+def gpu_count():
+    # In a child, so that the tests' own process never touches a GPU.
+    probe = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    return int(subprocess.run(probe, capture_output=True, check=True).stdout)
+
+
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("gpu"):
+        needed = marker.kwargs.get("count", 1)
+        if gpu_count() < needed:
+            pytest.skip(f"needs {needed} GPU{'s' * (needed > 1)}")
+
+
+@pytest.fixture(scope="session")
+def warm_cluster():
+    with nbdist.start(nproc=3, device="cpu") as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(warm_cluster):
+    """Three empty ranks on the CPU. A restart is only a fork, so each test gets new ones."""
+    warm_cluster.restart(nproc=3, backend="auto")
+    return warm_cluster
+
+
+@pytest.fixture(scope="session")
+def warm_kernel(tmp_path_factory):
+    with Kernel(cwd=tmp_path_factory.mktemp("notebook")) as kernel:
+        kernel.run("%load_ext nbdist")
+        yield kernel
+
+
+@pytest.fixture
+def kernel(warm_kernel):
+    """A real kernel with the extension loaded and three empty ranks on the CPU."""
+    warm_kernel.run("%nbdist restart --nproc 3 --device cpu --backend auto")
+    return warm_kernel
+
+
+@pytest.fixture
+def new_kernel(tmp_path):
+    """A kernel of its own in tmp_path, with the extension loaded and no cluster."""
+    with Kernel(cwd=tmp_path) as kernel:
+        kernel.run("%load_ext nbdist")
+        yield kernel
