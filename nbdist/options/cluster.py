@@ -16,6 +16,7 @@ from nbdist.options.parser import option, options_of, spell_option
 from nbdist.placement.bind import parse_bind
 
 MOST_RANKS_PER_NODE = 512
+DEFAULT_KEEP_SECONDS = 3600.0
 
 _USUAL_BACKENDS = ("auto", "gloo", "nccl", "none")
 
@@ -43,6 +44,12 @@ def _env(value: Any, flag: str) -> dict[str, str]:
                 "Leave it out."
             )
     return found
+
+
+def _keep(value: Any, flag: str) -> float | None:
+    if isinstance(value, bool):
+        return DEFAULT_KEEP_SECONDS if value else None
+    return values.seconds(value, flag)
 
 
 def _python(value: Any, flag: str) -> str:
@@ -112,6 +119,16 @@ class ClusterOptions:
     )
     start_timeout: float = option(
         600.0, values.seconds, "S", "How long a start may take before it is given up."
+    )
+    keep: float | None = option(
+        None,
+        _keep,
+        "IDLE",
+        "Let the cluster outlive the kernel, until it has been idle this long (1h if left out).",
+        bare=True,
+    )
+    preset: str | None = option(
+        None, values.text, "NAME", "Take options from this preset of nbdist.toml."
     )
 
     # For each option that was given, where its value came from, such as "flag".
