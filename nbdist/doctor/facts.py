@@ -13,6 +13,7 @@ from nbdist.version import __version__
 
 # Those whose objects or messages pass between the kernel and the ranks.
 PACKAGES = ("torch", "numpy", "cloudpickle", "ipyparallel")
+ANSWER_MARK = b"nbdist facts:"  # precedes the pickle on the examining process's output
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,19 @@ import threading
 import warnings
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-import psutil
-
-from nbdist.doctor.facts import Driver, NodeFacts, Tenant, TorchBuild, installed_versions
+from nbdist.doctor.facts import (
+    ANSWER_MARK,
+    Driver,
+    NodeFacts,
+    Tenant,
+    TorchBuild,
+    installed_versions,
+)
 from nbdist.node import gpu_drivers
 from nbdist.node.hardware import read_machine
 from nbdist.node.sysfs import read_text
-from nbdist.placement.machine import Machine
 
 _NAME_PATIENCE = 3  # seconds for the resolver
 
@@ -27,29 +32,25 @@ def main() -> None:
     """Write the facts, pickled, to the standard output."""
     with open(os.dup(1), "wb") as answer:
         os.dup2(2, 1)  # imports may print
-        pickle.dump(examine(read_machine(), may_start_cuda=True), answer)
+        machine = read_machine()
+        answer.write(ANSWER_MARK)
+        pickle.dump(NodeFacts(machine.name, machine, **examine(may_start_cuda=True)), answer)
 
 
-def examine_from_rank(machine: Machine) -> NodeFacts:
-    """A rank's own mask is only its share, so the machine is the one that its agent read."""
-    return examine(machine, may_start_cuda=False)
-
-
-def examine(machine: Machine, may_start_cuda: bool, root: Path = Path("/")) -> NodeFacts:
+def examine(may_start_cuda: bool = False, root: Path = Path("/")) -> dict[str, Any]:
+    """The fields of NodeFacts but for the machine, of which a pinned rank sees only its share."""
     driver, tenants = _nvidia() if gpu_drivers.has_nvidia_driver(root) else (None, _amd(root))
-    return NodeFacts(
-        host=machine.name,
-        machine=machine,
-        torch=_torch_build(may_start_cuda),
-        driver=driver,
-        tenants=tenants,
-        shm=_shm(root / "dev/shm"),
-        open_files=resource.getrlimit(resource.RLIMIT_NOFILE),
-        addresses=_resolve(socket.gethostname()),
-        interfaces=tuple(psutil.net_if_addrs()),
-        variables={k: v for k, v in os.environ.items() if k.startswith(("NCCL_", "GLOO_"))},
-        versions=installed_versions(),
-    )
+    return {
+        "torch": _torch_build(may_start_cuda),
+        "driver": driver,
+        "tenants": tenants,
+        "shm": _shm(root / "dev/shm"),
+        "open_files": resource.getrlimit(resource.RLIMIT_NOFILE),
+        "addresses": _resolve(socket.gethostname()),
+        "interfaces": tuple(name for _, name in socket.if_nameindex()),
+        "variables": {k: v for k, v in os.environ.items() if k.startswith(("NCCL_", "GLOO_"))},
+        "versions": installed_versions(),
+    }
 
 
 def _torch_build(may_start_cuda: bool) -> TorchBuild | str:
@@ -106,6 +107,8 @@ def _amd(root: Path) -> tuple[Tenant, ...] | None:
 
 
 def _owner(pid: int) -> str:
+    import psutil
+
     try:
         process = psutil.Process(pid)
         return f"{process.username()}'s {process.name()}"

@@ -49,6 +49,7 @@ def read_machine(
         visible=gpus.visible,
         l3=_in_order(sysfs.l3_caches(root, cpus)),
         cpu_quota=sysfs.cpu_quota(root),
+        in_slurm_job="SLURM_JOB_ID" in environ,
         notes=(*notes, *gpus.notes),
     )
 

@@ -19,7 +19,6 @@ def count(number: int, noun: str) -> str:
 class Advice:
     machine: Machine
     host: str
-    slurm: bool
     gpus: Sequence[Gpu]  # by local rank; empty for ranks on the CPU
     shares: Sequence[Cpus]
     bind: str | CpuMap
@@ -115,7 +114,7 @@ class Advice:
         fewer = f"start fewer ranks with --nproc {self._cores}"
         if not self._is_confined:
             return f"To give each a core, {fewer}."
-        if self.slurm:
+        if self.machine.in_slurm_job:
             return f"Ask for more with --cpus-per-rank (Slurm's --cpus-per-task), or {fewer}."
         return (
             "Allow more (--cpus-per-rank under Slurm, --cpuset-cpus under Docker, or taskset), "
@@ -127,7 +126,7 @@ class Advice:
         other = "choose other GPUs with --gpus"
         if not self._is_confined:
             return f"To stay local, {other}."
-        if self.slurm:
+        if self.machine.in_slurm_job:
             return (
                 "Ask for more with --cpus-per-rank, for local ones with "
                 "--slurm-arg=--gres-flags=enforce-binding, or for all with --slurm-arg=--exclusive."

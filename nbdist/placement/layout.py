@@ -31,8 +31,8 @@ class NodeLayout:
         return tuple(core for core in allowed if used.isdisjoint(core))
 
 
-def planned_layout(machine: Machine, plan: Plan) -> NodeLayout:
-    ranks = tuple(seat.local_rank for seat in plan.seats)
+def planned_layout(machine: Machine, plan: Plan, first_rank: int = 0) -> NodeLayout:
+    ranks = tuple(first_rank + seat.local_rank for seat in plan.seats)
     return NodeLayout(machine.name, machine, ranks, plan.seats, plan.warnings, plan.notes)
 
 

@@ -43,6 +43,7 @@ class Machine:
     visible: tuple[int, ...] | None = None  # Gpu.index in the runtime's order; None for all
     l3: tuple[Cpus, ...] = ()
     cpu_quota: float | None = None  # a cgroup's limit, in CPUs
+    in_slurm_job: bool = False  # so that advice names the right flag
     notes: tuple[str, ...] = ()  # what could not be read
 
     @property

@@ -85,6 +85,7 @@ def from_json(data: Mapping[str, Any]) -> Machine:
         visible=None if visible is None else tuple(visible),
         l3=tuple(_cpus(cache, "l3") for cache in data.get("l3") or ()),
         cpu_quota=quota,
+        in_slurm_job=bool(data.get("in_slurm_job")),
         notes=tuple(str(note) for note in data.get("notes") or ()),
     )
 
@@ -107,6 +108,7 @@ def to_json(machine: Machine) -> dict[str, Any]:
         "visible_gpus": None if machine.visible is None else list(machine.visible),
         "allowed_cpus": format_ranges(machine.allowed_cpus),
         "cpu_quota": machine.cpu_quota,
+        "in_slurm_job": machine.in_slurm_job,
         "l3": [format_ranges(cache) for cache in machine.l3] or None,
         "recommended": None,
         "notes": list(machine.notes),

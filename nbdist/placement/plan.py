@@ -25,7 +25,6 @@ class Request:
     bind: str = "auto"
     threads: int | None = None
     host: str = ""  # for messages
-    slurm: bool = False  # so that a warning names the right flag
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ def plan(machine: Machine, request: Request) -> Plan:
                 memory_node=home if prefer else None,
             )
         )
-    advice = Advice(machine, host, request.slurm, gpus, shares, bind)
+    advice = Advice(machine, host, gpus, shares, bind)
     notes = [*machine.notes, *advice.notes()]
     if unused := (request.gpus or ())[ranks:]:
         notes.append(f"--nproc {ranks} leaves {format_ranges(unused)} of --gpus without a rank.")
@@ -108,7 +107,11 @@ def _choose_devices(machine: Machine, request: Request, host: str) -> tuple[int,
         if request.device == "auto" and not request.gpus:
             return ()
         flag = "--gpus" if request.gpus else "--device cuda"
-        ask = "Ask for GPUs with --gpus-per-node" if request.slurm else "Run `nbdist doctor` there"
+        ask = (
+            "Ask for GPUs with --gpus-per-node"
+            if machine.in_slurm_job
+            else "Run `nbdist doctor` there"
+        )
         fact = f"Cannot use {flag} on {host}: {has}."
         raise OptionError("\n".join([fact, *machine.notes, f"{ask}, or drop {flag}."]))
     devices = request.gpus or tuple(range(visible))

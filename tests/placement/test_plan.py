@@ -90,7 +90,8 @@ def test_a_job_that_holds_some_gpus_gives_them_all_its_cpus():
 
 
 def test_eight_ranks_on_seven_cores_are_spread_and_warned_of():
-    result = plan(real("frontier").narrowed(range(1, 8)), Request(host="node2", slurm=True))
+    machine = from_json({**raw("frontier"), "allowed_cpus": "1-7", "in_slurm_job": True})
+    result = plan(machine, Request(host="node2"))
     assert {seat.cpus for seat in result.seats} == {(cpu,) for cpu in range(1, 8)}
     few, far = result.warnings
     assert "8 ranks share 7 cores on node2: this job may use only CPUs 1-7" in few

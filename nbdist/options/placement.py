@@ -1,0 +1,29 @@
+"""The options of `topology` and `doctor`, which plan as a start would but start nothing."""
+
+from __future__ import annotations
+
+from nbdist.options import values
+from nbdist.options.cluster import CLUSTER_OPTIONS, ClusterOptions
+from nbdist.options.parser import Option
+from nbdist.placement.plan import Request
+
+
+def _cluster_options(*names: str) -> tuple[Option, ...]:
+    return tuple(option for option in CLUSTER_OPTIONS if option.name in names)
+
+
+_PLACEMENT = _cluster_options("nproc", "device", "gpus", "bind", "threads")
+_JSON = Option("json", values.switch, "Print JSON alone.")
+
+TOPOLOGY_OPTIONS = (
+    *_PLACEMENT,
+    Option("from", values.text, "Plan for the machine in this file, as --save writes it.", "FILE"),
+    Option("cpus", values.number_list, "Narrow the CPUs that the job may use.", "LIST"),
+    Option("save", values.text, "Write the machine to this file, as for a bug report.", "FILE"),
+    _JSON,
+)
+DOCTOR_OPTIONS = (*_PLACEMENT, *_cluster_options("env", "python", "setup"), _JSON)
+
+
+def request_of(options: ClusterOptions) -> Request:
+    return Request(options.nproc, options.device, options.gpus, options.bind, options.threads)
