@@ -1,18 +1,39 @@
-"""Runs one Work on the ranks, and sees it to its end."""
+"""Runs one Work on the ranks, and sees it to its end, whatever becomes of them."""
 
 from __future__ import annotations
 
 import asyncio
 import dataclasses
-from typing import Any
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from nbdist.errors import Interrupted
+from nbdist.errors import Failure, Interrupted, RankError
+from nbdist.head import deaths, recovery, stacks, wording
 from nbdist.head.failures import rank_error
 from nbdist.head.operation import Operation
+from nbdist.head.ranks import Rank
 from nbdist.head.state import Head
+from nbdist.head.watch import WATCH_HOOK, Watch, outcomes_of
 from nbdist.messages import Outcome, Work
 from nbdist.options.cell import CellOptions
 from nbdist.ranges import name_ranks
+
+_CHECK_HOOK = "nbdist.rank.checking:checking"
+_LOST_CONNECTION = re.compile(
+    r"gloo/transport|Gloo connectFullMesh|NCCL (communicator was aborted|error)|nbdist has closed"
+)
+
+
+@dataclass
+class _Stop:
+    """Why a cell must not run on."""
+
+    headline: str = ""
+    by_user: bool = False
+    hung: bool = False
+    failures: Mapping[int, Failure] = field(default_factory=dict)  # from before it was stopped
+    stacks: str = ""
 
 
 async def run(
@@ -21,10 +42,10 @@ async def run(
     """Gives each rank's outcome, or raises the cell's error."""
     head.require_sound()
     options.check_against(len(head.ranks.all))
-    for rank in head.ranks.all:
-        if not rank.alive:
-            head.report_fault(str(rank.death()))
-            head.require_sound()
+    if dead := [rank for rank in head.ranks.all if not rank.alive]:
+        report = await recovery.heal(head, operation)
+        lines = [deaths.describe(dead, " before this cell"), report, "This cell was not run."]
+        raise RankError("\n".join(lines), deaths.failures(dead))
     ranks = [head.ranks.all[number] for number in sorted(options.ranks or ())] or head.ranks.all
     if not work.function:
         head.cells += 1
@@ -32,22 +53,99 @@ async def run(
         earlier = head.ranks.take_output_between_cells()
         operation.earlier = {rank: said for rank, said in earlier.items() if options.shows(rank)}
     operation.record(rank.number for rank in ranks if options.shows(rank.number))
+    hooks: dict[str, Mapping[str, object]] = {WATCH_HOOK: {}, **work.hooks}
+    if options.check:
+        hooks[_CHECK_HOOK] = {"cell": operation.number}
 
-    answers = head.ranks.start_work(ranks, work, operation)
-    finished = asyncio.gather(*answers.values())
-    interrupts = 0
-    while not finished.done():
-        interrupted = asyncio.ensure_future(operation.next_interrupt(interrupts))
-        waiting: list[asyncio.Future[Any]] = [finished, interrupted]
-        await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
-        interrupted.cancel()
-        if operation.interrupts > interrupts:
-            interrupts = operation.interrupts
-            head.ranks.interrupt(ranks)
-    outcomes = dict(zip((rank.number for rank in ranks), finished.result(), strict=True))
+    answers = head.ranks.start_work(ranks, dataclasses.replace(work, hooks=hooks), operation)
+    watch = Watch(head, operation, answers)
+    stop = await _supervise(head, operation, watch, options.timeout)
+    head.require_sound()
+    if stop is None:
+        stop = await _review(watch)
+    if stop is None:
+        return await _conclude(head, operation, watch)
+    raise await _recover(head, operation, watch, stop)
 
-    if interrupts:
-        raise Interrupted(f"Interrupted {name_ranks(outcomes)}. Your variables are intact.")
-    if failures := {rank: each.failure for rank, each in outcomes.items() if each.failure}:
-        raise rank_error(failures)
-    return outcomes
+
+async def _supervise(
+    head: Head, operation: Operation, watch: Watch, timeout: float | None
+) -> _Stop | None:
+    """Wait until every rank has ended the cell, or there is a reason to stop it."""
+    finished = asyncio.create_task(asyncio.wait(watch.answers.values()))
+    hung = asyncio.create_task(watch.until_hung_or_dead())
+    interrupted = asyncio.create_task(operation.next_interrupt())
+    try:
+        await asyncio.wait(
+            [finished, hung, interrupted], timeout=timeout, return_when=asyncio.FIRST_COMPLETED
+        )
+        failures = watch.failures()
+        if hung.done() and (verdict := hung.result()):
+            return _Stop(wording.describe_verdict(verdict), hung=True, failures=failures)
+        if head.fault or not all(rank.alive for rank in head.ranks.all):
+            return _Stop(failures=failures)
+        if finished.done() and not interrupted.done():
+            return None
+        by_user = interrupted.done()
+    finally:
+        for task in (finished, hung, interrupted):
+            task.cancel()
+        watch.clear_status()
+
+    running = [rank for rank in watch.answers if rank.work]
+    who = name_ranks(rank.number for rank in running or watch.answers)
+    headline = f"Interrupted {who}." if by_user else f"Timed out after {timeout:g} s on {who}."
+    return _Stop(headline, by_user, False, failures, await stacks.gather(head, running, 0.3))
+
+
+async def _review(watch: Watch) -> _Stop | None:
+    """Every rank has ended the cell. Has it left anything that would spoil the next one?"""
+    failures = watch.failures()
+    if verdict := await watch.leftovers():
+        return _Stop(wording.describe_verdict(verdict), hung=True, failures=failures)
+    if watch.any_broken() or any(map(_is_lost_connection, failures.values())):
+        return _Stop("A connection between the ranks has failed.", hung=True, failures=failures)
+    return None
+
+
+async def _conclude(head: Head, operation: Operation, watch: Watch) -> dict[int, Outcome]:
+    """The groups are sound, though the cell may have failed."""
+    await watch.level_group_counts()
+    if failures := watch.failures():
+        mid_step = _mid_step(watch.answers)
+        needed = mid_step or watch.communicated()
+        raise rank_error(failures, await recovery.settle(head, mid_step) if needed else "")
+    return {rank.number: answer.result() for rank, answer in watch.answers.items()}
+
+
+async def _recover(head: Head, operation: Operation, watch: Watch, stop: _Stop) -> BaseException:
+    """Bring every rank back, heal the groups, and word the cell's error."""
+    everyone = list(head.ranks.all)
+    killed = await recovery.bring_back(head, operation, watch.answers, stop.headline)
+    dead = [rank for rank in everyone if not rank.alive and rank not in killed]
+    failures, lines = dict(stop.failures), [stop.headline]
+    if dead:
+        # The peers of a dead rank fail too, and that is no news.
+        failures = {rank: each for rank, each in failures.items() if not _is_lost_connection(each)}
+        secondary = stop.hung and len(failures) < len(stop.failures)
+        lines = [deaths.describe(dead), "" if secondary else stop.headline]
+
+    if stop.hung or dead or killed or watch.communicated() or watch.any_broken():
+        lines.append(await recovery.heal(head, operation, _mid_step(watch.answers)))
+    else:
+        settled = await recovery.settle(head, True) if _mid_step(watch.answers) else ""
+        lines += ["Your variables are intact.", settled]
+    error = rank_error(failures, "\n".join(filter(None, [*lines, stop.stacks])))
+    if stop.by_user:
+        return Interrupted(error.report)
+    return RankError(str(error), [*error.failures, *deaths.failures(dead)], error.report)
+
+
+def _is_lost_connection(failure: Failure) -> bool:
+    return bool(_LOST_CONNECTION.search(failure.message))
+
+
+def _mid_step(answers: Mapping[Rank, asyncio.Future[Outcome]]) -> bool:
+    """Whether any rank left the cell from inside a forward or backward pass."""
+    texts = (each.failure.traceback for each in outcomes_of(answers).values() if each.failure)
+    return any(re.search("/torch/(nn|autograd|distributed/fsdp)/", text) for text in texts)

@@ -20,6 +20,7 @@ from nbdist.messages import (
     Answer,
     Began,
     Call,
+    Clear,
     Display,
     Exited,
     Outcome,
@@ -32,6 +33,9 @@ from nbdist.messages import (
 from nbdist.placement.observed import Observed
 from nbdist.placement.plan import Seat
 from nbdist.transcript import Output, Transcript
+
+_CRASH = "Fatal Python error: "
+_DYING_S = 2.0
 
 
 class RankDied(ClusterError):
@@ -48,8 +52,10 @@ class Rank:
     device: str = ""
     observed: Observed | None = None
     exit_status: int | None = None
+    out_of_memory: bool = False
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     last_output: str = ""  # the end of all that it has printed
+    crash_dump: str = ""  # what faulthandler has written
     answers: dict[int, asyncio.Future[Any]] = field(default_factory=dict)
     works: int = 0  # how many it has been sent
     work: tuple[int, Work, Operation] | None = None  # the one under way, with its call's id
@@ -150,10 +156,13 @@ class Ranks:
         if rank is None:
             return
         if isinstance(event, Answer):
+            self._release_crash_dump(rank)
             reply = pickle.loads(event.reply)
             if rank.work and rank.work[0] == reply.id:
                 failed = reply.error or reply.value.failure
-                rank.work[2].set_state(rank.number, "failed" if failed else "done")
+                interrupted = getattr(failed, "name", "") == "KeyboardInterrupt"
+                state = "interrupted" if interrupted else "failed" if failed else "done"
+                rank.work[2].set_state(rank.number, state)
                 rank.work = None
             settle(rank.answers.pop(reply.id, None), reply)
         elif isinstance(event, Began):
@@ -162,23 +171,45 @@ class Ranks:
             del self._by_slot[slot]
             rank.exit_status = event.status
             rank.ended.set()
+            if rank.crash_dump:
+                logs.append(self._folder, rank.number, rank.crash_dump)
             if rank.work:
                 rank.work[2].set_state(rank.number, "died")
             _fail_calls(rank, rank.death())
         elif isinstance(event, Status):
             if rank.work:
                 rank.work[2].say(event.text)
+        elif isinstance(event, Text) and (rank.crash_dump or _CRASH in event.text):
+            self._hold_crash_dump(rank, event)
         else:
-            if isinstance(event, Text):
-                rank.last_output = (rank.last_output + event.text[-4000:])[-4000:]
-                logs.append(self._folder, rank.number, event.text)
-            elif isinstance(event, Display) and not event.update:
-                logs.append(self._folder, rank.number, f"{event.data['text/plain']}\n")
-            if rank.work and rank.began:
-                rank.work[2].add_output(rank.number, event)
-            else:
-                rank.between_cells = rank.between_cells or Transcript(len(self.all))
-                rank.between_cells.add(event)
+            self._take_output(rank, event)
+
+    def _take_output(self, rank: Rank, event: Text | Display | Clear) -> None:
+        if isinstance(event, Text):
+            rank.last_output = (rank.last_output + event.text[-4000:])[-4000:]
+            logs.append(self._folder, rank.number, event.text)
+        elif isinstance(event, Display) and not event.update:
+            logs.append(self._folder, rank.number, f"{event.data['text/plain']}\n")
+        if rank.work and rank.began:
+            rank.work[2].add_output(rank.number, event)
+        else:
+            rank.between_cells = rank.between_cells or Transcript(len(self.all))
+            rank.between_cells.add(event)
+
+    def _hold_crash_dump(self, rank: Rank, event: Text) -> None:
+        """faulthandler's dump is mostly our frames. The report of the death shows the user's."""
+        start = 0 if rank.crash_dump else event.text.index(_CRASH)
+        if start:
+            self._take_output(rank, Text(event.stream, event.text[:start]))
+        if not rank.crash_dump:
+            asyncio.get_running_loop().call_later(_DYING_S, self._release_crash_dump, rank)
+        rank.crash_dump += event.text[start:]
+
+    def _release_crash_dump(self, rank: Rank) -> None:
+        """If the rank lives on, the dump was a child's, and is ordinary output."""
+        if rank.alive and rank.crash_dump:
+            text, rank.crash_dump = rank.crash_dump, ""
+            self._take_output(rank, Text("stdout", text))
 
     def _send(self, on: Iterable[Rank], call: Call) -> dict[Rank, asyncio.Future[Any]]:
         answers = {rank: asyncio.get_running_loop().create_future() for rank in on}

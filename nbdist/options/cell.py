@@ -28,6 +28,17 @@ class CellOptions:
     show: str | tuple[int, ...] = option(
         "all", _shown, "all|none|RANKS", "Whose output is shown. Errors always are."
     )
+    timeout: float | None = option(None, values.seconds, "S", "Interrupt the cell after S seconds.")
+    check: bool = option(
+        False,
+        values.switch,
+        "",
+        "Compare the ranks' operation, shapes and dtypes before each collective.",
+    )
+    trace: bool = option(
+        False, values.switch, "", "Time this cell's sends, receives and collectives."
+    )
+    background: bool = option(False, values.switch, "", "Return at once, and keep showing output.")
 
     def __post_init__(self) -> None:
         if self.ranks and isinstance(self.show, tuple) and set(self.show) - set(self.ranks):

@@ -1,23 +1,83 @@
-"""The rank's process group."""
+"""The rank's default process group."""
 
 from __future__ import annotations
 
 import os
+from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from nbdist.identity import context
+from nbdist.rank import gloo, ledger, nccl, torch_private
+from nbdist.waits import GroupPlan
+
+# A slow rank is not an error, and a hang is found without any timeout.
+_TIMEOUT = timedelta(days=7)
+
+unwatchable = ""  # why, on a torch whose private names have changed
+
+_prepared = False
+
+
+def prepare() -> None:
+    """Before the first group is made, by us or by the user."""
+    global _prepared, unwatchable
+    if _prepared:
+        return
+    _prepared = True
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # older versions record nothing unasked
+    nccl.apply_settings()
+    gloo.survive_size_mismatch()
+    try:
+        ledger.install()
+    except torch_private.CHANGED as error:
+        unwatchable = lacking(error)
 
 
 def create(backend: str, generation: int) -> None:
-    """Join the default group. Every generation has keys of its own in the store."""
+    """Join the default group."""
+    create_default(default_plan(backend), open_store(generation))
+
+
+def default_plan(backend: str) -> GroupPlan:
     who = context()
-    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    on_gpu = who.device.type == "cuda" and "nccl" in backend
-    dist.init_process_group(
-        backend,
-        store=dist.PrefixStore(f"nbdist/{generation}", store),
-        rank=who.rank,
-        world_size=who.world_size,
-        device_id=who.device if on_gpu else None,
+    return GroupPlan(
+        name="0",
+        members=tuple(range(who.world_size)),
+        backend=backend,
+        description="default_pg",
+        timeout_s=_TIMEOUT.total_seconds(),
+        default=True,
+        bound=who.device.type == "cuda" and "nccl" in backend,
     )
+
+
+def open_store(generation: int) -> dist.Store:
+    """Every generation has keys of its own, so no rank can find an old address."""
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    return dist.PrefixStore(f"nbdist/{generation}", store)
+
+
+def create_default(plan: GroupPlan, store: dist.Store) -> None:
+    prepare()
+    who = context()
+    dist.init_process_group(
+        plan.backend,
+        store=store,
+        rank=who.rank,
+        world_size=len(plan.members),
+        timeout=timedelta(seconds=plan.timeout_s),
+        pg_options=torch_private.backend_options(plan),
+        device_id=who.device if plan.bound else None,
+    )
+
+
+def numbered_otherwise() -> bool:
+    """Whether the user has made a default group in which this rank has another number."""
+    world = dist.group.WORLD
+    return world is not None and world.rank() != context().rank
+
+
+def lacking(error: Exception) -> str:
+    return f"torch {torch.__version__} has changed a private name that nbdist needs ({error})"

@@ -1,0 +1,218 @@
+"""Brings ranks back to the prompt, replaces the dead, and heals the groups."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from nbdist import processes
+from nbdist.errors import ClusterError
+from nbdist.head import deaths, replicas, startup
+from nbdist.head.operation import Operation
+from nbdist.head.ranks import Rank
+from nbdist.head.state import Head
+from nbdist.head.watch import outcomes_of
+from nbdist.head.wording import agree, subject
+from nbdist.ranges import name_ranks
+from nbdist.waits import GroupPlan, Holdings
+
+Answers = Mapping[Rank, asyncio.Future[Any]]
+
+_FREE_EVERY_S = 0.03
+_PATIENCE_S = 1.0  # before a rank that has not stopped is reported
+_DOUBLE_TAP_S = 0.4  # an interrupt this soon after the first is a slip, and must cost nothing
+_ATTEMPTS = 3
+
+emptied: weakref.WeakSet[Rank] = weakref.WeakSet()  # replaced, and not yet refilled
+
+
+async def heal_on_demand(head: Head, operation: Operation) -> str:
+    head.require_sound()
+    dead = [rank for rank in head.ranks.all if not rank.alive]
+    return "\n".join(filter(None, [deaths.describe(dead), await heal(head, operation)]))
+
+
+async def bring_back(
+    head: Head, operation: Operation, answers: Answers, headline: str = ""
+) -> list[Rank]:
+    """Interrupt the ranks and end their waits. Gives those that the user had killed instead."""
+    head.ranks.interrupt(answers)
+    return await _wait_for(head, operation, answers, headline, freeing=True)
+
+
+async def heal(head: Head, operation: Operation, mid_step: bool = False) -> str:
+    """Replace dead ranks and give every group new connections. Says what the user is left with."""
+    before = list(head.ranks.all)
+    known: dict[int, Holdings] | None = None
+    error = stale = ""
+    for _ in range(_ATTEMPTS):
+        head.require_sound()
+        try:
+            holdings = await _release(head, operation)
+            known = known or holdings
+            await _replace_dead(head)
+            stale = await _rebuild(head, operation, known)
+            break
+        except ClusterError as failed:
+            error = str(failed)
+    else:
+        head.report_fault(processes.with_log("The process groups could not be rebuilt.", error))
+        head.require_sound()
+    head.ranks.call(head.ranks.all, "nbdist.rank.healing:drop_handles")
+
+    empty = [rank.number for rank in head.ranks.all if rank not in before]
+    settled = await settle(head, mid_step, healed=True, newcomers=bool(empty))
+    kept = sorted((rank for rank in head.ranks.all if rank in before), key=emptied.__contains__)
+    report = _describe_heal(empty, [rank.number for rank in kept], stale)
+    return "\n".join(filter(None, [report, settled]))
+
+
+async def dissolve(head: Head, operation: Operation) -> None:
+    """End all groups for good, as before a change of the world's size. Variables are kept."""
+    await _release(head, operation)
+    await _ask_survivors(head, "nbdist.rank.healing:drop_handles", {})
+
+
+async def settle(head: Head, mid_step: bool, healed: bool = False, newcomers: bool = False) -> str:
+    """Make models ready for their next step. Says which replicas have drifted apart."""
+    surveys = await _ask_survivors(head, "nbdist.rank.models:survey", {})
+    abandon, start_over = replicas.to_reset(surveys, mid_step)
+    if newcomers:  # whatever they build or are given has a new reducer, which the others must match
+        start_over = {key for survey in surveys.values() for key in survey.buckets}
+    kwargs = {"abandon": abandon, "start_over": start_over, "sharded": mid_step or healed}
+    reasons = set((await _ask_survivors(head, "nbdist.rank.models:reset", kwargs)).values()) - {""}
+    lines = [f"Build your DDP and FSDP models again: {reason}." for reason in sorted(reasons)]
+    return "\n".join(filter(None, [*lines, replicas.describe_drift(surveys)]))
+
+
+def common_plans(holdings: Mapping[int, Holdings]) -> list[GroupPlan]:
+    """The groups that each of their surviving members has, in the order to make them in."""
+    held = [plan for each in holdings.values() for plan in each.plans]
+    counts = Counter((plan.name, plan.members) for plan in held)
+    whole = {
+        (plan.name, plan.members): plan
+        for plan in held
+        if counts[plan.name, plan.members] == sum(rank in holdings for rank in plan.members)
+    }
+    return sorted(whole.values(), key=lambda plan: (not plan.default, plan))
+
+
+async def _release(head: Head, operation: Operation) -> dict[int, Holdings]:
+    living = [rank for rank in head.ranks.all if rank.alive]
+    answers = head.ranks.call(living, "nbdist.rank.healing:release")
+    await _wait_for(head, operation, answers, "", freeing=False)
+    return {rank.number: answer.result() for rank, answer in answers.items() if rank.alive}
+
+
+async def _replace_dead(head: Head) -> None:
+    places = [(rank.number, rank.node, rank.seat) for rank in head.ranks.all if not rank.alive]
+    if places:
+        new = await head.ranks.fork(places)
+        emptied.update(new)
+        await startup.seat_ranks(head, new)
+        await startup.number_ranks(head, new)
+        await startup.observe(head, new)
+
+
+async def _rebuild(head: Head, operation: Operation, holdings: Mapping[int, Holdings]) -> str:
+    """Gives the reason why old handles are dead, if they are."""
+    foreign = any(each.foreign for each in holdings.values())
+    plans = [] if foreign else common_plans(holdings)
+    head.generation += 1
+    kwargs = {
+        "plans": plans,
+        "group_count": max((each.group_count for each in holdings.values()), default=0),
+        "generation": head.generation,
+        "backend": head.backend,
+    }
+    answers = head.ranks.call(head.ranks.all, "nbdist.rank.healing:rebuild", kwargs)
+    seen, began = operation.interrupts, time.monotonic()
+    while not all(answer.done() for answer in answers.values()):
+        await asyncio.wait(answers.values(), timeout=0.2, return_when=asyncio.FIRST_EXCEPTION)
+        error = next(filter(None, (a.exception() for a in answers.values() if a.done())), None)
+        if time.monotonic() - began < _PATIENCE_S:
+            seen = operation.interrupts
+        else:
+            operation.say("Rebuilding the process groups. Interrupt to begin that again")
+        if error or operation.interrupts > seen:
+            await _wait_for(head, operation, answers, "", freeing=True)
+            raise error or ClusterError("It was interrupted.")
+    operation.say("")
+    reasons = [answer.result() for answer in answers.values()]
+    if foreign:
+        return "your own default group numbered its ranks differently from the cluster"
+    return next(filter(None, reasons), "")
+
+
+async def _wait_for(
+    head: Head, operation: Operation, answers: Answers, headline: str, freeing: bool
+) -> list[Rank]:
+    """Wait for ranks that should answer soon. Report those that don't, and kill them if asked."""
+    began, seen = time.monotonic(), operation.interrupts
+    being_freed: dict[Rank, asyncio.Future[Any]] = {}
+    killed: list[Rank] = []
+    reported: list[Rank] = []
+    while late := [rank for rank, answer in answers.items() if not answer.done()]:
+        waited = time.monotonic() - began
+        pause = _FREE_EVERY_S if waited < _PATIENCE_S else 0.2
+        if not (await asyncio.wait([answers[rank] for rank in late], timeout=pause))[1]:
+            break
+        late = [rank for rank in late if not answers[rank].done()]
+        if freeing:
+            due = [rank for rank in late if rank not in being_freed or being_freed[rank].done()]
+            being_freed.update(head.ranks.call(due, "nbdist.rank.freeing:free", side=True))
+        if waited < _DOUBLE_TAP_S:
+            seen = operation.interrupts
+        elif waited > _PATIENCE_S and late != reported:
+            reported = late
+            operation.say(f"Waiting for {name_ranks(rank.number for rank in late)} to stop")
+            operation.note("\n".join(filter(None, [headline, _describe_deaf(late)])), warning=True)
+        elif reported and operation.interrupts > seen:
+            killed += late
+            await asyncio.gather(*map(head.ranks.kill, late))
+    operation.say("")
+    head.require_sound()
+    return killed
+
+
+async def _ask_survivors(head: Head, function: str, kwargs: Mapping[str, Any]) -> dict[int, Any]:
+    """A rank that dies now is for the next cell to report."""
+    answers = head.ranks.call(head.ranks.all, function, kwargs)
+    await asyncio.wait(answers.values())
+    head.require_sound()
+    return {rank.number: value for rank, value in outcomes_of(answers).items()}
+
+
+def _describe_deaf(late: Iterable[Rank]) -> str:
+    ranks = [rank.number for rank in late]
+    return (
+        f"{subject(ranks)} {agree(ranks, 'has', 'have')} not stopped: a loop in C ignores the "
+        "interrupt, and so does code that catches KeyboardInterrupt.\nWait, or interrupt again to "
+        f"replace {name_ranks(ranks)} and lose {agree(ranks, 'its', 'their')} variables."
+    )
+
+
+def _describe_heal(empty: Sequence[int], survivors: Sequence[int], stale: str) -> str:
+    rebuilt = "The process groups were rebuilt."
+    if stale:
+        rebuilt = (
+            f"The process groups could not be rebuilt in place: {stale}.\nMake your subgroups, "
+            "device meshes and DDP or FSDP wrappers again."
+        )
+    if not empty:
+        return f"{rebuilt} Your variables are intact."
+    replaced = (
+        f"{subject(empty)} {agree(empty, 'was replaced and is', 'were replaced and are')} empty."
+    )
+    if not survivors:
+        return f"{replaced} {rebuilt}"
+    source = survivors[0]
+    return (
+        f"{replaced} {subject(survivors)} kept {agree(survivors, 'its', 'their')} variables. "
+        f"{rebuilt}\nTo copy the variables of rank {source} into {name_ranks(empty)}:\n"
+        f"  %nbdist refill --rank {source}"
+    )

@@ -1,0 +1,188 @@
+"""Probes the ranks while they run a cell, says who waits for whom, and asks for a verdict."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+from nbdist.errors import Failure
+from nbdist.head import wording
+from nbdist.head.operation import Operation
+from nbdist.head.ranks import Rank
+from nbdist.head.state import Head
+from nbdist.head.verdict import BLOCKED, States, Verdict, judge
+from nbdist.messages import Outcome
+from nbdist.waits import Phase, RankState, Tally
+
+T = TypeVar("T")
+
+WATCH_HOOK = "nbdist.rank.witness:watching"
+
+_CALM_S = 0.4
+_ALERT_S = 0.06  # between probes after a rank has ended or begun to wait
+_ANSWER_S = 0.3  # a rank that takes longer counts as running in this round
+_LAST_ANSWER_S = 5.0  # after the cell, when there is no next round
+_ROUNDS_FOR_LATECOMERS = 4
+_WORTH_SAYING_S = 1.0
+
+
+def outcomes_of(answers: Mapping[Rank, asyncio.Future[T]]) -> dict[Rank, T]:
+    """The answers that have come."""
+    done = ((rank, answer) for rank, answer in answers.items() if answer.done())
+    return {rank: answer.result() for rank, answer in done if not answer.exception()}
+
+
+class Watch:
+    def __init__(
+        self, head: Head, operation: Operation, answers: Mapping[Rank, asyncio.Future[Outcome]]
+    ) -> None:
+        self.answers = answers
+        self._head = head
+        self._operation = operation
+        self._probes: dict[Rank, asyncio.Future[RankState]] = {}
+        self._waiting_since: dict[int, tuple[object, float]] = {}
+        self._said = ""
+        self._of_excluded: list[Tally] = []
+        self._alert_rounds = 0
+        self._news = asyncio.Event()
+        for answer in answers.values():
+            answer.add_done_callback(lambda _: self._news.set())
+
+    async def until_hung_or_dead(self) -> Verdict | None:
+        """Gives None when a rank has died. Otherwise it returns only with a verdict."""
+        before: States = {}
+        while True:
+            await self._pause()
+            if not all(rank.alive for rank in self._head.ranks.all):
+                return None
+            after = await self._probe(_ANSWER_S)
+            if verdict := judge(before, after):
+                return await self._complete(verdict, after)
+            if any(s.phase in BLOCKED and before.get(rank) != s for rank, s in after.items()):
+                # Once only: a long transfer looks new at every probe.
+                was_blocked = any(state.phase in BLOCKED for state in before.values())
+                self._alert_rounds = max(self._alert_rounds, 0 if was_blocked else 2)
+            self._show_waits(after)
+            before = after
+
+    async def leftovers(self) -> Verdict | None:
+        """When all have ended: a verdict on collectives that only some of them began."""
+        if not self.communicated() and not self.any_broken():
+            return None
+        excluded = [rank for rank in self._head.ranks.all if rank not in self.answers]
+        counted = self._head.ranks.call(excluded, "nbdist.rank.witness:tally", side=True)
+        if counted:
+            await asyncio.wait(counted.values(), timeout=_LAST_ANSWER_S)
+            self._of_excluded = list(outcomes_of(counted).values())
+        if not _suspicious(self._tallies()):
+            return None
+        return judge(await self._probe(_LAST_ANSWER_S), await self._probe(_LAST_ANSWER_S))
+
+    async def level_group_counts(self) -> None:
+        """torch names groups by a counter, which `new_group` under --ranks puts out of step."""
+        counts = {tally.group_count for tally in self._tallies()} - {0}
+        if len(counts) > 1:
+            function = "nbdist.rank.healing:skip_group_names"
+            self._head.ranks.call(self._head.ranks.all, function, {"count": max(counts)})
+
+    def failures(self) -> dict[int, Failure]:
+        outcomes = outcomes_of(self.answers)
+        return {rank.number: each.failure for rank, each in outcomes.items() if each.failure}
+
+    def communicated(self) -> bool:
+        return any(tally.communicated for tally in self._tallies())
+
+    def any_broken(self) -> bool:
+        return any(tally.broken for tally in self._tallies())
+
+    def clear_status(self) -> None:
+        self._show_waits({})
+
+    async def _complete(self, verdict: Verdict, before: States) -> Verdict:
+        """Give ranks that are a moment behind the time to be named in the verdict too."""
+        for _ in range(_ROUNDS_FOR_LATECOMERS):
+            if all(state.phase is not Phase.RUNNING for state in verdict.states.values()):
+                break
+            await asyncio.sleep(_ALERT_S)
+            after = await self._probe(_ALERT_S)
+            verdict, before = judge(before, after) or verdict, after
+        return verdict
+
+    def _tallies(self) -> list[Tally]:
+        outcomes = outcomes_of(self.answers).values()
+        return [*(outcome.reports[WATCH_HOOK] for outcome in outcomes), *self._of_excluded]
+
+    async def _pause(self) -> None:
+        if not self._alert_rounds:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._news.wait(), _CALM_S)
+        if self._news.is_set():
+            self._news.clear()
+            self._alert_rounds = 4
+        if self._alert_rounds and all(rank.alive for rank in self._head.ranks.all):
+            self._alert_rounds -= 1
+            await asyncio.sleep(_ALERT_S)
+
+    async def _probe(self, seconds: float) -> dict[int, RankState]:
+        ranks = self._head.ranks.all
+        ended = outcomes_of(self.answers)  # before asking, so that no answer is older than the end
+        free = [rank for rank in ranks if rank not in self._probes or self._probes[rank].done()]
+        asked = self._head.ranks.call(free, "nbdist.rank.witness:probe", side=True)
+        self._probes.update(asked)
+        if asked:
+            await asyncio.wait(asked.values(), timeout=seconds)
+        states = {rank.number: RankState(rank.number) for rank in ranks}
+        for rank, state in outcomes_of(asked).items():
+            if state.blind:
+                self._operation.note(f"Hangs go unnoticed: {state.blind}.", warning=True)
+                return {}
+            if state.idle and rank not in self.answers:
+                state = replace(state, phase=Phase.EXCLUDED)
+            elif state.idle and rank in ended:
+                state = _after(state, ended[rank].failure)
+            states[rank.number] = state
+        return states
+
+    def _show_waits(self, states: States) -> None:
+        now = time.monotonic()
+        waiting = {rank: state.waits for rank, state in states.items() if state.phase in BLOCKED}
+        since = {}
+        for rank, waits in waiting.items():
+            identity = (waits, states[rank].where, states[rank].begun)
+            earlier = self._waiting_since.get(rank)
+            since[rank] = earlier if earlier and earlier[0] == identity else (identity, now)
+        self._waiting_since = since
+        seconds = {rank: now - at for rank, (_, at) in since.items() if now - at >= _WORTH_SAYING_S}
+        for number in (each.number for each in self.answers if each.work):
+            self._show_state(number, states[number] if number in seconds else None)
+        text = wording.describe_waits(states, seconds)
+        if text != self._said:
+            self._said = text
+            self._operation.say(text)
+
+    def _show_state(self, rank: int, waiting: RankState | None) -> None:
+        if waiting:
+            self._operation.set_state(rank, f"waiting in {waiting.call or waiting.waits[0].name}")
+        elif (self._operation.state(rank) or "").startswith("waiting in"):
+            self._operation.set_state(rank, "running")
+
+
+def _after(state: RankState, failure: Failure | None) -> RankState:
+    if failure is None:
+        return replace(state, phase=Phase.ENDED)
+    where = f"line {failure.line}" if failure.line else ""
+    return replace(state, phase=Phase.RAISED, error=failure.name, where=where)
+
+
+def _suspicious(tallies: list[Tally]) -> bool:
+    counts = defaultdict(set)
+    for tally in tallies:
+        for channel, count in tally.begun.items():
+            counts[channel].add(count)
+    uneven = any(len(each) > 1 for each in counts.values())
+    return uneven or any(tally.unfinished or tally.broken for tally in tallies)

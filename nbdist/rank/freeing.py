@@ -1,0 +1,85 @@
+"""Brings a rank back from a wait that nothing else will end. No signal reaches it there."""
+
+from __future__ import annotations
+
+import os
+import socket
+import stat
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import torch.distributed as dist
+
+from nbdist.rank import gloo, ledger, native, nccl, recorder, stacks, torch_private, torch_symbols
+
+has_cut = False  # since the groups were made
+
+_real_stderr: int | None = None
+_muting = threading.Lock()
+
+
+def free() -> None:
+    """On the side thread, again and again until the interrupted main thread is back.
+
+    A rank that is not waiting is left alone: its own clean-up may need the groups.
+    """
+    global has_cut
+    main = threading.main_thread()
+    making = ledger.making.get(main.ident or 0)
+    top = sys._current_frames()[main.ident or 0]
+    on_gpu = recorder.may_be_busy("nccl") or nccl.is_connecting(stacks.frames_of(top))
+    waiters = (native.tid_of(main), *native.threads_named(torch_symbols.AUTOGRAD_WORKER))
+    held = top.f_code.co_filename == ledger.__file__ or any(map(torch_symbols.awaited_by, waiters))
+    if making or on_gpu or held or gloo.stopped_by:
+        has_cut = True
+        if making or on_gpu:
+            _hang_up_on_store(
+                making.store if making else torch_private.group_store(dist.group.WORLD)
+            )
+        disconnect()
+
+
+def disconnect() -> None:
+    """End all of this rank's communication, so that whatever waits for it fails."""
+    groups = torch_private.groups()
+    nccl.abort(groups)
+    gloo.cut()
+    with suppress(*torch_private.CHANGED):
+        gloo.wake(map(native.tid_of, threading.enumerate()), groups)
+
+
+def unmute() -> None:
+    global _real_stderr
+    with _muting:
+        if _real_stderr is not None:
+            os.dup2(_real_stderr, 2)
+            os.close(_real_stderr)
+            _real_stderr = None
+
+
+def _hang_up_on_store(store: dist.Store) -> None:
+    """Ranks that are making a group wait for each other's addresses in the store."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if not isinstance(store, dist.TCPStore):
+        return
+    _mute()
+    for link in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):
+            if stat.S_ISSOCK(link.stat().st_mode):
+                with gloo.borrow(os.dup(int(link.name))) as connection:
+                    is_tcp = connection.family in (socket.AF_INET, socket.AF_INET6)
+                    if is_tcp and connection.getpeername()[1] == store.port:
+                        connection.shutdown(socket.SHUT_RDWR)
+
+
+def _mute() -> None:
+    """torch logs the lost store with pages of C++ frames. Python's stderr goes another way."""
+    global _real_stderr
+    with _muting:
+        if _real_stderr is None:
+            _real_stderr = os.dup(2)
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), 2)

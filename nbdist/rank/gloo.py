@@ -1,0 +1,179 @@
+"""gloo's side of a hang: whether bytes still move, and how to free whoever waits for them."""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import os
+import socket
+import struct
+import termios
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from torch.distributed import ProcessGroup
+
+from nbdist.rank import ledger, native, torch_private, torch_symbols
+from nbdist.rank.torch_symbols import GLOO_LOOP, GLOO_WORKER
+
+FREED = "nbdist has closed this process group to free the ranks"
+
+_ESTABLISHED = 1
+_TCP_INFO = struct.Struct("B119xQQ")  # the state, bytes acknowledged, bytes received
+_A_TURN_NS = 20_000_000  # a loop that runs this long without reading a byte is going nowhere
+_SETTLE_S = 0.03
+
+# Why one of gloo's threads has stopped, since the groups were last made. Empty if none has.
+stopped_by = ""
+
+_abandoned: set[int] = set()  # threads of earlier groups that can never be woken
+_failed: set[int] = set()
+_kept_forever: list[object] = []
+_loop_times: dict[int, int] = {}
+
+
+def traffic() -> int | None:
+    """A number that changes when bytes move or workers run. None while bytes are on their way."""
+    counts: list[object] = []
+    for connection in _connections():
+        state, acknowledged, received = _TCP_INFO.unpack(
+            connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        )
+        if state == _ESTABLISHED:
+            if _queued(connection, termios.TIOCOUTQ):
+                return None
+            counts.append((acknowledged, received, _queued(connection, termios.FIONREAD)))
+    loops, workers = native.threads_named(GLOO_LOOP), native.threads_named(GLOO_WORKER)
+    if not loops or not all(map(_has_had_its_turn, loops)):
+        return None
+    if not all(map(native.is_asleep, workers)):
+        return None
+    return hash((*counts, *map(native.cpu_time, workers)))
+
+
+def is_idle() -> bool:
+    """Whether every worker sleeps, and none of them inside a collective."""
+    workers = set(native.threads_named(GLOO_WORKER)) - _abandoned
+    return all(native.is_asleep(tid) and not torch_symbols.awaited_by(tid) for tid in workers)
+
+
+def cut() -> None:
+    """Close every connection to a peer. Most waits raise at once, here and at the peers."""
+    for connection in _connections():
+        with suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+
+
+def wake(waiters: Iterable[int], groups: Iterable[ProcessGroup]) -> None:
+    """After a cut, fail the waits that gloo has overlooked.
+
+    It tells nobody about a message that was half sent or half read, or a receive from any source.
+    """
+    # A stopped loop keeps a claim on a worker's buffer, which would spin for ever once woken.
+    workers = [] if stopped_by else native.threads_named(GLOO_WORKER)
+    threads = {*waiters, *workers} - _abandoned
+    asleep = _sleepers(threads)
+    if not asleep:
+        return
+    time.sleep(_SETTLE_S)  # whoever the cut has reached is gone by now, with their objects
+    if stopped_by:
+        _fail_running_collectives(groups)
+    for _, awaited, _ in asleep & _sleepers(threads):
+        if stopped_by or torch_symbols.is_transfer(awaited):
+            torch_symbols.fail_wait(awaited, FREED)
+
+
+def abandon(backends: Iterable[object]) -> None:
+    """Keep backends whose threads are stuck for good: their destructors would wait for them."""
+    global stopped_by
+    _kept_forever.extend(backends)
+    _abandoned.update(native.threads_named(GLOO_WORKER))
+    stopped_by = ""
+
+
+def survive_size_mismatch() -> None:
+    """gloo throws on its own thread when a message is too long, and nothing there catches it."""
+    with suppress(OSError, AttributeError):  # not libstdc++: such a rank dies, and is replaced
+        set_terminate = native.cxx_runtime()["_ZSt13set_terminatePFvvE"]
+        set_terminate.restype = ctypes.CFUNCTYPE(None)
+
+        def on_terminate() -> None:
+            tid = threading.get_native_id()
+            if native.thread_name(tid) == GLOO_LOOP:
+                _stop_here(tid)
+            previous()
+
+        handler = ctypes.CFUNCTYPE(None)(on_terminate)
+        _kept_forever.append(handler)
+        previous = set_terminate(handler)
+
+
+def overflowed() -> bool:
+    return "preamble.length" in stopped_by
+
+
+def _stop_here(tid: int) -> None:
+    """A terminate handler may not return or unwind, but it may sleep."""
+    global stopped_by
+    _kept_forever.extend(ledger.open_transfers())  # their destructors would wait for this thread
+    for _, _, pair in torch_symbols.gloo_connections():
+        native.unlock_if_mine(pair, tid)
+    stopped_by = native.uncaught_message() or "an error in gloo"
+    threading.Event().wait()
+
+
+def _fail_running_collectives(groups: Iterable[ProcessGroup]) -> None:
+    for group in groups:
+        if "gloo" in ledger.watched_backends(group):
+            address = torch_private.backend_address(group, "gloo")
+            for work in torch_symbols.running_collectives(address):
+                if work.address not in _failed:
+                    _failed.add(work.address)
+                    torch_symbols.fail_collective(work, FREED)
+
+
+def _sleepers(threads: Iterable[int]) -> set[tuple[int, native.Object, int]]:
+    return {
+        (tid, awaited, native.cpu_time(tid))
+        for tid in threads
+        if (awaited := torch_symbols.awaited_by(tid))
+    }
+
+
+def _has_had_its_turn(loop: int) -> bool:
+    """Whether a loop thread has dealt with all that it can. It wakes a hundred times a second."""
+    for _ in range(5):
+        if native.is_asleep(loop):
+            _loop_times.pop(loop, None)
+            return True
+        time.sleep(0.001)
+    # It spins on a message whose Work the user has dropped.
+    now = native.cpu_time(loop)
+    return now - _loop_times.setdefault(loop, now) > _A_TURN_NS
+
+
+def _queued(connection: socket.socket, request: int) -> int:
+    return int(struct.unpack("i", fcntl.ioctl(connection, request, bytes(4)))[0])
+
+
+def _connections() -> Iterator[socket.socket]:
+    for descriptor, inode, _ in torch_symbols.gloo_connections():
+        try:
+            copy = os.dup(descriptor)
+        except OSError:
+            continue
+        if os.fstat(copy).st_ino != inode:  # gloo has just closed it, and the number is reused
+            os.close(copy)
+            continue
+        with borrow(copy) as connection:
+            yield connection
+
+
+def borrow(descriptor: int) -> socket.socket:
+    """Wrap a duplicate. Python would otherwise apply a default timeout to the original too."""
+    blocking = os.get_blocking(descriptor)
+    connection = socket.socket(fileno=descriptor)
+    os.set_blocking(descriptor, blocking)
+    return connection

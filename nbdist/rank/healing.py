@@ -1,0 +1,103 @@
+"""Heals a rank's process groups in place.
+
+Every rank makes all its groups anew, exactly as a replaced rank must. A survivor then moves each
+new group's connections into the handle that its models, meshes and variables already hold.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+
+import torch.distributed as dist
+
+from nbdist.errors import ClusterError
+from nbdist.identity import context
+from nbdist.rank import freeing, gloo, groups, ledger, nccl, torch_private
+from nbdist.waits import GroupPlan, Holdings
+
+_DRAIN_S = 2.0
+
+# Kept from the first attempt at a heal until one has come through.
+_handles: dict[tuple[str, tuple[int, ...]], dist.ProcessGroup] = {}
+_retired: list[object] = []
+
+
+def release() -> Holdings:
+    """Close all connections and forget the groups. Says what there was."""
+    freeing.unmute()
+    held = {torch_private.plan_of(group): group for group in torch_private.groups()}
+    holdings = Holdings(tuple(held), torch_private.group_count(), groups.numbered_otherwise())
+    backends: list[object] = []
+    for plan, group in held.items():
+        _handles.setdefault((plan.name, plan.members), group)
+        backends += torch_private.backends(group).values()
+    if _drain():
+        _retired.extend(backends)
+    else:
+        gloo.abandon(backends)
+    torch_private.forget_groups()
+    ledger.reset()
+    freeing.has_cut = False
+    return holdings
+
+
+def rebuild(plans: Sequence[GroupPlan], group_count: int, generation: int, backend: str) -> str:
+    """Make the groups, the default one first. If old handles stay dead, says why."""
+    who = context()
+    store = groups.open_store(generation)
+    if not (plans and plans[0].default):  # the user has destroyed it, or no rank has survived
+        plans = [] if backend == "none" else [groups.default_plan(backend)]
+    for index, plan in enumerate(plans):
+        if plan.default and who.rank in plan.members:
+            groups.create_default(plan, store)
+        elif dist.is_initialized():
+            device = who.device if plan.bound else None
+            torch_private.make_subgroup(plan, dist.PrefixStore(str(index), store), device)
+    skip_group_names(group_count)
+
+    reason = ""
+    for group in torch_private.groups():
+        if (old := _handles.get((group.group_name, torch_private.members(group)))) is not None:
+            try:
+                torch_private.transplant(group, old)
+            except torch_private.CHANGED as error:
+                reason = groups.lacking(error)
+    for group in torch_private.groups():
+        if not nccl.confirm(group, who.device):
+            raise ClusterError(f"The new NCCL group {group.group_name} gave a wrong sum.")
+    return reason
+
+
+def skip_group_names(count: int) -> None:
+    """Have the next group get the name that it gets on the rank that has made the most."""
+    if dist.is_initialized():
+        torch_private.set_group_count(max(count, torch_private.group_count()))
+
+
+def drop_handles() -> None:
+    """Once every rank has its groups, or before a heal that is not to be in place."""
+    _handles.clear()
+    # A backend's destructor waits for its threads, and NCCL's watchdog can sleep for a minute.
+    threading.Thread(
+        target=_destroy, args=(_retired.copy(),), name="nbdist-retire", daemon=True
+    ).start()
+    _retired.clear()
+
+
+def _destroy(backends: list[object]) -> None:
+    while backends:
+        backends.pop()
+
+
+def _drain() -> bool:
+    """Disconnect, and wait until no old collective can write to a tensor any more."""
+    deadline = time.monotonic() + _DRAIN_S
+    while True:
+        freeing.disconnect()
+        if gloo.stopped_by or time.monotonic() > deadline:
+            return False
+        if gloo.is_idle():
+            return True
+        time.sleep(0.002)

@@ -1,0 +1,308 @@
+"""Counts what this rank has begun on each process group.
+
+Collectives are counted by torch, in C++, so DDP's are too and they cost nothing. Thin wrappers
+add what torch does not keep: sends, receives, and the making of groups.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial, update_wrapper
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup, Work
+
+from nbdist.errors import Error
+from nbdist.rank import torch_private
+from nbdist.waits import Operation
+
+ANY_PEER = -1
+WATCHED_BACKENDS = ("gloo", "nccl")
+
+
+class Route(NamedTuple):
+    on_cpu: bool
+    verb: str
+    peer: int  # its rank in the group
+
+
+@dataclass(eq=False)
+class Book:
+    """The counts of one group."""
+
+    key: str  # the same on every member, and never used for another group
+    name: str
+    members: tuple[int, ...]
+    recorder_floor: dict[str, int]  # entries up to these belong to earlier groups of this name
+    posted: defaultdict[tuple[bool, str, int], int]  # sends and receives, by Route
+    awaited: dict[tuple[bool, str, int], int]  # the last of those that wait() was called for
+    uncounted: int = 0  # gloo's operations that are neither collectives nor in `posted`
+    last_monitored: int = 0  # gloo's count after the latest monitored_barrier
+
+
+# A send or receive: its book, its Route, its place on that route, and its tensor's shape and dtype.
+Post = tuple[Book, tuple[bool, str, int], int, Any, Any]
+
+
+class _Transfer(weakref.ref[Work]):
+    """Refers to the Work of some sends and receives, and leaves the table when that dies."""
+
+    posts: list[Post]
+    cancelled = False
+
+
+@dataclass(frozen=True)
+class Making:
+    operation: Operation
+    store: dist.Store
+
+
+books: weakref.WeakKeyDictionary[ProcessGroup, Book] = weakref.WeakKeyDictionary()
+making: dict[int, Making] = {}  # by thread
+made: Counter[str] = Counter()
+closed: dict[str, int] = {}  # the final counts of groups destroyed in this cell
+failed_waits = 0
+
+_batch: list[Post] = []  # NCCL gives one Work for a whole batch, at its end
+_transfers: dict[int, _Transfer] = {}  # by the id of each Work that is still alive
+_floors: dict[str, dict[str, int]] = {}
+
+
+def install() -> None:
+    """Wrap torch's functions, once in a process."""
+    group: Any = ProcessGroup
+    work: Any = Work
+    if hasattr(work.wait, "__wrapped__"):
+        return
+    group.send = _wrapping(group.send, _posting("send"))
+    group.recv = _wrapping(group.recv, _posting("recv"))
+    group.recv_anysource = _wrapping(group.recv_anysource, _posting("recv", any_peer=True))
+    group.monitored_barrier = _wrapping(group.monitored_barrier, _monitored_barrier)
+    group.shutdown = _wrapping(group.shutdown, _shutdown)
+    work.wait = _wrapping(work.wait, _wait)
+    torch_private.wrap_end_of_batch(lambda original: _wrapping(original, _end_of_batch))
+    torch_private.wrap_group_maker(lambda original: _wrapping(original, _make_group))
+
+
+def reset() -> None:
+    """Start from nothing, as the groups that are about to be made will."""
+    global failed_waits
+    failed_waits = 0
+    for transfer in list(_transfers.values()):
+        transfer.cancelled = True
+    for table in (books, made, closed, _batch, _floors):
+        table.clear()
+    _floors[""] = _recorder_floor()
+
+
+def recorder_floor(backend: str) -> int:
+    """The flight recorder's number for the last backend from before the latest heal."""
+    return _floors.get("", {}).get(backend, -1)
+
+
+def book_of(group: ProcessGroup) -> Book:
+    if (book := books.get(group)) is None:
+        try:
+            name, members = str(group.group_name), torch_private.members(group)
+        except (KeyError, RuntimeError):  # made by hand, and unknown to torch's tables
+            name, members = "", ()
+        key = _key(name, members)
+        floor = _floors.get(key) or _floors.get("", {})
+        book = Book(f"{key}#{made[key]}", name, members, floor, defaultdict(int), {})
+        books[group] = book
+    return book
+
+
+def watched_backends(group: ProcessGroup) -> dict[str, Any]:
+    """A group's backends that can be watched, by name."""
+    found = torch_private.backends(group).values()
+    named = {torch_private.backend_name(backend): backend for backend in found}
+    return {name: backend for name, backend in named.items() if name in WATCHED_BACKENDS}
+
+
+def collectives_begun(groups: Iterable[ProcessGroup]) -> dict[str, int]:
+    """By channel."""
+    counts = {}
+    for group in groups:
+        book = book_of(group)
+        for name, backend in watched_backends(group).items():
+            count = torch_private.operations_begun(backend)
+            if name == "gloo":
+                count -= book.uncounted + sum(n for key, n in list(book.posted.items()) if key[0])
+            counts[f"{book.key}/{name}"] = count
+    return counts
+
+
+def posts_awaited_in(frame: FrameType) -> list[Post] | None:
+    """The sends and receives that a thread with this top frame is held in.
+
+    Empty if it waits for a collective, and None if it is in none of our wrappers.
+    """
+    if frame.f_code.co_filename != __file__:
+        return None
+    names = frame.f_locals
+    if frame.f_code.co_name == "wait":
+        return transfer.posts if (transfer := names.get("transfer")) else []
+    if frame.f_code.co_name == "end_of_batch":
+        return list(_batch)
+    return [names["entry"]] if "entry" in names else None
+
+
+def has_own_deadline(frame: FrameType) -> bool:
+    """Whether the user gave this wait a timeout, and so may mean to go on without an answer."""
+    if frame.f_code.co_filename != __file__:
+        return False
+    names = frame.f_locals
+    if frame.f_code.co_name == "monitored_barrier":
+        return bool(names["args"]) and names["args"][0] < dist.default_pg_timeout
+    return frame.f_code.co_name == "wait" and any((*names["args"], *names["kwargs"].values()))
+
+
+def open_transfers() -> list[Work]:
+    return [work for transfer in list(_transfers.values()) if (work := transfer()) is not None]
+
+
+def _remember(work: Work, posts: list[Post]) -> None:
+    # The callback is C code: in a Python one, an interrupt would be swallowed.
+    transfer = _transfers[id(work)] = _Transfer(work, partial(_transfers.pop, id(work)))
+    transfer.posts = posts
+
+
+def _wrapping(original: Any, wrap: Callable[[Any], Callable[..., Any]]) -> Callable[..., Any]:
+    wrapper = wrap(original)
+    with suppress(*torch_private.CHANGED):
+        torch_private.hide_from_compiler(wrapper.__code__)
+    return update_wrapper(wrapper, original)
+
+
+def _posting(verb: str, any_peer: bool = False) -> Callable[[Any], Callable[..., Any]]:
+    def wrap(original: Any) -> Callable[..., Any]:
+        def post(group: ProcessGroup, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+            book = book_of(group)
+            peer: Any = args[0] if args else kwargs.get("dstRank", kwargs.get("srcRank"))
+            tensor = tensors[0]
+            route = (tensor.is_cpu, verb, ANY_PEER if any_peer else peer)
+            book.posted[route] = number = book.posted[route] + 1  # first: NCCL may block below
+            entry = (book, route, number, tensor.shape, tensor.dtype)
+            try:
+                work = original(group, tensors, *args, **kwargs)
+            except Exception:
+                book.posted[route] -= 1
+                raise
+            if work is None:
+                _batch.append(entry)
+            else:
+                _remember(work, [entry])
+            return work
+
+        return post
+
+    return wrap
+
+
+def _end_of_batch(original: Any) -> Callable[..., Any]:
+    def end_of_batch(*args: Any, **kwargs: Any) -> Any:
+        try:
+            work = original(*args, **kwargs)
+            if work is not None and _batch:
+                _remember(work, list(_batch))
+            return work
+        finally:
+            _batch.clear()
+
+    return end_of_batch
+
+
+def _wait(original: Any) -> Callable[..., Any]:
+    def wait(work: Work, *args: Any, **kwargs: Any) -> Any:
+        global failed_waits
+        transfer = _transfers.get(id(work))
+        if transfer and transfer.cancelled:
+            raise Error(
+                "This send or receive was cancelled when the process groups were rebuilt.\n"
+                "Begin it again on both ranks."
+            )
+        try:
+            result = original(work, *args, **kwargs)
+        except RuntimeError:
+            failed_waits += 1
+            raise
+        if transfer:
+            for book, route, number, _, _ in transfer.posts:
+                book.awaited[route] = number
+        return result
+
+    return wait
+
+
+def _monitored_barrier(original: Any) -> Callable[..., Any]:
+    def monitored_barrier(group: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        global failed_waits
+        book, backend = book_of(group), watched_backends(group).get("gloo")
+        if backend is None:
+            return original(group, *args, **kwargs)
+        before = torch_private.operations_begun(backend)
+        try:
+            return original(group, *args, **kwargs)
+        except RuntimeError:
+            failed_waits += 1
+            raise
+        finally:
+            # It takes the place of two collectives, and is made of sends and receives.
+            book.last_monitored = torch_private.operations_begun(backend)
+            book.uncounted += book.last_monitored - before - 2
+
+    return monitored_barrier
+
+
+def _shutdown(original: Any) -> Callable[..., Any]:
+    def shutdown(group: ProcessGroup) -> Any:
+        closed.update(collectives_begun([group]))  # a peer may still be finishing the last one
+        return original(group)
+
+    return shutdown
+
+
+def _make_group(original: Any) -> Callable[..., Any]:
+    def make_group(*args: Any, **kwargs: Any) -> Any:
+        size, rank, ranks, backend, store, name = args[:6]
+        members = tuple(ranks or range(size))
+        key = _key(name, members)
+        made[key] += 1
+        _floors[key] = _recorder_floor()
+        if ranks and dist.group.WORLD and dist.group.WORLD.bound_device_id:
+            members = tuple(range(dist.get_world_size()))  # all take part in an NCCL split
+        elif rank is None or not (kwargs.get("device_id") or _connects_at_once(backend)):
+            return original(*args, **kwargs)
+        thread = threading.get_ident()
+        try:
+            making[thread] = Making(Operation("new_group", members, key, made[key]), store)
+            return original(*args, **kwargs)
+        finally:
+            making.pop(thread, None)
+
+    return make_group
+
+
+def _connects_at_once(backend: str) -> bool:
+    return "gloo" in dist.BackendConfig(dist.Backend(backend)).get_device_backend_map().values()
+
+
+def _key(name: str, members: tuple[int, ...]) -> str:
+    return f"{name}:{zlib.crc32(repr(members).encode()):x}"
+
+
+def _recorder_floor() -> dict[str, int]:
+    floor = {}
+    for backend in WATCHED_BACKENDS:
+        with suppress(*torch_private.CHANGED):
+            floor[backend] = max(map(int, torch_private.recorder_status(backend)), default=-1)
+    return floor

@@ -1,0 +1,175 @@
+"""Puts DDP and FSDP2 models back in order after a failed step, and fingerprints replicas."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import sys
+import zlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from nbdist.rank import groups, shell, torch_private
+from nbdist.waits import Replica, Survey
+
+_CHUNK = 2**22  # elements summed at a time, so that a checksum needs little memory
+_WIDEST_SEARCH = 64  # entries of a list, a dict or an object that are looked at for models
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def survey() -> Survey:
+    buckets: dict[str, Any] = {}
+    progress: dict[str, Any] = {}
+    for key, models in _ddp_models().items():
+        try:
+            steps = [torch_private.ddp_progress(model) for model in models]
+            busy = any(map(torch_private.ddp_is_mid_step, models))
+            progress[key] = None if busy else sorted(map(repr, steps))
+            # A static graph's first steps record it, and cannot be taken up half way.
+            learning = any(m.static_graph and not s[0] for m, s in zip(models, steps, strict=True))
+            buckets[key] = None if learning else sorted(map(torch_private.ddp_buckets, models))
+        except (*torch_private.CHANGED, KeyError, RuntimeError):
+            buckets[key] = progress[key] = None
+    return Survey(buckets, progress, tuple(_replicas()))
+
+
+def reset(abandon: Collection[str], start_over: Collection[str], sharded: bool) -> str:
+    """Reset the DDP models with these keys, and FSDP2's if `sharded`. If it cannot, says why."""
+    try:
+        for key, models in _ddp_models().items():
+            for model in models:
+                if key in start_over:
+                    torch_private.ddp_start_over(model)
+                elif key in abandon:
+                    torch_private.ddp_abandon_step(model)
+        if sharded and "torch.distributed.fsdp" in sys.modules:
+            for root in filter(torch_private.is_fsdp_root, gc.get_objects()):
+                torch_private.fsdp_abandon_step(root)
+    except torch_private.CHANGED as error:
+        return groups.lacking(error)
+    return ""
+
+
+def is_sharded(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def _ddp_models() -> dict[str, list[Any]]:
+    """Wherever they are held: in a trainer, a list or a closure."""
+
+    def find() -> list[Any]:
+        found = (
+            each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)
+        )
+        return [model for model in found if "logger" in vars(model)]
+
+    if find():
+        gc.collect()  # or a deleted model would count on some ranks and not on others
+    live = torch_private.groups()
+    models = defaultdict(list)
+    for model in find():
+        if model.process_group in live:
+            shapes = [tuple(parameter.shape) for parameter in model.parameters()]
+            key = (torch_private.members(model.process_group), shapes)
+            models[f"{model.process_group.group_name}/{zlib.crc32(repr(key).encode())}"].append(
+                model
+            )
+    return models
+
+
+def _replicas() -> Iterator[Replica]:
+    named = _named()
+    live = torch_private.groups()
+    replicated: dict[int, tuple[int, ...]] = {}  # the members that share each DDP parameter
+    for value in named.values():
+        if isinstance(value, DistributedDataParallel) and value.process_group in live:
+            members = torch_private.members(value.process_group)
+            replicated.update((id(parameter), members) for parameter in parameters_of(value))
+    trained = {
+        id(parameter)
+        for value in named.values()
+        if isinstance(value, torch.optim.Optimizer)
+        for parameter in parameters_of(value)
+    }
+    covered: set[int] = set()
+    # Wrappers first, so that the modules inside them are not named again.
+    for name, value in sorted(named.items(), key=lambda each: _order(each[1])):
+        parameters = parameters_of(value)
+        ids = set(map(id, parameters))
+        if isinstance(value, torch.optim.Optimizer):
+            if not ids or not ids <= covered or hasattr(value, "consolidate_state_dict"):
+                continue
+            states = (value.state.get(parameter, {}).values() for parameter in parameters)
+            tensors = [each for state in states for each in state if torch.is_tensor(each)]
+        elif ids <= covered or not ids & (trained | replicated.keys()):
+            continue
+        else:
+            covered |= ids
+            tensors = parameters
+        members = replicated.get(id(parameters[0]), ())
+        kind = (
+            "sharded" if any(map(is_sharded, parameters)) else "replicated" if members else "plain"
+        )
+        updates = hash(tuple(map(torch_private.times_written, parameters)))
+        yield Replica(name, kind, members, 0 if kind == "sharded" else _checksum(tensors), updates)
+
+
+def _order(value: object) -> tuple[bool, bool, int]:
+    is_optimizer = isinstance(value, torch.optim.Optimizer)
+    return is_optimizer, not isinstance(value, DistributedDataParallel), -len(parameters_of(value))
+
+
+def parameters_of(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.optim.Optimizer):
+        return [parameter for group in value.param_groups for parameter in group["params"]]
+    ignored = value.parameters_to_ignore if isinstance(value, DistributedDataParallel) else ()
+    named = value.named_parameters()
+    return [each for name, each in named if name.removeprefix("module.") not in ignored]
+
+
+def _named() -> dict[str, Any]:
+    """The modules and optimizers that a variable is or directly holds, by an expression."""
+    kinds = (torch.nn.Module, torch.optim.Optimizer)
+    variables = [each for each in shell.current().user_ns.items() if not each[0].startswith("_")]
+    held = (
+        pair
+        for name, value in variables
+        if not issubclass(type(value), kinds)
+        for pair in _held(name, value)
+    )
+    found: dict[int, tuple[str, Any]] = {}
+    for name, value in itertools.chain(variables, held):
+        if issubclass(type(value), kinds):
+            found.setdefault(id(value), (name, value))
+    return dict(found.values())
+
+
+def _held(name: str, value: Any) -> Iterable[tuple[str, Any]]:
+    if type(value) in (list, tuple):
+        return ((f"{name}[{i}]", each) for i, each in enumerate(value[:_WIDEST_SEARCH]))
+    if issubclass(type(value), (type, type(sys))):
+        return ()
+    try:
+        attributes = object.__getattribute__(value, "__dict__")  # runs none of the user's code
+    except AttributeError:
+        return ()
+    pairs = itertools.islice(attributes.items(), 4 * _WIDEST_SEARCH)
+    return [(f"{name}.{attribute}", each) for attribute, each in pairs]
+
+
+def _checksum(tensors: Iterable[torch.Tensor]) -> int:
+    sums = []
+    for tensor in tensors:
+        integers = _INTEGERS.get(tensor.element_size())
+        plain = (
+            type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+        )
+        if integers and plain and not tensor.is_meta:
+            bits = tensor.detach().reshape(-1).view(integers)
+            sums += [int(chunk.sum()) for chunk in bits.split(_CHUNK)]
+    return hash(tuple(sums))

@@ -1,0 +1,176 @@
+"""Looks at this process from below Python: its threads, and the C++ objects they sleep on.
+
+Memory is read through /proc, so a wrong guess is an error and never a crash, and an object is
+believed only when its own type information names it. Without Linux's /proc nothing is found.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import struct
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+WORD = 8
+_OBJECT_REACH = 512  # how far into an object its locks may lie
+_TASKS = Path("/proc/self/task")
+_FUTEX = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(os.uname().machine)
+
+
+@dataclass(frozen=True)
+class Object:
+    address: int
+    type_name: str  # mangled
+
+
+def threads_named(*prefixes: str) -> list[int]:
+    tids = sorted(int(task.name) for task in _TASKS.glob("*"))
+    return [tid for tid in tids if thread_name(tid).startswith(prefixes)]
+
+
+def tid_of(thread: threading.Thread) -> int:
+    # After a fork, Python keeps the parent's id for the main thread.
+    return os.getpid() if thread is threading.main_thread() else thread.native_id or 0
+
+
+def thread_name(tid: int) -> str:
+    return _about(tid, "comm").strip()
+
+
+def is_asleep(tid: int) -> bool:
+    return _about(tid, "stat").rpartition(")")[2].startswith(" S")
+
+
+def cpu_time(tid: int) -> int:
+    """The nanoseconds that a thread has run."""
+    try:
+        return time.clock_gettime_ns(~tid << 3 | 6)  # the kernel's id for that thread's clock
+    except OSError:
+        return 0
+
+
+def sleeps_on(tid: int, types: re.Pattern[str]) -> Object | None:
+    """The object whose condition variable a thread waits for, if it has one of these heap types."""
+    fields = _about(tid, "syscall").split()
+    if len(fields) < 2 or fields[0] != _FUTEX:
+        return None
+    futex = int(fields[1], 16)
+    start = futex - futex % WORD
+    for address in range(start, start - _OBJECT_REACH, -WORD):
+        if found := object_at(address):
+            if not types.fullmatch(found.type_name):
+                return None
+            # Otherwise the lock belongs to a plain neighbour on the heap.
+            inside = futex < found.address + _libc().malloc_usable_size(found.address)
+            return found if inside else None
+    return None
+
+
+def object_at(address: int) -> Object | None:
+    """The whole polymorphic object of which a base lies at this address."""
+    with suppress(OSError, OverflowError, ValueError, struct.error), _Memory() as memory:
+        offset, type_info = struct.unpack("qQ", memory.read(memory.word(address) - 2 * WORD, 16))
+        if -_OBJECT_REACH < offset <= 0:
+            name = memory.read(memory.word(type_info + WORD), 128).partition(b"\0")[0]
+            if name.lstrip(b"*").startswith((b"N4c10d", b"N3c10", b"N4gloo")):
+                return Object(address + offset, name.decode())
+    return None
+
+
+def words(address: int, count: int) -> tuple[int, ...]:
+    """Up to `count` words; fewer where the memory ends."""
+    with suppress(OSError, OverflowError), _Memory() as memory:
+        data = memory.read(address, count * WORD)
+        return struct.unpack_from(f"{len(data) // WORD}Q", data)
+    return ()
+
+
+def polled_sockets() -> Iterator[tuple[int, int, int]]:
+    """Each descriptor that an epoll set watches, with its inode and its owner's pointer."""
+    for link in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):
+            if os.readlink(link) == "anon_inode:[eventpoll]":
+                for line in Path("/proc/self/fdinfo", link.name).read_text().splitlines():
+                    fields = line.replace(":", " ").split()
+                    entry = dict(zip(fields[::2], fields[1::2], strict=False))
+                    if {"tfd", "ino", "data"} <= entry.keys():
+                        yield int(entry["tfd"]), int(entry["ino"], 16), int(entry["data"], 16)
+
+
+def unlock_if_mine(owner: Object, tid: int) -> None:
+    """Release the mutexes inside an object that the calling thread, `tid`, holds."""
+    content = words(owner.address, _libc().malloc_usable_size(owner.address) // WORD)
+    for index in range(len(content) - 1):
+        # glibc's mutex begins: locked, recursion count, owner, number of users.
+        if content[index] in (1, 2) and content[index + 1] == 1 << 32 | tid:
+            _libc().pthread_mutex_unlock(ctypes.c_void_p(owner.address + index * WORD))
+
+
+def new_exception(message: str) -> ctypes.c_void_p:
+    """A std::exception_ptr to a std::runtime_error. One reference to it is never dropped."""
+    runtime = cxx_runtime()
+    allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)
+    error = ctypes.c_void_p(allocate(("__cxa_allocate_exception", runtime))(8 * WORD))
+    type_info = ctypes.byref(ctypes.c_char.in_dll(runtime, "_ZTISt13runtime_error"))
+    runtime["__cxa_init_primary_exception"](error, type_info, None)
+    runtime["_ZNSt13runtime_errorC1EPKc"](error, message.encode())
+    pointer = ctypes.c_void_p()
+    for _ in range(2):  # the callee may move from its argument, and later release it
+        runtime["_ZNSt15__exception_ptr13exception_ptrC1EPv"](ctypes.byref(pointer), error)
+    return pointer
+
+
+def uncaught_message() -> str:
+    """The `what()` of the exception for which std::terminate was called."""
+
+    class Returned(ctypes.Structure):  # big enough to be returned in memory, as the class is
+        _fields_ = (("error", ctypes.c_void_p), ("padding", ctypes.c_char * 32))
+
+    error = ctypes.CFUNCTYPE(Returned)(("_ZSt17current_exceptionv", cxx_runtime()))().error
+    if not error or not object_at(error):  # gloo's and torch's all derive from std::exception
+        return ""
+    what = words(words(error, 1)[0], 3)[2]
+    text: bytes = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_void_p)(what)(error)
+    return text.decode(errors="replace")
+
+
+@cache
+def cxx_runtime() -> ctypes.CDLL:
+    return ctypes.CDLL("libstdc++.so.6", mode=os.RTLD_NOLOAD)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None)
+    libc.malloc_usable_size.argtypes = [ctypes.c_void_p]
+    libc.malloc_usable_size.restype = ctypes.c_size_t
+    return libc
+
+
+def _about(tid: int, what: str) -> str:
+    try:
+        return (_TASKS / str(tid) / what).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+class _Memory:
+    def __enter__(self) -> _Memory:
+        self._fd = os.open("/proc/self/mem", os.O_RDONLY)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._fd)
+
+    def read(self, address: int, size: int) -> bytes:
+        return os.pread(self._fd, size, address)
+
+    def word(self, address: int) -> int:
+        return int(struct.unpack("Q", self.read(address, WORD))[0])

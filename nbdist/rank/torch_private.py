@@ -1,0 +1,306 @@
+"""Every private Python name of torch that nbdist uses. `torch_symbols` has the C++ ones.
+
+A function here raises AttributeError or TypeError on a torch that has changed the name, and its
+caller gives up that one feature.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from types import CodeType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup, distributed_c10d
+
+from nbdist.rank import torch_symbols
+from nbdist.waits import GroupPlan
+
+CHANGED = (AttributeError, TypeError)
+
+_c10d: Any = distributed_c10d
+_C: Any = torch._C
+_BUILTIN_HOOK = "nbdist_builtin_hook"
+_TABLES_BY_GROUP = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag")
+
+# Groups and their backends
+
+
+def groups() -> list[ProcessGroup]:
+    """Every finished group that this rank is a member of."""
+    return [each for each in list(_c10d._world.pg_group_ranks) if isinstance(each, ProcessGroup)]
+
+
+def members(group: Any) -> tuple[int, ...]:
+    return tuple(_c10d._world.pg_group_ranks[group])
+
+
+def backends(group: Any) -> dict[str, Any]:
+    """By device type. One backend may serve several."""
+    return {device.type: group._get_backend(device) for device in group._device_types}
+
+
+def backend_name(backend: Any) -> str:
+    return str(backend._get_backend_name())
+
+
+def operations_begun(backend: Any) -> int:
+    """gloo counts collectives, sends and receives; NCCL only collectives."""
+    return int(backend._get_sequence_number_for_group())
+
+
+def group_count() -> int:
+    return int(_c10d._world.group_count)
+
+
+def set_group_count(count: int) -> None:
+    _c10d._world.group_count = count
+
+
+def group_store(group: Any) -> Any:
+    return _c10d._world.pg_map[group][1]
+
+
+def plan_of(group: Any) -> GroupPlan:
+    world = _c10d._world
+    options = [getattr(backend, "options", None) for backend in backends(group).values()]
+    timeouts = [each._timeout for each in options if each is not None]
+    tag = world.pg_to_tag.get(group, "")
+    return GroupPlan(
+        name=world.pg_names[group],
+        members=members(group),
+        backend=str(world.pg_map[group][0]),
+        description=group.group_desc,
+        timeout_s=max(timeouts, default=dist.default_pg_timeout).total_seconds(),
+        default=group is world.default_pg,
+        bound=group.bound_device_id is not None,
+        tag=tag.removeprefix("user:") if tag.startswith("user:") else "",
+        high_priority=any(getattr(each, "is_high_priority_stream", False) for each in options),
+    )
+
+
+def backend_options(plan: GroupPlan) -> Any:
+    return _c10d.ProcessGroupNCCL.Options(True) if plan.high_priority else None
+
+
+def make_subgroup(plan: GroupPlan, store: dist.Store, device: torch.device | None) -> None:
+    """`new_group` under a given name. Those who are not members must call it too."""
+    rank = dist.get_rank()
+    group, _ = _c10d._new_process_group_helper(
+        len(plan.members),
+        plan.members.index(rank) if rank in plan.members else None,
+        list(plan.members),
+        dist.Backend(plan.backend),
+        store,
+        plan.name,
+        backend_options=backend_options(plan),
+        timeout=timedelta(seconds=plan.timeout_s),
+        pg_tag=plan.tag,
+        device_id=device,
+        group_desc=plan.description,
+    )
+    if rank in plan.members:
+        _c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(plan.members)}
+
+
+def forget_groups() -> None:
+    """Empty torch's tables without waiting for any peer. The handles stay as they are."""
+    if dist.is_initialized():
+        _c10d._abort_process_group()
+    for table in (*_TABLES_BY_GROUP, "tags_to_pg"):  # a half-made default group leaves entries
+        getattr(_c10d._world, table).clear()
+    _C._distributed_c10d._unregister_all_process_groups()
+    set_group_count(0)
+
+
+def transplant(new: Any, old: Any) -> None:
+    """Give the handle `old` the connections of `new`, and its place in torch's tables."""
+    if type(old) is not ProcessGroup or type(new) is not ProcessGroup:
+        raise TypeError("only torch's own ProcessGroup has backends to exchange")
+    kinds: Any = ProcessGroup.BackendType
+    torch_symbols.empty_group(old._id(), store_from=new._id())  # type: ignore[attr-defined]
+    for device, backend in backends(new).items():
+        kind = getattr(kinds, backend_name(backend).upper(), kinds.CUSTOM)
+        old._register_backend(torch.device(device), kind, backend)
+    world = _c10d._world
+    for name in _TABLES_BY_GROUP:
+        table = getattr(world, name)
+        table[old] = table.pop(new)
+    for tagged in world.tags_to_pg.values():
+        tagged[:] = [old if group is new else group for group in tagged]
+    _C._distributed_c10d._unregister_process_group(old.group_name)
+    _C._distributed_c10d._register_process_group(old.group_name, old)
+    if world.default_pg is new:
+        _c10d._update_default_pg(old)
+
+
+def backend_address(group: Any, kind: str) -> int:
+    return int(group._backend_id(getattr(ProcessGroup.BackendType, kind.upper())))
+
+
+def abort_together(nccl_backends: list[Any]) -> None:
+    """Aborted one by one, a communicator would wait for another's kernels."""
+    nccl_backends[0]._group_start()
+    try:
+        for backend in nccl_backends:
+            backend.abort()
+    finally:
+        nccl_backends[0]._group_end()
+
+
+# The flight recorder
+
+
+def recorder_status(backend: str) -> dict[str, Any]:
+    """The last operation enqueued and completed, by the number of each backend ever used."""
+    status: dict[str, Any] = _recorder(backend, False).get("pg_status", {})
+    return status
+
+
+def recorder_entries(backend: str) -> list[dict[str, Any]]:
+    entries: list[dict[str, Any]] = _recorder(backend, True).get("entries", [])
+    return entries
+
+
+def _recorder(backend: str, entries: bool) -> Any:
+    name = "_dump_nccl_trace_json" if backend == "nccl" else "_dump_fr_trace_json"
+    return json.loads(getattr(_C._distributed_c10d, name)(entries, False))
+
+
+# Hooks
+
+
+def wrap_group_maker(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Its leading arguments: size, rank, ranks (none for the default), backend, store, name."""
+    _c10d._new_process_group_helper = wrap(_c10d._new_process_group_helper)
+
+
+def wrap_end_of_batch(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    group: Any = ProcessGroup
+    group._end_coalescing = wrap(group._end_coalescing)
+
+
+def hide_from_compiler(code: CodeType) -> None:
+    """Keep torch.compile from tracing a function of ours that compiled code calls."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+
+
+@contextmanager
+def before_operators(
+    names: Iterable[str], call: Callable[[str, ProcessGroup, dict[str, Any]], None]
+) -> Iterator[None]:
+    """Call a function before these c10d operators, whether Python or C++ began them."""
+    # Every call passes this dispatch key, and c10d has no kernels of its own there.
+    below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+
+    def kernel_for(name: str) -> Callable[..., Any]:
+        operator = getattr(torch.ops.c10d, name).default
+        parameters = [argument.name for argument in operator._schema.arguments]
+
+        def kernel(keys: Any, *args: Any) -> Any:
+            arguments = dict(zip(parameters, args, strict=False))
+            call(name, ProcessGroup.unbox(arguments["process_group"]), arguments)
+            return operator.redispatch(keys & below, *args)
+
+        hide_from_compiler(kernel.__code__)
+        return kernel
+
+    library = torch.library.Library("c10d", "IMPL")
+    try:
+        for name in names:
+            library.impl(name, kernel_for(name), "BackendSelect", with_keyset=True)
+        yield
+    finally:
+        library._destroy()
+
+
+# Models
+
+
+def ddp_progress(model: Any) -> tuple[object, ...]:
+    """What must be equal on all ranks for a DDP model's next step to match."""
+    return (
+        model._has_rebuilt_buckets,
+        model.require_forward_param_sync,
+        getattr(model, "_static_graph_delay_allreduce_enqueued", None),
+    )
+
+
+def ddp_is_mid_step(model: Any) -> bool:
+    try:
+        model.reducer._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
+def ddp_buckets(model: Any) -> list[list[int]]:
+    """Which parameters are reduced together, in order."""
+    index = {id(parameter): i for i, parameter in enumerate(model.parameters())}
+    buckets = model.reducer._get_zeros_like_grad_buckets()
+    return [[index[id(parameter)] for parameter in bucket.parameters()] for bucket in buckets]
+
+
+def ddp_abandon_step(model: Any) -> None:
+    """Keeps the buckets, so that sums are still taken in the same order."""
+    model._update_process_group(model.process_group)
+    model.require_forward_param_sync = True
+
+
+def ddp_start_over(model: Any) -> None:
+    """Give the model the reducer that a newly built one has."""
+    builtin_hook = vars(model).pop(_BUILTIN_HOOK, None)
+    if builtin_hook is None:
+        builtin_hook = _builtin_hook(model)
+        model._remove_autograd_hooks()
+    parameters, sparse = model._build_params_for_reducer()
+    names = model._build_debug_param_to_name_mapping(parameters)
+    model._ddp_init_helper(parameters, sparse, names, model.static_graph)
+    if model.static_graph:
+        model.static_graph = False
+        model._set_static_graph()
+    model._has_rebuilt_buckets = False
+    model.require_forward_param_sync = True
+    hooks, model._comm_hooks = model._comm_hooks, []
+    for hook, state in hooks:
+        model.register_comm_hook(state, hook)
+    if builtin_hook in dist.BuiltinCommHookType.__members__:
+        model._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, builtin_hook))
+
+
+def ddp_state(model: Any) -> dict[str, Any]:
+    """The attributes for a copy, which `ddp_start_over` completes. Unlike torch's, any group's."""
+    kept = {name: each for name, each in vars(model).items() if name not in ("reducer", "logger")}
+    return {**kept, _BUILTIN_HOOK: _builtin_hook(model)}
+
+
+def _builtin_hook(model: Any) -> str:
+    return str(model._get_ddp_logging_data().get("comm_hook", "").rpartition(".")[2])
+
+
+def is_fsdp_root(value: Any) -> bool:
+    """Whether this is the outermost FSDP2 module of a model that has run."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None or not issubclass(type(value), fsdp.FSDPModule):
+        return False
+    return bool(value._get_fsdp_state()._is_root)
+
+
+def fsdp_abandon_step(root: Any) -> None:
+    for state in root._get_fsdp_state()._state_ctx.all_states:
+        for group in state._fsdp_param_groups:
+            # torch would wait for this all-gather, which has failed or never will finish.
+            if (result := group._all_gather_result) is not None:
+                group._all_gather_result = result._replace(all_gather_work=None)
+    root.reset_iter_state()
+
+
+def times_written(tensor: torch.Tensor) -> int:
+    return tensor._version

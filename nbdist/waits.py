@@ -1,0 +1,126 @@
+"""What ranks tell the head about their communication: the evidence for a verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+
+# No member can finish one of these before every member has begun it.
+_NEED_EVERY_MEMBER = {"all_reduce", "all_gather", "reduce_scatter", "barrier", "new_group"}
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A collective, send or receive that a rank has begun."""
+
+    name: str
+    members: tuple[int, ...]  # every rank that may take part, this one included
+    channel: str = ""  # the members number their operations on a channel alike
+    number: int | None = None  # gloo's sends and receives match by tag, and have none
+    tensors: str = ""
+    background: bool = False  # begun by a thread that outlives the cell
+    binding: bool = False  # the rank cannot go on without it, whatever else finishes
+    over_sockets: bool = False  # its progress shows in `RankState.traffic`
+
+    @property
+    def pairwise(self) -> bool:
+        return self.name in ("send", "recv")
+
+    @property
+    def needs_every_member(self) -> bool:
+        return self.name in _NEED_EVERY_MEMBER or self.pairwise
+
+
+class Phase(Enum):
+    RUNNING = "running"  # computing, sleeping, or too busy to answer
+    STALLED = "stalled"  # may be waiting for its GPU, or may be computing
+    WAITING = "waiting"
+    ENDED = "ended"
+    RAISED = "raised"
+    EXCLUDED = "excluded"  # left out by --ranks
+
+
+@dataclass(frozen=True)
+class RankState:
+    """One rank at one moment. Two equal states mean that nothing happened between them."""
+
+    rank: int
+    phase: Phase = Phase.RUNNING
+    waits: tuple[Operation, ...] = ()  # it goes on when one of these finishes
+    latest: tuple[Operation, ...] = ()  # its unfinished collectives, and each channel's last
+    begun: Mapping[str, int] = field(default_factory=dict)  # by channel
+    threads: tuple[str, ...] = ()  # the user's threads that could still communicate
+    activity: int = 0  # changes whenever the waiting threads run
+    traffic: int | None = None  # changes whenever bytes move; None while some are on their way
+    call: str = ""  # the wait in the user's words, where they differ from the operation's
+    where: str = ""  # as in "line 3"
+    during: str = ""  # as in ", in DDP's backward pass"
+    error: str = ""  # the name of what it raised
+    overflowed: bool = False  # gloo was sent more than the receiving tensor holds
+    idle: bool = False  # it runs no cell; the head knows how the last one ended
+    blind: str = ""  # why this rank cannot be watched
+
+
+@dataclass
+class Tally:
+    """The little that a rank counts at the end of every cell."""
+
+    begun: Mapping[str, int] = field(default_factory=dict)  # collectives, by channel
+    group_count: int = 0  # torch names each new group after this
+    communicated: bool = False  # in this cell
+    unfinished: bool = False  # a collective may still be under way
+    broken: bool = False  # a connection has failed
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+    code: str
+    users: bool  # as against a library's
+
+
+@dataclass(frozen=True, order=True)
+class GroupPlan:
+    """What it takes to make a process group again."""
+
+    name: str
+    members: tuple[int, ...]
+    backend: str
+    description: str
+    timeout_s: float
+    default: bool = False
+    bound: bool = False  # made with device_id=
+    tag: str = ""
+    high_priority: bool = False
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """The process groups that a rank had when it let go of their connections."""
+
+    plans: tuple[GroupPlan, ...]
+    group_count: int
+    foreign: bool = False  # the user made them with other rank numbers
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A rank's models after a failure. DDP models are keyed by their group and their shape."""
+
+    buckets: Mapping[str, object]  # None where they cannot be kept
+    progress: Mapping[str, object]  # None in the middle of a step
+    replicas: tuple[Replica, ...]
+
+
+@dataclass(frozen=True)
+class Replica:
+    """A fingerprint of a model or optimizer that several ranks hold."""
+
+    name: str
+    kind: str  # "replicated" (DDP), "sharded" (DTensors) or "plain"
+    members: tuple[int, ...]  # the ranks that should agree; empty for all that have it
+    values: int  # a checksum
+    updates: int  # a checksum of how often each parameter was written
