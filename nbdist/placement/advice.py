@@ -51,6 +51,12 @@ class Advice:
                     f"{fact}: the --bind map gives none of the local CPUs, "
                     f"{format_ranges(local)}.\n--bind auto picks local cores."
                 )
+        if self.bind in ("auto", "local") and (lone := self._gpus_on_empty_nodes):
+            yield (
+                f"GPU {format_ranges(lone)} on {self.host} has no local core: its NUMA node has no "
+                "CPUs, so it gets an equal share of the others'.\n"
+                "To choose cores, give --bind a map."
+            )
 
     def notes(self) -> Iterator[str]:
         ranks, quota = len(self.shares), self.machine.cpu_quota
@@ -102,6 +108,11 @@ class Advice:
             for rank, gpu in enumerate(self.gpus)
             if self.machine.local_cpus(gpu).isdisjoint(self.shares[rank])
         ]
+
+    @property
+    def _gpus_on_empty_nodes(self) -> list[int]:
+        empty = {node.id for node in self.machine.numa if not node.cpus}
+        return [gpu.index for gpu in self.gpus if gpu.numa in empty and not gpu.cpus]
 
     @property
     def _cause(self) -> str:

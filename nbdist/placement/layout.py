@@ -41,11 +41,7 @@ def observed_layout(
 ) -> NodeLayout:
     """From each rank's number, planned seat and own report. The report is what counts."""
     seats = tuple(_as_observed(machine, seat, seen) for _, seat, seen in ranks)
-    strays = [
-        warning
-        for (rank, planned, _), real in zip(ranks, seats, strict=True)
-        for warning in _differences(rank, planned, real)
-    ]
+    strays = [warning for rank in ranks for warning in differences(*rank)]
     numbers = tuple(rank for rank, _, _ in ranks)
     return NodeLayout(host, machine, numbers, seats, (*plan.warnings, *strays), plan.notes)
 
@@ -68,12 +64,13 @@ def _as_observed(machine: Machine, seat: Seat, seen: Observed) -> Seat:
     )
 
 
-def _differences(rank: int, planned: Seat, real: Seat) -> Iterator[str]:
-    if real.pinned and real.cpus != planned.cpus:
+def differences(rank: int, planned: Seat, real: Observed) -> Iterator[str]:
+    """A warning for each way in which a rank is not in its seat."""
+    if planned.pinned and real.cpus and real.cpus != planned.cpus:
         yield (
             f"Rank {rank} runs on CPUs {format_ranges(real.cpus)}, not the planned "
-            f"{format_ranges(planned.cpus)}: code on it, or the system, has changed its mask.\n"
-            "%nbdist restart pins it again."
+            f"{format_ranges(planned.cpus)}: its mask was changed, or the system forbids it.\n"
+            "%nbdist restart pins it again; --bind none leaves that to the system."
         )
     if planned.gpu is None:
         return

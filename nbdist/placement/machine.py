@@ -61,7 +61,7 @@ class Machine:
     def local_cpus(self, gpu: Gpu) -> frozenset[int]:
         """The whole cores beside a GPU. A GPU of unknown place is beside them all."""
         named = gpu.cpus or next((node.cpus for node in self.numa if node.id == gpu.numa), ())
-        return frozenset(cpu for core in self.cores_of(named or self.cpus) for cpu in core)
+        return frozenset(cpu for core in self.cores_of(named) or self.cores for cpu in core)
 
     def cores_of(self, cpus: Iterable[int]) -> tuple[Cpus, ...]:
         """The physical cores that have a thread among these CPUs."""

@@ -43,7 +43,7 @@ def from_json(data: Mapping[str, Any]) -> Machine:
     numa = tuple(
         NumaNode(
             int(node["id"]),
-            _cpus(node["cpus"], "numa[].cpus"),
+            _cpus(node["cpus"] or "", "numa[].cpus"),
             tuple(int(distance) for distance in node.get("distances") or ()),
         )
         for node in data["numa"]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 
 from nbdist.errors import OptionError
 from nbdist.placement.advice import Advice, count
@@ -160,7 +159,7 @@ def _thread_counts(machine: Machine, shares: Sequence[Cpus]) -> list[int]:
     """A thread for each physical core; shared cores and the quota count in part."""
     cores = {cpus: machine.cores_of(cpus) for cpus in set(shares)}
     users = Counter(core for cpus in shares for core in cores[cpus])
-    own = {cpus: sum(Fraction(1, users[core]) for core in cores[cpus]) for cpus in cores}
+    own = {cpus: round(sum(1 / users[core] for core in cores[cpus]), 6) for cpus in cores}
     limit = machine.cpu_quota / len(shares) if machine.cpu_quota else len(machine.cores)
     return [max(1, min(int(own[cpus]), int(limit))) for cpus in shares]
 

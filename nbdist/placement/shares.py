@@ -112,10 +112,10 @@ class _Dealer:
         for place, (gpu, near) in enumerate(zip(gpus, self.near, strict=True)):
             self._groups.setdefault((near, gpu.numa), []).append(place)
             homes = machine.nodes_of(near)
+            # A neighbourhood may span several nodes; then the GPU's own is the best.
             self._costs.append(
                 {
-                    # A neighbourhood may span several nodes; then the GPU's own is the best.
-                    pool: int(node != gpu.numa)
+                    pool: _distance(machine, [gpu.numa], node)
                     if local[place]
                     else _NOT_LOCAL + _distance(machine, homes, node)
                     for pool, (node, local) in enumerate(pools)

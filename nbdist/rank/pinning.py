@@ -48,7 +48,7 @@ def take_seat(seat: Seat, threads_flag: int | None) -> torch.device:
     _seat = seat
     if seat.pinned and hasattr(os, "sched_setaffinity"):
         for thread in _thread_ids():
-            with suppress(ProcessLookupError):
+            with suppress(OSError):  # a sandbox may refuse; `observe` then shows the truth
                 os.sched_setaffinity(thread, seat.cpus)
     if seat.memory_node is not None:
         memory_policy.prefer_node(seat.memory_node)

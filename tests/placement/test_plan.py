@@ -2,7 +2,7 @@ import pytest
 from machines import NAMES, made_up, raw, real
 
 from nbdist.errors import OptionError
-from nbdist.placement.machine_file import from_json
+from nbdist.placement.machine_file import from_json, to_json
 from nbdist.placement.plan import Request, plan
 from nbdist.ranges import format_ranges, parse_ranges
 
@@ -176,3 +176,11 @@ def test_device_cpu_lifts_the_limit_of_one_rank_per_gpu():
 def test_device_cuda_without_a_gpu_is_refused():
     with pytest.raises(OptionError, match="--device cuda on box: it has 0 GPUs"):
         plan(made_up(["0-3"]), Request(device="cuda"))
+
+
+def test_a_gpu_on_a_node_without_cpus_gets_the_nearest_cores_and_a_warning():
+    distances = {0: [10, 32, 12], 1: [32, 10, 32], 2: [12, 32, 10]}
+    machine = made_up(["0-3", "4-7", ""], [2], distances=distances)
+    both = from_json({**to_json(machine), "gpus": [{"numa": -1}, {"numa": 2}]})
+    assert masks(both) == ["4-7", "0-3"]
+    assert "its NUMA node has no CPUs" in plan(machine, Request()).warnings[0]

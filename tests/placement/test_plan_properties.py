@@ -97,7 +97,8 @@ def test_local_shares_are_local_and_as_even_as_any_could_be(machine):
     for gpu, share in zip(machine.gpus, shares, strict=True):
         assert share <= local(machine, gpu)
         assert all(len(other) <= len(share) + 1 for other in shares if other & local(machine, gpu))
-    assert not plan(machine, Request(bind="local")).warnings
+    warnings = plan(machine, Request(bind="local")).warnings
+    assert all("its NUMA node has no CPUs" in warning for warning in warnings)
 
 
 @examples
