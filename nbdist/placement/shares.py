@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
 
 from nbdist.placement.dealing import cut, deal
 from nbdist.placement.machine import NO_NODE, Cpus, Gpu, Machine
@@ -186,7 +186,29 @@ def _allowed_cores(machine: Machine) -> list[_Core]:
 
 
 def _cut(cores: list[_Core], pieces: int) -> _Shares:
-    return _slices(cores, cut([(core.node, core.cache) for core in cores], pieces))
+    """Even shares of sorted cores, with as many as can be found within one node and one cache."""
+    size = max(1, len(cores) // pieces)
+    rows = (cores, _leftovers_last(cores, size), _leftovers_last(cores, size + 1))
+    cuts = [_slices(row, cut([(core.node, core.cache) for core in row], pieces)) for row in rows]
+    return sorted(min(cuts, key=_straddlers), key=lambda share: (not share, share))
+
+
+def _leftovers_last(cores: list[_Core], size: int) -> list[_Core]:
+    """Each cache's whole shares first. Its odd cores then add up to a few shares that straddle."""
+    whole: list[_Core] = []
+    odd: list[_Core] = []
+    for _, group in groupby(cores, key=lambda core: (core.node, core.cache)):
+        cache = list(group)
+        fits = len(cache) - len(cache) % size
+        whole += cache[:fits]
+        odd += cache[fits:]
+    return whole + odd
+
+
+def _straddlers(shares: _Shares) -> tuple[int, int]:
+    """How many shares span NUMA nodes, and how many span caches."""
+    nodes = sum(len({core.node for core in share}) > 1 for share in shares)
+    return nodes, sum(len({core.cache for core in share}) > 1 for share in shares)
 
 
 def _slices(cores: list[_Core], sizes: list[int]) -> _Shares:

@@ -184,3 +184,8 @@ def test_a_gpu_on_a_node_without_cpus_gets_the_nearest_cores_and_a_warning():
     both = from_json({**to_json(machine), "gpus": [{"numa": -1}, {"numa": 2}]})
     assert masks(both) == ["4-7", "0-3"]
     assert "its NUMA node has no CPUs" in plan(machine, Request()).warnings[0]
+
+
+def test_caches_that_do_not_divide_evenly_still_hold_most_ranks():
+    machine = made_up(["0-23"], [0] * 4, l3=["0-7", "8-15", "16-23"])
+    assert masks(machine) == ["0-5", "6-7,14-15,22-23", "8-13", "16-21"]
