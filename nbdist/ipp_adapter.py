@@ -8,9 +8,13 @@ import functools
 import inspect
 import json
 import logging
-from collections.abc import Callable, Iterator, Mapping
+import os
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+
+from nbdist.errors import ClusterError
 
 _REGISTRATION_SECONDS = 60
 
@@ -56,6 +60,8 @@ def register_engine(
     It serves whenever the thread's event loop runs. `serving` is told when a request begins and
     ends, and only then does output go to ipyparallel's clients.
     """
+    os.environ.setdefault("PYDEVD_DISABLE_FILE_VALIDATION", "1")  # or debugpy's import warns
+
     from ipykernel.kernelapp import IPKernelApp
     from ipyparallel.engine.app import IPEngine
     from ipyparallel.engine.kernel import IPythonParallelKernel
@@ -130,7 +136,7 @@ async def _serve(
     ident: Any,
     parent: Any,
 ) -> None:
-    with _redirected(streams):
+    with contextlib.redirect_stdout(streams[0]), contextlib.redirect_stderr(streams[1]):
         shell.set_parent(parent)
         serving(True)
         try:
@@ -140,21 +146,25 @@ async def _serve(
             serving(False)
 
 
-@contextlib.contextmanager
-def _redirected(streams: tuple[Any, Any]) -> Iterator[None]:
-    with contextlib.redirect_stdout(streams[0]), contextlib.redirect_stderr(streams[1]):
-        yield
-
-
 def client_for(connection: tuple[Mapping[str, Any], int], earlier: Any) -> Any:
     """A client that sees all the engines: `earlier`, if that is of the same controller."""
     import ipyparallel
 
     info, engines = connection
     if earlier is not None:
-        if earlier.session.key == info["key"].encode() and not earlier._closed:
+        if earlier.curve_serverkey == info["curve_serverkey"].encode() and not earlier._closed:
             return earlier
         earlier.close(linger=0)
-    client = ipyparallel.Client(connection_info=dict(info), timeout=_REGISTRATION_SECONDS)
-    client.wait_for_engines(engines, timeout=_REGISTRATION_SECONDS, interactive=False)
-    return client
+    # An engine counts only from its first heartbeat, and a client that connects at that very
+    # moment never hears of it. So connect again until all are there from the start.
+    deadline = time.monotonic() + _REGISTRATION_SECONDS
+    while time.monotonic() < deadline:
+        client = ipyparallel.Client(connection_info=dict(info), timeout=_REGISTRATION_SECONDS)
+        if len(client.ids) == engines:
+            return client
+        client.close(linger=0)
+        time.sleep(0.1)
+    raise ClusterError(
+        f"Not all {engines} ranks reached the ipyparallel controller within "
+        f"{_REGISTRATION_SECONDS} s.\nCheck that no firewall stands between the nodes and it."
+    )

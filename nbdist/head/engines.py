@@ -35,7 +35,7 @@ async def connect(head: Head, operation: Operation) -> tuple[dict[str, Any], int
     for controller in _running:
         if controller.client and controller.slots == slots and controller.process.poll() is None:
             return controller.client, len(slots)
-    # A controller never gives an id out twice, so a replaced rank needs a new one.
+    # An engine cannot change its id, so replaced or renumbered ranks need a new controller.
     _stop()
     operation.say("Starting the ipyparallel controller")
     client = await operation.unless_interrupted(_start(head, slots), "Interrupted.")
@@ -45,7 +45,7 @@ async def connect(head: Head, operation: Operation) -> tuple[dict[str, Any], int
 async def _start(head: Head, slots: list[int]) -> dict[str, Any]:
     folder = Path(tempfile.mkdtemp(prefix="controller-", dir=head.folder))
     arguments = (str(folder), head.nodes.head_address)
-    with open(folder / "log", "wb") as log:
+    with open(folder / "controller.log", "wb") as log:
         process = subprocess.Popen(
             processes.python_command(sys.executable, "nbdist.head.controller", *arguments),
             stdin=subprocess.DEVNULL,
@@ -58,7 +58,9 @@ async def _start(head: Head, slots: list[int]) -> dict[str, Any]:
     while not (connections := ipp_adapter.read_connections(folder)):
         if process.poll() is not None:
             fact = f"The ipyparallel controller {processes.describe_exit(process.returncode)}."
-            raise ClusterError(processes.with_log(fact, processes.log_tail(folder / "log")))
+            raise ClusterError(
+                processes.with_log(fact, processes.log_tail(folder / "controller.log"))
+            )
         await asyncio.sleep(0.02)
     engine, client = connections
     await head.ranks.gather(head.ranks.all, "nbdist.rank.engine:register", {"connection": engine})

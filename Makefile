@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lab lint bench
+
+demo: $(VENV)/has-base  ## run the quickstart on eight ranks
+	$(BIN)/python -m nbdist demo
+
+test: $(VENV)/has-test  ## run the tests, and the notebooks under nbval
+	$(BIN)/python -m pytest $(ARGS)
+
+lab: $(VENV)/has-lab  ## open the quickstart in JupyterLab
+	$(BIN)/python -m jupyterlab notebooks/01-quickstart.ipynb $(ARGS)
+
+lint: $(VENV)/has-test $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/has-bench  ## measure nbdist beside its peers
+	$(BIN)/python benchmarks/peers.py $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# Each stamp stands for one extra of pyproject.toml.
+$(VENV)/has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.$(if $(filter base,$*),,[$*])'
+	touch $@

@@ -1,0 +1,22 @@
+import ipyparallel
+import pytest
+
+
+def test_the_ranks_are_ipyparallel_engines(cluster):
+    cluster.run("y = 10 * rank")
+    client = cluster.client
+    assert isinstance(client, ipyparallel.Client)
+    assert client.ids == [0, 1, 2]
+    assert cluster.client is client
+    assert client[:]["y"] == [0, 10, 20]
+    assert client.load_balanced_view().map_sync(abs, [-1, -2]) == [1, 2]
+
+    executed = client[:].execute("z = torch.ones(1); dist.all_reduce(z); print(rank)", block=True)
+    executed.wait_for_output()
+    assert executed.stdout == ["0\n", "1\n", "2\n"]
+    with pytest.raises(ipyparallel.RemoteError, match="ZeroDivisionError"):
+        client[1].apply_sync(lambda: 1 / 0)
+    assert cluster.run("print(z.item(), y)").stdout == ["3.0 0\n", "3.0 10\n", "3.0 20\n"]
+
+    cluster.restart(nproc=2)
+    assert cluster.client[:]["world_size"] == [2, 2]

@@ -1,0 +1,119 @@
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+import psutil
+import pytest
+from kernels import is_gone
+
+import nbdist
+
+
+@pytest.fixture
+def leaves_nothing(tmp_path, monkeypatch):
+    """Fails the test if it leaves a process or a temporary file."""
+    scratch = tmp_path / "tmp"
+    scratch.mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    before = set(psutil.Process().children(recursive=True))
+    yield
+    assert all(map(is_gone, set(psutil.Process().children(recursive=True)) - before))
+    assert list(scratch.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"python": "/no/such/python"}, ["/no/such/python", "No such file", "--python"]),
+        ({"python": "/bin/false"}, ["exited with status 1", "/bin/false"]),
+        ({"setup": "echo no such module; false"}, ["--setup failed", "no such module"]),
+        ({"preload": "not_a_module"}, ["--preload", "No module named 'not_a_module'"]),
+        ({"backend": "nccl", "device": "cpu"}, ["NCCL needs a GPU", "--backend gloo"]),
+        ({"backend": "ncl"}, ["no ncl", "Did you mean nccl?"]),
+        ({"env": {"GLOO_SOCKET_IFNAME": "nope0"}, "device": "cpu"}, ["gloo", "nope0"]),
+        ({"setup": "sleep 600", "start_timeout": 1}, ["given up after 1 s", "--start-timeout"]),
+    ],
+)
+def test_a_start_that_fails_says_why_and_leaves_nothing(leaves_nothing, options, said):
+    with pytest.raises(nbdist.Error) as failure:
+        nbdist.start(**options)
+    for part in said:
+        assert part in str(failure.value)
+
+
+def test_a_python_without_the_dependencies_is_named(leaves_nothing, tmp_path):
+    venv.create(tmp_path / "bare")
+    with pytest.raises(nbdist.StartError, match=r"(?s)bare/bin/python.*No module named"):
+        nbdist.start(python=tmp_path / "bare/bin/python")
+
+
+def test_env_setup_preload_and_threads_reach_the_ranks(leaves_nothing, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    module = "import os\nPID, SEEN = os.getpid(), os.environ['A'] + os.environ['B']\n"
+    Path("early.py").write_text(module)
+    options = {"env": {"A": "x y"}, "setup": "read line; export B='; z'", "preload": "early"}
+    with nbdist.start(nproc=2, device="cpu", threads=3, **options) as cluster:
+        cluster.run(
+            "import os, sys; early = sys.modules['early']\n"
+            "y = early.SEEN, early.PID == os.getppid(), torch.get_num_threads()"
+        )
+        assert cluster.pull("y") == [("x y; z", True, 3)] * 2
+
+        Path("early.py").write_text(module + "EDITED = True\n")
+        cluster.restart()
+        cluster.run("import early; assert early.EDITED")
+    with pytest.raises(nbdist.ClusterError, match="stopped"):
+        cluster.run("pass")
+
+
+def test_ranks_are_spawned_when_an_import_makes_forking_unsafe(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "threaded.py").write_text(
+        "import threading, time\n"
+        "thread = threading.Thread(target=time.sleep, args=[600], daemon=True)\n"
+        "thread.start()\n"
+    )
+    with nbdist.start(nproc=2, device="cpu", preload="threaded") as cluster:
+        assert "spawned" in capsys.readouterr().err
+        cluster.run("import threaded; dist.barrier(); y = threaded.thread.is_alive()")
+        assert cluster.pull("y") == [True, True]
+
+
+def test_clusters_run_side_by_side(cluster):
+    with nbdist.start(nproc=2, device="cpu") as other:
+        assert nbdist.current() is other
+        for each in (cluster, other):
+            each.run("x = torch.ones(1); dist.all_reduce(x); y = x.item()")
+        assert (cluster.pull("y"), other.pull("y")) == ([3, 3, 3], [2, 2])
+    assert nbdist.current() is cluster
+
+
+def test_ranks_get_all_that_torchrun_would_tell_them(cluster, tmp_path):
+    script = tmp_path / "environ.py"
+    script.write_text(
+        "import json, os\n"
+        "if os.environ['RANK'] == '2': json.dump(dict(os.environ), open(__file__ + '.json', 'w'))"
+    )
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"]
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    subprocess.run([*torchrun, *meeting, script], check=True)
+    theirs = json.loads(Path(f"{script}.json").read_text())
+    cluster.run("import os; environ = dict(os.environ)")
+    ours = cluster.pull("environ", rank=2)
+
+    # The rest tune torchrun's own error handling, or are set by importing it.
+    told = {
+        name
+        for name in set(theirs) - set(os.environ)
+        if not name.startswith(("TORCH_", "TORCHINDUCTOR_", "TORCHELASTIC_SIGNALS", "KMP_"))
+    }
+    assert told - set(ours) == {"TORCHELASTIC_ERROR_FILE"}
+    sizes = {name for name in told if name.endswith(("RANK", "SIZE", "NAME", "RESTARTS"))}
+    assert len(sizes) >= 10
+    assert {name: ours[name] for name in sizes} == {name: theirs[name] for name in sizes}
