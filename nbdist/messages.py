@@ -114,6 +114,7 @@ class Status:
 @dataclass(frozen=True)
 class Exited:
     status: int  # negative for a signal
+    out_of_memory: bool = False  # the kernel's out-of-memory killer sent it
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from kernels import Kernel
+from testbed import slurm  # noqa: F401
 
 import nbdist
 

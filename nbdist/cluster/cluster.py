@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from nbdist.cluster import interrupts, transfer
 from nbdist.cluster.link import HeadLink
 from nbdist.cluster.origin import import_path, origin
+from nbdist.cluster.repair import Repair
 from nbdist.cluster.result import Result
 from nbdist.display.views import View, open_view
 from nbdist.errors import ClusterError, OptionError
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 _LOOK_SECONDS = 0.1  # between looks at a running operation
 
 
-class Cluster:
+class Cluster(Repair):
     """Live ranks that keep their variables from one `run` to the next. See `nbdist.start`."""
 
     def __init__(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from nbdist.options.cluster import CLUSTER_OPTIONS, ClusterOptions, spell_option
 from nbdist.options.parser import flag_of, read_keywords
 
 _started: list[Cluster] = []
+_starting = threading.RLock()  # the panel starts clusters from a thread
 
 
 def start(**options: Any) -> Cluster:
@@ -24,11 +26,13 @@ def start(**options: Any) -> Cluster:
     """
     given = read_keywords(options, CLUSTER_OPTIONS)
     ipython = sys.modules.get("IPython")
-    if (running := current()) and ipython and ipython.get_ipython():
-        _refuse_differences(running, given)
-        running.shared = True
-        return running
-    return _start_new(given, None, None)
+    if not (ipython and ipython.get_ipython()):
+        return _start_new(given, None, None)
+    with _starting:
+        running = current()
+        cluster = ensure(given)
+    cluster.shared = cluster is running
+    return cluster
 
 
 def current() -> Cluster | None:
@@ -48,10 +52,11 @@ def ensure(
     given: Mapping[str, Any], first_cell: CellOptions | None = None, view: View | None = None
 ) -> Cluster:
     """The current cluster if it has these options, or a new one if there is none."""
-    if running := current():
-        _refuse_differences(running, given)
-        return running
-    return _start_new(given, first_cell, view)
+    with _starting:
+        if running := current():
+            _refuse_differences(running, given)
+            return running
+        return _start_new(given, first_cell, view)
 
 
 def _start_new(

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable
 
 from nbdist.messages import Answer, Began, Exited, RankEvent
-from nbdist.node import wire
+from nbdist.node import oom, wire
 from nbdist.node.frames import FrameReader
 
 _PIPE_BYTES = 256 * 1024
@@ -41,6 +41,7 @@ class RankLink:
         self._began = 0
         self._interrupt_at: int | None = None
         self._closed = False
+        self._oom = oom.watch()
         connection.setblocking(False)
         os.set_blocking(pipe, False)
         with contextlib.suppress(AttributeError, OSError):
@@ -83,7 +84,7 @@ class RankLink:
         while self._read_answers():
             pass
         self._drain()
-        self._emit([Exited(status)])
+        self._emit([Exited(status, self._oom.killed(status))])
         self.close()
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from nbdist.rank import pinning, shell
 
 
 def import_torch() -> None:
-    import nbdist.rank.groups  # noqa: F401
+    import nbdist.rank.witness  # noqa: F401
 
 
 def take_seat(seat: Seat, threads: int | None) -> str:

@@ -16,7 +16,8 @@ pieces = st.one_of(
 def joined(events):
     merged = []
     for stream, run in itertools.groupby(events, lambda event: getattr(event, "stream", None)):
-        merged += [Text(stream, "".join(event.text for event in run))] if stream else run
+        alike = list(run)
+        merged += [Text(stream, "".join(event.text for event in alike))] if stream else alike
     return merged
 
 
