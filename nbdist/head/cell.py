@@ -61,6 +61,12 @@ async def run(
     watch = Watch(head, operation, answers)
     stop = await _supervise(head, operation, watch, options.timeout)
     head.require_sound()
+    for rank, answer in answers.items():
+        if rank.alive and answer.done() and (error := answer.exception()):
+            if error is not head.ranks.failed_with:  # a hook has failed, on this rank or on all
+                await recovery.bring_back(head, operation, answers)
+                await recovery.heal(head, operation)
+            raise error
     if stop is None:
         stop = await _review(watch)
     if stop is None:
@@ -82,7 +88,7 @@ async def _supervise(
         failures = watch.failures()
         if hung.done() and (verdict := hung.result()):
             return _Stop(wording.describe_verdict(verdict), hung=True, failures=failures)
-        if head.fault or not all(rank.alive for rank in head.ranks.all):
+        if head.fault or watch.has_lost_a_rank():
             return _Stop(failures=failures)
         if finished.done() and not interrupted.done():
             return None

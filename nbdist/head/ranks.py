@@ -75,6 +75,7 @@ class Ranks:
 
     def __init__(self, folder: Path) -> None:
         self.all: list[Rank] = []  # by number
+        self.failed_with: ClusterError | None = None  # what `fail_calls` was last given
         self._folder = folder
         self._by_slot: dict[int, Rank] = {}
         self._slots = itertools.count()
@@ -126,9 +127,9 @@ class Ranks:
             operation.set_state(rank.number, "running")
         return self._send(on, call)
 
-    def interrupt(self, on: Iterable[Rank]) -> None:
-        """Raise KeyboardInterrupt in the Work of those that have one."""
-        for node, ranks in _by_node(rank for rank in on if rank.work).items():
+    def interrupt(self, on: Iterable[Rank], even_if_forgotten: bool = False) -> None:
+        """Raise KeyboardInterrupt in the Work of those that have one, or had until `fail_calls`."""
+        for node, ranks in _by_node(r for r in on if r.work or even_if_forgotten).items():
             self.nodes.tell(node, "interrupt", works={rank.slot: rank.works for rank in ranks})
 
     async def kill(self, rank: Rank) -> None:
@@ -148,6 +149,7 @@ class Ranks:
         self._by_slot.clear()
 
     def fail_calls(self, error: ClusterError) -> None:
+        self.failed_with = error
         for rank in self.all:
             _fail_calls(rank, error)
 

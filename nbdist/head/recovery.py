@@ -41,7 +41,7 @@ async def bring_back(
 ) -> list[Rank]:
     """Interrupt the ranks and end their waits. Gives those that the user had killed instead."""
     head.ranks.interrupt(answers)
-    return await _wait_for(head, operation, answers, headline, freeing=True)
+    return await _wait_for(head, operation, answers, headline, {})
 
 
 async def heal(head: Head, operation: Operation, mid_step: bool = False) -> str:
@@ -71,10 +71,19 @@ async def heal(head: Head, operation: Operation, mid_step: bool = False) -> str:
     return "\n".join(filter(None, [report, settled]))
 
 
-async def dissolve(head: Head, operation: Operation) -> None:
-    """End all groups for good, as before a change of the world's size. Variables are kept."""
-    await _release(head, operation)
-    await _ask_survivors(head, "nbdist.rank.healing:drop_handles", {})
+async def disband(head: Head, operation: Operation, ranks: Sequence[Rank]) -> list[str]:
+    """Stop these ranks and end their groups for good, as before a change of the world's size.
+
+    Gives the names of the variables that must be made again. All others are kept.
+    """
+    head.ranks.interrupt(ranks, even_if_forgotten=True)
+    idle = head.ranks.call(ranks, "nbdist.rank.freeing:unmute")  # answered once a cell has ended
+    await _wait_for(head, operation, idle, "", {"regardless": True})
+    await _wait_for(head, operation, head.ranks.call(ranks, "nbdist.rank.healing:release"), "")
+    head.ranks.call(ranks, "nbdist.rank.healing:drop_handles")
+    names = head.ranks.call(ranks, "nbdist.rank.models:tied_to_groups")
+    await _wait_for(head, operation, names, "")
+    return sorted({name for each in outcomes_of(names).values() for name in each})
 
 
 async def settle(head: Head, mid_step: bool, healed: bool = False, newcomers: bool = False) -> str:
@@ -104,7 +113,7 @@ def common_plans(holdings: Mapping[int, Holdings]) -> list[GroupPlan]:
 async def _release(head: Head, operation: Operation) -> dict[int, Holdings]:
     living = [rank for rank in head.ranks.all if rank.alive]
     answers = head.ranks.call(living, "nbdist.rank.healing:release")
-    await _wait_for(head, operation, answers, "", freeing=False)
+    await _wait_for(head, operation, answers, "")
     return {rank.number: answer.result() for rank, answer in answers.items() if rank.alive}
 
 
@@ -139,7 +148,7 @@ async def _rebuild(head: Head, operation: Operation, holdings: Mapping[int, Hold
         else:
             operation.say("Rebuilding the process groups. Interrupt to begin that again")
         if error or operation.interrupts > seen:
-            await _wait_for(head, operation, answers, "", freeing=True)
+            await _wait_for(head, operation, answers, "", {})
             raise error or ClusterError("It was interrupted.")
     operation.say("")
     reasons = [answer.result() for answer in answers.values()]
@@ -149,9 +158,16 @@ async def _rebuild(head: Head, operation: Operation, holdings: Mapping[int, Hold
 
 
 async def _wait_for(
-    head: Head, operation: Operation, answers: Answers, headline: str, freeing: bool
+    head: Head,
+    operation: Operation,
+    answers: Answers,
+    headline: str,
+    freeing: Mapping[str, bool] | None = None,
 ) -> list[Rank]:
-    """Wait for ranks that should answer soon. Report those that don't, and kill them if asked."""
+    """Wait for ranks that should answer soon. Report those that don't, and kill them if asked.
+
+    With `freeing`, the arguments for `freeing.free`, their waits are ended meanwhile.
+    """
     began, seen = time.monotonic(), operation.interrupts
     being_freed: dict[Rank, asyncio.Future[Any]] = {}
     killed: list[Rank] = []
@@ -162,9 +178,9 @@ async def _wait_for(
         if not (await asyncio.wait([answers[rank] for rank in late], timeout=pause))[1]:
             break
         late = [rank for rank in late if not answers[rank].done()]
-        if freeing:
+        if freeing is not None:
             due = [rank for rank in late if rank not in being_freed or being_freed[rank].done()]
-            being_freed.update(head.ranks.call(due, "nbdist.rank.freeing:free", side=True))
+            being_freed.update(head.ranks.call(due, "nbdist.rank.freeing:free", freeing, side=True))
         if waited < _DOUBLE_TAP_S:
             seen = operation.interrupts
         elif waited > _PATIENCE_S and late != reported:

@@ -58,7 +58,7 @@ class Watch:
         before: States = {}
         while True:
             await self._pause()
-            if not all(rank.alive for rank in self._head.ranks.all):
+            if self.has_lost_a_rank():
                 return None
             after = await self._probe(_ANSWER_S)
             if verdict := judge(before, after):
@@ -89,6 +89,11 @@ class Watch:
         if len(counts) > 1:
             function = "nbdist.rank.healing:skip_group_names"
             self._head.ranks.call(self._head.ranks.all, function, {"count": max(counts)})
+
+    def has_lost_a_rank(self) -> bool:
+        """Whether a rank has died, or for another reason will give no outcome."""
+        unanswered = any(answer.done() and answer.exception() for answer in self.answers.values())
+        return unanswered or not all(rank.alive for rank in self._head.ranks.all)
 
     def failures(self) -> dict[int, Failure]:
         outcomes = outcomes_of(self.answers)
@@ -124,7 +129,7 @@ class Watch:
         if self._news.is_set():
             self._news.clear()
             self._alert_rounds = 4
-        if self._alert_rounds and all(rank.alive for rank in self._head.ranks.all):
+        if self._alert_rounds and not self.has_lost_a_rank():
             self._alert_rounds -= 1
             await asyncio.sleep(_ALERT_S)
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from nbdist.errors import Error
 from nbdist.ranges import name_ranks
-from nbdist.rank import groups, recorder, torch_private
+from nbdist.rank import groups, ledger, recorder, torch_private
 
 _STRAGGLERS_S = 0.5  # how long a disagreement waits for the other ranks, to tell who is odd
 
@@ -48,26 +48,28 @@ class CollectiveMismatch(Error):
 
 
 @contextmanager
-def checking(cell: str) -> Iterator[None]:
+def checking(cell: int) -> Iterator[None]:
     """The hook for one cell, which `cell` tells from all others."""
-    counts: Counter[int] = Counter()
+    counts: Counter[str] = Counter()
 
-    def check(operator: str, group: dist.ProcessGroup, arguments: dict[str, Any]) -> None:
+    def check(
+        operator: str,
+        group: dist.ProcessGroup,
+        arguments: dict[str, Any],
+        proceed: Callable[[], Any],
+    ) -> Any:
         if group in torch_private.groups():
-            counts[id(group)] += 1
-            _compare(
-                group, f"check/{cell}", counts[id(group)], _signature(operator, group, arguments)
-            )
+            key = ledger.book_of(group).key
+            counts[key] += 1
+            _compare(group, f"check/{cell}", counts[key], _signature(operator, group, arguments))
+        return proceed()
 
-    try:
-        hook = torch_private.before_operators(_COMPARED, check)
-        hook.__enter__()
-    except torch_private.CHANGED as error:
-        raise Error(f"--check cannot work here: {groups.lacking(error)}.") from None
-    try:
+    with ExitStack() as hooks:
+        try:
+            hooks.enter_context(torch_private.around_operators(_COMPARED, check))
+        except torch_private.CHANGED as error:
+            raise Error(f"--check cannot work here: {groups.lacking(error)}.") from None
         yield
-    finally:
-        hook.__exit__(None, None, None)
 
 
 def _compare(group: dist.ProcessGroup, prefix: str, number: int, signature: str) -> None:

@@ -20,10 +20,10 @@ _real_stderr: int | None = None
 _muting = threading.Lock()
 
 
-def free() -> None:
+def free(regardless: bool = False) -> None:
     """On the side thread, again and again until the interrupted main thread is back.
 
-    A rank that is not waiting is left alone: its own clean-up may need the groups.
+    Unless `regardless`, a rank that is not waiting is left alone: its clean-up may need the groups.
     """
     global has_cut
     main = threading.main_thread()
@@ -32,13 +32,14 @@ def free() -> None:
     on_gpu = recorder.may_be_busy("nccl") or nccl.is_connecting(stacks.frames_of(top))
     waiters = (native.tid_of(main), *native.threads_named(torch_symbols.AUTOGRAD_WORKER))
     held = top.f_code.co_filename == ledger.__file__ or any(map(torch_symbols.awaited_by, waiters))
-    if making or on_gpu or held or gloo.stopped_by:
-        has_cut = True
-        if making or on_gpu:
-            _hang_up_on_store(
-                making.store if making else torch_private.group_store(dist.group.WORLD)
-            )
-        disconnect()
+    if not (regardless or making or on_gpu or held or gloo.stopped_by):
+        return
+    has_cut = True
+    if making:
+        _hang_up_on_store(making.store)
+    elif (regardless or on_gpu) and (groups := torch_private.groups()):
+        _hang_up_on_store(torch_private.group_store(groups[0]))
+    disconnect()
 
 
 def disconnect() -> None:
@@ -61,8 +62,7 @@ def unmute() -> None:
 
 def _hang_up_on_store(store: dist.Store) -> None:
     """Ranks that are making a group wait for each other's addresses in the store."""
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
+    store = ledger.innermost(store)
     if not isinstance(store, dist.TCPStore):
         return
     _mute()

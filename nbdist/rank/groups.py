@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from nbdist.identity import context
-from nbdist.rank import gloo, ledger, nccl, torch_private
+from nbdist.rank import gloo, ledger, nccl, scripts, torch_private
 from nbdist.waits import GroupPlan
 
 # A slow rank is not an error, and a hang is found without any timeout.
@@ -26,11 +26,15 @@ def prepare() -> None:
     if _prepared:
         return
     _prepared = True
-    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # older versions record nothing unasked
+    # The recorder is read whole, at 30 µs an entry. Only a GPU's queue gets long.
+    entries = "2000" if context().device.type == "cuda" else "256"
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", entries)
     nccl.apply_settings()
+    ledger.begin_generation(0)
     gloo.survive_size_mismatch()
     try:
         ledger.install()
+        scripts.install()
     except torch_private.CHANGED as error:
         unwatchable = lacking(error)
 
@@ -55,12 +59,13 @@ def default_plan(backend: str) -> GroupPlan:
 
 def open_store(generation: int) -> dist.Store:
     """Every generation has keys of its own, so no rank can find an old address."""
+    prepare()
+    ledger.begin_generation(generation)
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     return dist.PrefixStore(f"nbdist/{generation}", store)
 
 
 def create_default(plan: GroupPlan, store: dist.Store) -> None:
-    prepare()
     who = context()
     dist.init_process_group(
         plan.backend,

@@ -6,6 +6,7 @@ add what torch does not keep: sends, receives, and the making of groups.
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 import zlib
@@ -69,8 +70,11 @@ books: weakref.WeakKeyDictionary[ProcessGroup, Book] = weakref.WeakKeyDictionary
 making: dict[int, Making] = {}  # by thread
 made: Counter[str] = Counter()
 closed: dict[str, int] = {}  # the final counts of groups destroyed in this cell
+ddp_models: weakref.WeakSet[Any] = weakref.WeakSet()  # wherever the user keeps them
 failed_waits = 0
 
+_generation = 0
+_store_port = ""
 _batch: list[Post] = []  # NCCL gives one Work for a whole batch, at its end
 _transfers: dict[int, _Transfer] = {}  # by the id of each Work that is still alive
 _floors: dict[str, dict[str, int]] = {}
@@ -88,8 +92,14 @@ def install() -> None:
     group.monitored_barrier = _wrapping(group.monitored_barrier, _monitored_barrier)
     group.shutdown = _wrapping(group.shutdown, _shutdown)
     work.wait = _wrapping(work.wait, _wait)
+    torch_private.on_new_ddp_model(ddp_models.add)
     torch_private.wrap_end_of_batch(lambda original: _wrapping(original, _end_of_batch))
     torch_private.wrap_group_maker(lambda original: _wrapping(original, _make_group))
+
+
+def begin_generation(number: int) -> None:
+    global _generation, _store_port
+    _generation, _store_port = number, os.environ["MASTER_PORT"]
 
 
 def reset() -> None:
@@ -278,6 +288,10 @@ def _make_group(original: Any) -> Callable[..., Any]:
         key = _key(name, members)
         made[key] += 1
         _floors[key] = _recorder_floor()
+        if not ranks and _is_the_clusters(store):
+            # torchrun's store is new for each script. Ours still has the last group's addresses.
+            store = dist.PrefixStore(f"{_generation}.{made[key]}", store)
+            args = (*args[:4], store, *args[5:])
         if ranks and dist.group.WORLD and dist.group.WORLD.bound_device_id:
             members = tuple(range(dist.get_world_size()))  # all take part in an NCCL split
         elif rank is None or not (kwargs.get("device_id") or _connects_at_once(backend)):
@@ -290,6 +304,17 @@ def _make_group(original: Any) -> Callable[..., Any]:
             making.pop(thread, None)
 
     return make_group
+
+
+def innermost(store: dist.Store) -> dist.Store:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
+
+
+def _is_the_clusters(store: dist.Store) -> bool:
+    store = innermost(store)
+    return isinstance(store, dist.TCPStore) and str(store.port) == _store_port
 
 
 def _connects_at_once(backend: str) -> bool:

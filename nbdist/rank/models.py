@@ -11,9 +11,12 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
 
-from nbdist.rank import groups, shell, torch_private
+from nbdist.rank import groups, ledger, shell, torch_private
 from nbdist.waits import Replica, Survey
 
 _CHUNK = 2**22  # elements summed at a time, so that a checksum needs little memory
@@ -40,45 +43,54 @@ def survey() -> Survey:
 def reset(abandon: Collection[str], start_over: Collection[str], sharded: bool) -> str:
     """Reset the DDP models with these keys, and FSDP2's if `sharded`. If it cannot, says why."""
     try:
-        for key, models in _ddp_models().items():
+        for key, models in _ddp_models_by_key().items():
             for model in models:
                 if key in start_over:
                     torch_private.ddp_start_over(model)
                 elif key in abandon:
                     torch_private.ddp_abandon_step(model)
-        if sharded and "torch.distributed.fsdp" in sys.modules:
-            for root in filter(torch_private.is_fsdp_root, gc.get_objects()):
-                torch_private.fsdp_abandon_step(root)
+        for root in torch_private.fsdp_roots() if sharded else ():
+            torch_private.fsdp_abandon_step(root)
     except torch_private.CHANGED as error:
         return groups.lacking(error)
     return ""
 
 
+def tied_to_groups() -> list[str]:
+    """The variables that are of no use in a world of another size."""
+    kinds = (DistributedDataParallel, dist.ProcessGroup, DeviceMesh, DistributedSampler)
+
+    def is_tied(value: Any) -> bool:
+        if issubclass(type(value), kinds) or is_sharded(value):
+            return True
+        if issubclass(type(value), DataLoader):
+            return is_tied(value.sampler)
+        is_model = issubclass(type(value), (torch.nn.Module, torch.optim.Optimizer))
+        return is_model and any(map(is_sharded, parameters_of(value)))
+
+    variables = shell.current().user_ns.items()
+    return [name for name, value in variables if not name.startswith("_") and is_tied(value)]
+
+
 def is_sharded(tensor: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
+    return module is not None and issubclass(type(tensor), module.DTensor)
 
 
 def _ddp_models() -> dict[str, list[Any]]:
-    """Wherever they are held: in a trainer, a list or a closure."""
+    if any(len(models) > 1 for models in _ddp_models_by_key().values()):
+        gc.collect()  # or a deleted twin would count on some ranks and not on others
+    return _ddp_models_by_key()
 
-    def find() -> list[Any]:
-        found = (
-            each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)
-        )
-        return [model for model in found if "logger" in vars(model)]
 
-    if find():
-        gc.collect()  # or a deleted model would count on some ranks and not on others
+def _ddp_models_by_key() -> dict[str, list[Any]]:
     live = torch_private.groups()
     models = defaultdict(list)
-    for model in find():
-        if model.process_group in live:
+    for model in list(ledger.ddp_models):
+        if (group := model.process_group) in live:
             shapes = [tuple(parameter.shape) for parameter in model.parameters()]
-            key = (torch_private.members(model.process_group), shapes)
-            models[f"{model.process_group.group_name}/{zlib.crc32(repr(key).encode())}"].append(
-                model
-            )
+            outline = repr((torch_private.members(group), shapes))
+            models[f"{group.group_name}/{zlib.crc32(outline.encode())}"].append(model)
     return models
 
 

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial, wraps
 from types import CodeType
 from typing import Any
 
@@ -27,6 +28,10 @@ _c10d: Any = distributed_c10d
 _C: Any = torch._C
 _BUILTIN_HOOK = "nbdist_builtin_hook"
 _TABLES_BY_GROUP = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag")
+
+Around = Callable[[str, ProcessGroup, dict[str, Any], Callable[[], Any]], Any]
+_arounds: dict[str, list[Around]] = {}  # by operator, outermost first
+_libraries: dict[str, Any] = {}
 
 # Groups and their backends
 
@@ -108,6 +113,19 @@ def make_subgroup(plan: GroupPlan, store: dist.Store, device: torch.device | Non
         _c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(plan.members)}
 
 
+def loose_group(store: dist.Store, backend: Any, device_type: str) -> ProcessGroup:
+    """A group around one backend. It is in none of torch's tables, and uses up no name."""
+    group: Any = ProcessGroup(store, backend.rank(), backend.size())
+    kind = getattr(ProcessGroup.BackendType, backend_name(backend).upper())
+    group._set_default_backend(kind)
+    group._register_backend(torch.device(device_type), kind, backend)
+    return group  # type: ignore[no-any-return]
+
+
+def set_default_group(group: ProcessGroup | None) -> None:
+    _c10d._update_default_pg(group)
+
+
 def forget_groups() -> None:
     """Empty torch's tables without waiting for any peer. The handles stay as they are."""
     if dist.is_initialized():
@@ -136,7 +154,7 @@ def transplant(new: Any, old: Any) -> None:
     _C._distributed_c10d._unregister_process_group(old.group_name)
     _C._distributed_c10d._register_process_group(old.group_name, old)
     if world.default_pg is new:
-        _c10d._update_default_pg(old)
+        set_default_group(old)
 
 
 def backend_address(group: Any, kind: str) -> int:
@@ -185,6 +203,19 @@ def wrap_end_of_batch(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) 
     group._end_coalescing = wrap(group._end_coalescing)
 
 
+def on_new_ddp_model(call: Callable[[Any], None]) -> None:
+    """Call a function with each DDP model that is built or unpickled."""
+    ddp: Any = torch.nn.parallel.DistributedDataParallel
+    original = ddp._ddp_init_helper
+
+    @wraps(original)
+    def helper(model: Any, *args: Any, **kwargs: Any) -> None:
+        original(model, *args, **kwargs)
+        call(model)
+
+    ddp._ddp_init_helper = helper
+
+
 def hide_from_compiler(code: CodeType) -> None:
     """Keep torch.compile from tracing a function of ours that compiled code calls."""
     frames = _C._dynamo.eval_frame
@@ -193,32 +224,45 @@ def hide_from_compiler(code: CodeType) -> None:
 
 
 @contextmanager
-def before_operators(
-    names: Iterable[str], call: Callable[[str, ProcessGroup, dict[str, Any]], None]
-) -> Iterator[None]:
-    """Call a function before these c10d operators, whether Python or C++ began them."""
-    # Every call passes this dispatch key, and c10d has no kernels of its own there.
-    below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+def around_operators(names: Iterable[str], around: Around) -> Iterator[None]:
+    """Wrap these c10d operators, whether Python or C++ calls them.
 
-    def kernel_for(name: str) -> Callable[..., Any]:
-        operator = getattr(torch.ops.c10d, name).default
-        parameters = [argument.name for argument in operator._schema.arguments]
-
-        def kernel(keys: Any, *args: Any) -> Any:
-            arguments = dict(zip(parameters, args, strict=False))
-            call(name, ProcessGroup.unbox(arguments["process_group"]), arguments)
-            return operator.redispatch(keys & below, *args)
-
-        hide_from_compiler(kernel.__code__)
-        return kernel
-
-    library = torch.library.Library("c10d", "IMPL")
+    `around` gets the name, the group, the arguments and a function that runs the operator.
+    """
+    hooked = []
     try:
         for name in names:
-            library.impl(name, kernel_for(name), "BackendSelect", with_keyset=True)
+            if name not in _libraries:
+                _libraries[name] = _hook_operator(name)
+            _arounds[name].append(around)
+            hooked.append(name)
         yield
     finally:
-        library._destroy()
+        for name in hooked:
+            _arounds[name].remove(around)
+            if not _arounds[name]:
+                _libraries.pop(name)._destroy()
+
+
+def _hook_operator(name: str) -> Any:
+    # Every call passes this dispatch key, and c10d has no kernels of its own there.
+    below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+    operator = getattr(torch.ops.c10d, name).default
+    parameters = [argument.name for argument in operator._schema.arguments]
+    arounds = _arounds.setdefault(name, [])
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        arguments = dict(zip(parameters, args, strict=False))
+        group = ProcessGroup.unbox(arguments["process_group"])
+        proceed = partial(operator.redispatch, keys & below, *args)
+        for around in reversed(arounds):
+            proceed = partial(around, name, group, arguments, proceed)
+        return proceed()
+
+    hide_from_compiler(kernel.__code__)
+    library = torch.library.Library("c10d", "IMPL")
+    library.impl(name, kernel, "BackendSelect", with_keyset=True)
+    return library
 
 
 # Models
@@ -285,12 +329,14 @@ def _builtin_hook(model: Any) -> str:
     return str(model._get_ddp_logging_data().get("comm_hook", "").rpartition(".")[2])
 
 
-def is_fsdp_root(value: Any) -> bool:
-    """Whether this is the outermost FSDP2 module of a model that has run."""
+def fsdp_roots() -> list[Any]:
+    """The outermost FSDP2 module of each model that has run."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp is None or not issubclass(type(value), fsdp.FSDPModule):
-        return False
-    return bool(value._get_fsdp_state()._is_root)
+    if fsdp is None:
+        return []
+    modules = list(sys.modules["torch.distributed._composable_state"]._module_state_mapping)
+    sharded: list[Any] = [each for each in modules if isinstance(each, fsdp.FSDPModule)]
+    return [each for each in sharded if each._get_fsdp_state()._is_root]
 
 
 def fsdp_abandon_step(root: Any) -> None:

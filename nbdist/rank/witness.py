@@ -22,6 +22,7 @@ from nbdist.rank import (
     nccl,
     pinning,
     recorder,
+    scripts,
     stacks,
     torch_private,
     torch_symbols,
@@ -52,6 +53,7 @@ def watching() -> Iterator[Tally]:
     groups.prepare()
     tally = Tally()
     ledger.closed.clear()
+    scripts.begin_cell()
     before = _progress()
     _in_cell = True
     try:
@@ -59,6 +61,7 @@ def watching() -> Iterator[Tally]:
     finally:
         _in_cell = False
         freeing.unmute()
+        scripts.end_cell()
         tally.communicated = _progress() != before
         if not _why_blind():
             _count(tally)
