@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import re
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from nbdist.messages import Clear, Display, Text
+from nbdist.pen import LONGEST_LINE, Pen
 
-LONGEST_LINE = 20_000
 _MOST_LINES, _MOST_CHARACTERS = 8_000, 800_000  # in a cell, over all ranks
 _MOST_DISPLAYED = 64 * 2**20  # characters in a cell's displays, over all ranks
+_MOST_DISPLAY_IDS = 10_000
+_WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 class Line(NamedTuple):
@@ -18,7 +24,26 @@ class Line(NamedTuple):
     text: str
 
 
-Entry = Line | Display
+@dataclass(frozen=True)
+class Shown:
+    """A display, or the value of the cell's last line. Two that look alike are equal."""
+
+    digest: str
+    data: Mapping[str, Any] = field(compare=False)  # by MIME type, always with text/plain
+    metadata: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    display_id: str | None = field(default=None, compare=False)
+    size: int = field(default=0, compare=False)
+
+    @property
+    def text(self) -> str:
+        return str(self.data["text/plain"])
+
+    @property
+    def rich(self) -> bool:
+        return len(self.data) > 1
+
+
+Entry = Line | Shown
 
 
 @dataclass(frozen=True)
@@ -42,31 +67,6 @@ class Output:
         return "".join([*(f"{line.text}\n" for line in lines), *rest])
 
 
-class _OpenLine:
-    """A line being written, where a carriage return goes back to the start."""
-
-    def __init__(self) -> None:
-        self._shown = ""
-        self._writing = ""
-        self._dropped = 0
-
-    def write(self, text: str) -> None:
-        for index, piece in enumerate(text.split("\r")):
-            if index and self._writing:
-                self._shown, self._writing, self._dropped = self.text(), "", 0
-            room = LONGEST_LINE - len(self._writing)
-            self._writing += piece[:room]
-            self._dropped += max(0, len(piece) - room)
-
-    def text(self) -> str:
-        if self._dropped:
-            return f"{self._writing} … {self._dropped:,} more characters"
-        # With escape codes, characters are not columns, so the new text replaces the old whole.
-        if self._writing and re.search("\x1b", self._writing + self._shown):
-            return self._writing
-        return self._writing + self._shown[len(self._writing) :]
-
-
 class Transcript:
     """Keeps everything up to a limit. Beyond it, keeps a tenth of that from each end."""
 
@@ -75,14 +75,18 @@ class Transcript:
         self._most_characters = max(2 * LONGEST_LINE, _MOST_CHARACTERS // ranks)
         self._display_weight = self._most_characters * ranks / _MOST_DISPLAYED
         self._clears = 0
+        self._display_ids: set[str | None] = set()
         self._reset()
 
     def add(self, event: Text | Display | Clear) -> None:
-        if isinstance(event, Display) and event.update:
-            self._update(event)
+        # An update of an earlier cell's display cannot reach that cell, so it shows in this one.
+        if isinstance(event, Display) and event.update and event.display_id in self._display_ids:
+            self._update(self._shown(event))
             return
         if isinstance(event, Clear) and event.wait:
             self._clear_waits = True
+            return
+        if isinstance(event, Text) and not event.text:
             return
         if isinstance(event, Clear) or self._clear_waits:
             self._clears += 1
@@ -90,44 +94,47 @@ class Transcript:
         if isinstance(event, Text):
             self._add_text(event.stream, event.text)
         elif isinstance(event, Display):
-            unfinished = self._unfinished()
-            self._open.clear()
-            self._extend([*unfinished, event])
+            if event.display_id and len(self._display_ids) < _MOST_DISPLAY_IDS:
+                self._display_ids.add(event.display_id)
+            begun = [Line(name, text) for name, pen in self._streams() for text in pen.finish()]
+            self._extend([*begun, self._shown(event)])
 
     def output(self) -> Output:
         head, tail = tuple(self._head), tuple(self._tail or ())
         left_out = self._count - len(head) - len(tail)
-        return Output(head, left_out, tail, self._unfinished(), self._clears)
+        lines = (Line(name, text) for name, pen in self._streams() for text in pen.unfinished())
+        return Output(head, left_out, tail, tuple(lines), self._clears)
 
     def _reset(self) -> None:
         self._head: list[Entry] = []
         self._tail: list[Entry] | None = None  # until the limit is passed
         self._count = 0
-        self._size = 0.0
-        self._open: dict[str, _OpenLine] = {}
+        self._size = 0
+        self._pens: dict[str, Pen] = defaultdict(Pen)
         self._clear_waits = False
 
-    def _unfinished(self) -> tuple[Line, ...]:
-        lines = (Line(stream, line.text()) for stream, line in sorted(self._open.items())[::-1])
-        return tuple(line for line in lines if line.text.strip())
+    def _streams(self) -> list[tuple[str, Pen]]:
+        return [(name, self._pens[name]) for name in sorted(self._pens, reverse=True)]
 
     def _add_text(self, stream: str, text: str) -> None:
-        *whole, rest = text.split("\n")
-        if whole:
-            begun = self._open.pop(stream, None)
-            if self._tail is not None and len(whole) > self._most_lines:
-                self._count += len(whole) - self._most_lines  # in a flood, skip the work too
-                whole, begun = whole[-self._most_lines :], None
-            lines: list[Entry] = []
-            for each in whole:
-                if begun or "\r" in each or len(each) > LONGEST_LINE:
-                    begun = begun or _OpenLine()
-                    begun.write(each)
-                    each, begun = begun.text(), None
-                lines.append(Line(stream, each))
-            self._extend(lines)
-        if rest:
-            self._open.setdefault(stream, _OpenLine()).write(rest)
+        pen = self._pens[stream]
+        for index, piece in enumerate(pen.split_at_moves_up(text)):
+            if index and (above := self._take_back(stream)):
+                pen.go_up(above.text)
+            lines = pen.write(piece)
+            if self._tail is not None and len(lines) > self._most_lines:
+                self._count += len(lines) - self._most_lines  # in a flood, skip the work too
+                lines = lines[-self._most_lines :]
+            if lines:
+                self._extend([Line(stream, line) for line in lines])
+
+    def _take_back(self, stream: str) -> Line | None:
+        entries = self._head if self._tail is None else self._tail
+        if not (entries and isinstance(last := entries[-1], Line) and last.stream == stream):
+            return None
+        self._count -= 1
+        self._size -= self._weigh(entries.pop())
+        return last
 
     def _extend(self, entries: list[Entry]) -> None:
         self._count += len(entries)
@@ -150,14 +157,24 @@ class Transcript:
                 return count
         return len(entries)
 
-    def _weigh(self, entry: Entry) -> float:
+    def _weigh(self, entry: Entry) -> int:
         if isinstance(entry, Line):
             return len(entry.text)
-        rich = sum(len(str(value)) for value in entry.data.values())
-        return len(entry.data["text/plain"]) + rich * self._display_weight
+        return len(entry.text) + int(entry.size * self._display_weight)
 
-    def _update(self, update: Display) -> None:
+    def _shown(self, display: Display) -> Shown:
+        data = {kind: value for kind, value in display.data.items() if kind != _WIDGET}
+        text = str(data["text/plain"])
+        if (more := len(text) - self._most_characters // 2) > 0:
+            text = f"{text[:-more]} … {more:,} more characters"
+        # The address in a default repr must not keep equal pictures apart.
+        data["text/plain"] = re.sub(r" at 0x[0-9a-f]+>", ">", text) if len(data) > 1 else text
+        whole = json.dumps([data, display.metadata], sort_keys=True).encode()
+        digest = hashlib.blake2b(whole, digest_size=16).hexdigest()
+        return Shown(digest, data, display.metadata, display.display_id, len(whole))
+
+    def _update(self, update: Shown) -> None:
         for entries in (self._head, self._tail or []):
             for index, entry in enumerate(entries):
-                if isinstance(entry, Display) and entry.display_id == update.display_id:
-                    entries[index] = replace(update, update=False)
+                if isinstance(entry, Shown) and entry.display_id == update.display_id:
+                    entries[index] = update

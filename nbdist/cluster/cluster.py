@@ -136,6 +136,7 @@ class Cluster(Repair):
     def perform(self, function: str, view: View | None = None, /, **kwargs: Any) -> Progress:
         """Have the head carry out an operation. Shows its progress and passes interrupts on."""
         with self._viewing(view) as view, interrupts.counted() as asked:
+            view.cluster = self
             progress: Progress = self.request(
                 "nbdist.head.requests:begin",
                 function=function,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import html
 import itertools
 import sys
@@ -9,14 +10,14 @@ from collections.abc import Mapping, Sequence
 
 from IPython.display import publish_display_data
 
-from nbdist.display.folding import Folded, fold, items_of
-from nbdist.display.text import labelled
-from nbdist.messages import Display
+from nbdist.display.folding import Folded, fold_bounded
+from nbdist.display.text import labelled, without_colours
 from nbdist.ranges import label
 from nbdist.reports import Note
-from nbdist.transcript import Line, Output
+from nbdist.transcript import Line, Output, Shown
 
-_MOST_STREAM_SWITCHES = 100  # each is a message, and the server drops output above a rate
+_MOST_MESSAGES = 100  # for text; the server drops output above a rate
+_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/svg+xml")
 
 
 def publish_notes(notes: Sequence[Note]) -> None:
@@ -29,13 +30,13 @@ def publish_notes(notes: Sequence[Note]) -> None:
 
 
 def publish_outputs(outputs: Mapping[int, Output], logs: str) -> None:
-    folded = fold({rank: items_of(output) for rank, output in outputs.items()})
+    folded = fold_bounded(outputs)
     runs = [(kind, list(run)) for kind, run in itertools.groupby(folded, _kind)]
-    if len(runs) > _MOST_STREAM_SWITCHES:
-        by_text = itertools.groupby(folded, lambda each: _kind(each).replace("stderr", "stdout"))
-        runs = [(kind, list(run)) for kind, run in by_text]
+    if sum(len(run) if kind == "value" else kind != "rich" for kind, run in runs) > _MOST_MESSAGES:
+        joined = itertools.groupby(folded, lambda each: "rich" if _is_rich(each) else "stdout")
+        runs = [(kind, list(run)) for kind, run in joined]
     for kind, run in runs:
-        if kind == "display":
+        if kind in ("value", "rich"):
             for each in run:
                 _publish_display(each, logs)
         else:
@@ -43,18 +44,64 @@ def publish_outputs(outputs: Mapping[int, Output], logs: str) -> None:
             print(text, end="", file=getattr(sys, kind), flush=True)
 
 
+def as_one_output(parts: Sequence[str | Mapping[int, Output]], logs: str) -> dict[str, str]:
+    """The record as one display's data, for a cell that may add no more outputs."""
+    pieces: list[str | Shown] = []
+    plain = []
+    for part in parts:
+        if isinstance(part, str):
+            pieces.append(f"{part}\n")
+            plain.append(f"{part}\n")
+            continue
+        for each in fold_bounded(part):
+            plain.append(labelled(each, logs))
+            if isinstance(each.item, Shown) and html_of(each.item):
+                pieces += [f"{label(each.ranks)}\n", each.item]
+            else:
+                pieces.append(plain[-1])
+    data = {"text/plain": "".join(plain).removesuffix("\n")}
+    if any(isinstance(piece, Shown) for piece in pieces):
+        data["text/html"] = ""
+        for is_text, run in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
+            if is_text:
+                text = html.escape(without_colours("".join(map(str, run))))
+                data["text/html"] += f"<pre>{text}</pre>"
+            else:
+                data["text/html"] += "".join(html_of(p) for p in run if isinstance(p, Shown))
+    return data
+
+
+def html_of(shown: Shown) -> str:
+    """A display's HTML or image as markup, or nothing if it has neither."""
+    if "text/html" in shown.data:
+        return f"<div>{shown.data['text/html']}</div>"
+    for kind in _IMAGES:
+        if image := shown.data.get(kind):
+            if kind.endswith("xml"):
+                image = base64.b64encode(str(image).encode(errors="replace")).decode()
+            about = shown.metadata.get(kind)
+            width = about.get("width") if isinstance(about, dict) else None
+            sized = f' width="{html.escape(str(width))}"' if width else ""
+            source = html.escape(f"data:{kind};base64,{image}")
+            return f'<img alt="{html.escape(shown.text)}" src="{source}"{sized}>'
+    return ""
+
+
+def _is_rich(folded: Folded) -> bool:
+    return isinstance(folded.item, Shown) and folded.item.rich
+
+
 def _kind(folded: Folded) -> str:
-    if isinstance(folded.item, Display):
-        return "display"
+    if isinstance(folded.item, Shown):
+        return "rich" if folded.item.rich else "value"
     return folded.item.stream if isinstance(folded.item, Line) else "stdout"
 
 
 def _publish_display(folded: Folded, logs: str) -> None:
-    assert isinstance(folded.item, Display)
+    assert isinstance(folded.item, Shown)
     data = dict(folded.item.data)
-    data.pop("application/vnd.jupyter.widget-view+json", None)  # its model is on the rank
-    if len(data) == 1:
-        data["text/plain"] = labelled(folded, logs).removesuffix("\n")
-    else:
+    if folded.item.rich:
         print(label(folded.ranks), flush=True)
+    else:
+        data["text/plain"] = labelled(folded, logs).removesuffix("\n")
     publish_display_data(data, dict(folded.item.metadata))

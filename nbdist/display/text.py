@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import os
+import re
 
 from nbdist.display.folding import Folded, Gap
-from nbdist.messages import Display
 from nbdist.ranges import label
 
 
+def text_of(folded: Folded, logs: str) -> str:
+    """`logs` is the folder of the whole logs."""
+    if not isinstance(folded.item, Gap):
+        return folded.item.text
+    rank = folded.ranks[0] if len(folded.ranks) == 1 else "*"
+    where = os.path.join(logs, f"rank-{rank}.log")
+    lines = f"{folded.item.lines:,} line{'s' * (folded.item.lines != 1)}"
+    return f"… {lines} left out. The whole output is in {where}"
+
+
 def labelled(folded: Folded, logs: str) -> str:
-    """Each line with its ranks in front, and a line end. `logs` is the folder of the whole logs."""
-    item = folded.item
-    if isinstance(item, Gap):
-        rank = folded.ranks[0] if len(folded.ranks) == 1 else "*"
-        where = os.path.join(logs, f"rank-{rank}.log")
-        text = f"… {item.lines:,} lines left out. The whole output is in {where}"
-    else:
-        text = str(item.data["text/plain"]) if isinstance(item, Display) else item.text
+    """Each line with its ranks in front, and a line end."""
     ranks = label(folded.ranks)
-    return "".join(f"{ranks} {line}\n" if line else f"{ranks}\n" for line in text.split("\n"))
+    lines = text_of(folded, logs).split("\n")
+    return "".join(f"{ranks} {line}\n" if line else f"{ranks}\n" for line in lines)
+
+
+def without_colours(text: str) -> str:
+    return re.sub(r"\x1b\[[0-9;?]*m", "", text)

@@ -2,42 +2,63 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import sys
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from nbdist.reports import Note, Progress
+from nbdist.transcript import Output, Shown
 
 if TYPE_CHECKING:
-    from nbdist.transcript import Output
+    from nbdist.cluster.cluster import Cluster
 
 QUIET_SECONDS = 0.3  # what ends sooner is shown only once, when it has ended
+
+_redirected: ContextVar[View | None] = ContextVar("redirected", default=None)
 
 
 class View(ABC):
     """A context manager. One view may follow several operations, such as a start and a cell."""
 
     def __init__(self) -> None:
+        self.cluster: Cluster | None = None  # whose operation it follows
+        self.operation = 0
         self.status = ""
         self.notes: list[Note] = []
         self.states: dict[int, str] = {}
+        self.began: dict[int, float] = {}  # the age at which each rank got its first state
+        self.since: dict[int, float] = {}  # and its present one
         self.outputs: dict[int, Output] = {}
         self.earlier: dict[int, Output] = {}
         self.logs = ""
-        self._opened = time.monotonic()
+        self.error: BaseException | None = None  # what ended the `with` block
+        self._opened = self._looked = time.monotonic()
 
     @property
     def age(self) -> float:
         return time.monotonic() - self._opened
 
     def update(self, progress: Progress, logs: str) -> None:
+        age = self.age
+        if progress.operation != self.operation:
+            self.operation, self.began, self.states = progress.operation, {}, {}
         self.status, self.logs = progress.status, logs
         self.notes += [note for note in progress.notes if note not in self.notes]
+        for rank, state in progress.states.items():
+            self.began.setdefault(rank, self._looked - self._opened)
+            if state != self.states.get(rank):
+                self.since[rank] = age
+        self._looked = time.monotonic()
         self.states = dict(progress.states)
-        self.outputs.update(progress.outputs)
+        for rank, output in progress.outputs.items():
+            self.outputs[rank] = _with_pictures(output, self.outputs.get(rank, Output()))
         self.earlier.update(progress.earlier)
-        if not progress.done and self.age > QUIET_SECONDS:
+        if not progress.done and age > QUIET_SECONDS:
             self.show_live()
 
     def say(self, status: str) -> None:
@@ -45,6 +66,13 @@ class View(ABC):
         self.status = status
         if self.age > QUIET_SECONDS:
             self.show_live()
+
+    def error_lines(self) -> list[str]:
+        """What ended the `with` block, for a view whose thread has no cell to raise it in."""
+        if self.error is None:
+            return []
+        render = getattr(self.error, "_render_traceback_", None)
+        return render() if render else [f"{type(self.error).__name__}: {self.error}"]
 
     @abstractmethod
     def show_live(self) -> None: ...
@@ -55,17 +83,46 @@ class View(ABC):
     def __enter__(self) -> View:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self.error = error
         self.show_record()
 
 
-def open_view(owns_cell: bool = False) -> View:
-    """The view for this front end. With `owns_cell`, nothing else has output in the cell."""
+def _with_pictures(new: Output, old: Output) -> Output:
+    """The head sends a display's data once, and after that only its digest."""
+    known = {entry.digest: entry for entry in old.entries if isinstance(entry, Shown)}
+    if not known:
+        return new
+    head, tail = (
+        tuple(known[e.digest] if isinstance(e, Shown) and not e.data else e for e in entries)
+        for entries in (new.head, new.tail)
+    )
+    return dataclasses.replace(new, head=head, tail=tail)
+
+
+@contextlib.contextmanager
+def redirected(view: View) -> Iterator[None]:
+    """Have `open_view` give this view, in this thread."""
+    token = _redirected.set(view)
+    try:
+        yield
+    finally:
+        _redirected.reset(token)
+
+
+def open_view(owns_cell: bool = False, background: bool = False) -> View:
+    """The view for this front end. With `owns_cell`, nothing else has output in the cell.
+
+    With `background`, it takes its place in the calling cell at once. Any thread may then drive
+    it, and its record goes to that same place, with the error that ended it.
+    """
+    if view := _redirected.get():
+        return view
     ipython = sys.modules.get("IPython")
     if ipython and getattr(ipython.get_ipython(), "kernel", None):
         from nbdist.display.notebook_view import NotebookView
 
-        return NotebookView(owns_cell)
+        return NotebookView(owns_cell, background)
     from nbdist.display.terminal_view import TerminalView
 
-    return TerminalView()
+    return TerminalView(background)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from nbdist.errors import Interrupted
 from nbdist.messages import Clear, Display, Text
 from nbdist.reports import Note, Progress
-from nbdist.transcript import Output, Transcript
+from nbdist.transcript import Entry, Output, Shown, Transcript
 
 T = TypeVar("T")
 
@@ -26,6 +26,7 @@ class Operation:
         self._states: dict[int, str] = {}
         self._transcripts: dict[int, Transcript] = {}
         self._changed_at: dict[int, int] = {}  # the version in which each rank last spoke
+        self._sent_at: dict[int, dict[str, int]] = {}  # by rank, each picture's first version
         self._version = 1
         self._interrupted = asyncio.Event()
         self._finished = asyncio.Event()
@@ -109,7 +110,9 @@ class Operation:
             if self._changed_at.get(rank, 0) > (0 if self.done else seen)
         }
         if not self.done:
-            outputs = {rank: _without_pictures(output) for rank, output in outputs.items()}
+            outputs = {
+                rank: self._with_new_pictures(rank, seen, each) for rank, each in outputs.items()
+            }
         return Progress(
             operation=self.number,
             version=self._version,
@@ -123,14 +126,16 @@ class Operation:
             error=self._error,
         )
 
+    def _with_new_pictures(self, rank: int, seen: int, output: Output) -> Output:
+        """Empties the displays that the watcher has, so that each is sent only once."""
+        before = self._sent_at.get(rank, {})
+        sent_at = self._sent_at[rank] = {}
 
-def _without_pictures(output: Output) -> Output:
-    """Live views show text, and pictures would be sent again with every new line."""
+        def once(entry: Entry) -> Entry:
+            if not isinstance(entry, Shown):
+                return entry
+            sent_at[entry.digest] = before.get(entry.digest, self._version)
+            return Shown(entry.digest, {}) if sent_at[entry.digest] <= seen else entry
 
-    def plain(entries: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(
-            Display({"text/plain": e.data["text/plain"]}) if isinstance(e, Display) else e
-            for e in entries
-        )
-
-    return dataclasses.replace(output, head=plain(output.head), tail=plain(output.tail))
+        head, tail = tuple(map(once, output.head)), tuple(map(once, output.tail))
+        return dataclasses.replace(output, head=head, tail=tail)

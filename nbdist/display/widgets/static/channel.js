@@ -1,0 +1,94 @@
+// The browser's end of channel.py: keeps the state, and shows it wherever the output is.
+
+const LOOK_MS = 250;
+
+class Store {
+  state = {};
+  rows = [];
+  pictures = {};
+  next = null; // the number of the message that is due; null until one has brought everything
+  views = new Set();
+
+  constructor(model) {
+    this.send = (message) => model.send(message);
+  }
+
+  take({ number, state, rows, pictures }) {
+    if (number === 0) Object.assign(this, { state: {}, rows: [], pictures: {} });
+    else if (number !== this.next) return;
+    this.next = number + 1;
+    this.receivedAt = performance.now();
+    Object.assign(this.state, state);
+    if (rows) {
+      this.rows = rows.flatMap((edit) => {
+        if (edit.length === 2) return this.rows.slice(...edit);
+        const [ranks, kind, text, digest] = edit;
+        return [{ ranks, kind, text, digest }];
+      });
+      const known = { ...this.pictures, ...pictures };
+      this.pictures = Object.fromEntries(this.rows.map(({ digest }) => [digest, known[digest]]));
+    }
+    this.onChange?.(state);
+    this.redraw();
+  }
+
+  /** At most once a frame, and not at all in a hidden tab. */
+  redraw() {
+    this.frame ??= requestAnimationFrame(() => {
+      this.frame = null;
+      if (this.next !== null) for (const view of this.views) view.draw();
+    });
+  }
+}
+
+/** A module for anywidget. `build(store)` gives a view, `{node, draw}`. */
+function widget(build, onLook = () => {}) {
+  return () => {
+    let store;
+
+    function mount(place) {
+      const view = build(store);
+      const before = [...place.childNodes];
+      view.node.classList.add("nbdist", "mathjax_ignore", "tex2jax_ignore");
+      view.node.dataset.lmSuppressShortcuts = "true"; // or "d d" would delete the cell
+      store.views.add(view);
+      place.replaceChildren(view.node);
+      store.redraw();
+      return () => {
+        store.views.delete(view);
+        place.replaceChildren(...before);
+      };
+    }
+
+    function initialize({ model }) {
+      store = new Store(model);
+      model.on("msg:custom", (message) => store.take(message));
+      const slots = document.getElementsByClassName(model.get("slot"));
+      const mounted = new Map();
+
+      function look() {
+        for (const [slot, unmount] of mounted) {
+          if (slot.isConnected) continue;
+          unmount();
+          mounted.delete(slot);
+        }
+        for (const slot of [...slots]) if (!mounted.has(slot)) mounted.set(slot, mount(slot));
+        onLook(store);
+      }
+
+      function stop() {
+        clearInterval(timer);
+        for (const unmount of mounted.values()) unmount();
+        mounted.clear();
+      }
+
+      const timer = setInterval(look, LOOK_MS);
+      look();
+      model.on("destroy", stop);
+      model.on("comm:close", stop);
+      return stop;
+    }
+
+    return { initialize, render: ({ el: place }) => mount(place) };
+  };
+}
