@@ -5,16 +5,13 @@ from __future__ import annotations
 import dataclasses
 import shlex
 import textwrap
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from nbdist.errors import OptionError
 from nbdist.options import values
-
-# What word processors put in place of hyphens and quotes.
-_LOOKALIKES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212\u2018\u2019\u201c\u201d\u201e"
+from nbdist.options.pasted import first_pasted, misleads, pasted_error
 
 
 @dataclass(frozen=True)
@@ -65,12 +62,8 @@ def split_line(line: str) -> list[str]:
             break
         elif character.isspace():
             character = " "
-        elif character in _LOOKALIKES or unicodedata.category(character) == "Cf":
-            raise OptionError(
-                f"The options contain {unicodedata.name(character)} (U+{ord(character):04X}), "
-                "which comes with text pasted from a document.\n"
-                "Type them again with plain hyphens and straight quotes."
-            )
+        elif misleads(character):
+            raise pasted_error(character)
         plain.append(character)
     try:
         return shlex.split("".join(plain))
@@ -85,6 +78,8 @@ def find_option(spelling: str, options: Sequence[Option]) -> Option:
     known = {alias: each for each in options for alias in (each.name, *each.aliases)}
     if name in known:
         return known[name]
+    if character := first_pasted(spelling):
+        raise pasted_error(character)
     spell = flag_of if spelling.startswith("-") else str
     fix = values.suggest(spell(name), map(spell, known))
     if not fix:
@@ -102,14 +97,26 @@ def read_keywords(keywords: Mapping[str, Any], options: Sequence[Option]) -> dic
             continue
         if found.name in given:
             raise OptionError(f"{found.flag} is given twice.\nKeep one of them.")
-        given[found.name] = found.read(value, found.flag)
+        given[found.name] = read_value(found, value, found.flag)
     return given
+
+
+def read_value(found: Option, value: Any, spelling: str) -> Any:
+    """Check one option's value. A refusal calls the option by this spelling."""
+    try:
+        return found.read(value, spelling)
+    except OptionError:
+        texts = [each for each in values.several(value) if isinstance(each, str)]
+        if character := first_pasted("".join(texts)):
+            raise pasted_error(character, f"The value of {spelling} contains") from None
+        raise
 
 
 def read_arguments(
     argv: Sequence[str], options: Sequence[Option], words: int = 0
 ) -> tuple[dict[str, Any], list[str]]:
     """Check an argument list: the options by name, and up to `words` other arguments."""
+    _refuse_pasted(argv)
     raw: dict[str, Any] = {}
     rest: list[str] = []
     waiting = list(reversed(argv))
@@ -135,6 +142,14 @@ def read_arguments(
             "Options start with --, and a value with spaces needs quotes."
         )
     return given, rest
+
+
+def _refuse_pasted(argv: Sequence[str]) -> None:
+    """A shell lets a long dash or a curly quote through, as the start of an ordinary word."""
+    for argument in argv:
+        start = argument.partition("=")[2] if _is_flag(argument) else argument.lstrip("-")
+        if start and misleads(start[0]):
+            raise pasted_error(start[0])
 
 
 def _is_flag(argument: str) -> bool:
