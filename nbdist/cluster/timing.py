@@ -1,0 +1,58 @@
+"""The methods of `Cluster` that time its links."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from nbdist.options.parser import read_keywords
+
+if TYPE_CHECKING:
+    from nbdist.cluster.cluster import Cluster
+    from nbdist.display.views import View
+    from nbdist.reports import Progress
+    from nbdist.timings.collectives import CollectivesResult
+    from nbdist.timings.options import SweepOptions
+    from nbdist.timings.p2p import P2PResult
+    from nbdist.timings.trace import Trace
+
+
+class Timing:
+    if TYPE_CHECKING:
+
+        def request(self, function: str, /, **kwargs: Any) -> Any: ...
+        def perform(
+            self, function: str, view: View | None = None, /, **kwargs: Any
+        ) -> Progress: ...
+
+    def p2p(self, **options: Any) -> P2PResult:
+        """Time sends between pairs of ranks: `p2p(sizes=[40000, "1MiB"], pairs=[(0, 1)])`.
+
+        The options are sizes, pairs, backend, budget and window, as for `%nbdist p2p`.
+        """
+        from nbdist.timings.options import P2P_OPTIONS, P2POptions
+
+        result: P2PResult = measure(self, "p2p", P2POptions(**read_keywords(options, P2P_OPTIONS)))
+        return result
+
+    def collectives(self, **options: Any) -> CollectivesResult:
+        """Time all_reduce, all_gather, reduce_scatter, broadcast and all_to_all over sizes.
+
+        The options are sizes, ops, ranks, backend and budget, as for `%nbdist collectives`.
+        """
+        from nbdist.timings.options import COLLECTIVE_OPTIONS, CollectiveOptions
+
+        checked = CollectiveOptions(**read_keywords(options, COLLECTIVE_OPTIONS))
+        result: CollectivesResult = measure(self, "collectives", checked)
+        return result
+
+    @property
+    def trace(self) -> Trace | None:
+        """The trace of the latest cell that ran with --trace."""
+        found: Trace | None = self.request("nbdist.timings.conducting.trace:latest")
+        return found
+
+
+def measure(
+    cluster: Timing | Cluster, name: str, options: SweepOptions, view: View | None = None
+) -> Any:
+    return cluster.perform(f"nbdist.timings.conducting.{name}:run", view, options=options).value

@@ -1,0 +1,1 @@
+"""Timings of links, collectives and cells. Only `measuring` imports torch."""

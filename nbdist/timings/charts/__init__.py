@@ -1,0 +1,1 @@
+"""Pictures of results, as SVG that needs no plotting library."""

@@ -1,0 +1,110 @@
+"""A sheet of SVG shapes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from html import escape
+
+WIDTH, MARGIN = 864, 14
+LETTER = 6.7  # the width of one, in the monospaced font
+# Each shows on both grounds, and they differ for the colour-blind.
+COLOURS = (
+    "#3b8ad9", "#e08a1e", "#22a07c", "#c76bb0", "#8b7be0", "#a39a1c", "#2aa9bd", "#b0745a",
+)  # fmt: skip
+ALARM = "#f0303c"
+
+_LIGHT = "--ink:#1f2328;--quiet:#59636e;--ground:#fff;--card:#f3f5f7;--rule:#d0d7de"
+_DARK = "--ink:#e6edf3;--quiet:#9fa8b2;--ground:#14171b;--card:#21262d;--rule:#3d444d"
+# The picture has a ground of its own, so it reads well even if the page's theme is the other one.
+# The colour before each var() is for programs that know no variables.
+_STYLE = f"""
+.nbdist-chart{{{_LIGHT}}}@media (prefers-color-scheme:dark){{.nbdist-chart{{{_DARK}}}}}
+[data-jp-theme-light=true] .nbdist-chart,.vscode-light .nbdist-chart{{{_LIGHT}}}
+[data-jp-theme-light=false] .nbdist-chart,.vscode-dark .nbdist-chart{{{_DARK}}}
+.nbdist-chart text{{font:11px ui-monospace,Menlo,Consolas,'DejaVu Sans Mono',monospace}}
+.nbdist-chart .ink{{fill:#1f2328;fill:var(--ink)}}.nbdist-chart .bold{{font-weight:700}}
+.nbdist-chart .quiet{{fill:#59636e;fill:var(--quiet)}}
+.nbdist-chart .ground{{fill:#fff;fill:var(--ground)}}
+.nbdist-chart .card{{fill:#f3f5f7;fill:var(--card)}}
+.nbdist-chart .rule{{stroke:#d0d7de;stroke:var(--rule)}}
+.nbdist-chart .edge{{stroke:#59636e;stroke:var(--quiet)}}
+"""
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+class Canvas:
+    """A `paint` is a colour, or classes of the style above."""
+
+    def __init__(self) -> None:
+        self._shapes: list[str] = []
+
+    def add(self, tag: str, content: str = "", **attributes: object) -> None:
+        spelled = "".join(
+            f' {name.strip("_").replace("_", "-")}="{_attribute(value)}"'
+            for name, value in attributes.items()
+        )
+        content = escape(_NOT_IN_XML.sub("\ufffd", content), quote=False)
+        self._shapes.append(
+            f"<{tag}{spelled}>{content}</{tag}>" if content else f"<{tag}{spelled}/>"
+        )
+
+    def box(
+        self, x: float, y: float, width: float, height: float, paint: str, /, **more: object
+    ) -> None:
+        self.add("rect", "", x=x, y=y, width=width, height=height, **_paint(paint, "fill"), **more)
+
+    def dot(self, x: float, y: float, radius: float, paint: str, **more: object) -> None:
+        self.add("circle", "", cx=x, cy=y, r=radius, **_paint(paint, "fill"), **more)
+
+    def line(self, points: Iterable[tuple[float, float]], paint: str, **more: object) -> None:
+        self.add(
+            "polyline", "", points=_points(points), fill="none", **_paint(paint, "stroke"), **more
+        )
+
+    def area(self, points: Iterable[tuple[float, float]], colour: str) -> None:
+        self.add("polygon", points=_points(points), fill=colour, opacity=0.15)
+
+    def text(
+        self,
+        x: float,
+        y: float,
+        text: str,
+        paint: str = "ink",
+        anchor: str = "start",
+        **more: object,
+    ) -> None:
+        self.add("text", text or " ", x=x, y=y, text_anchor=anchor, **_paint(paint, "fill"), **more)
+
+    def legend(self, y: float, entries: Sequence[tuple[str, str]]) -> float:
+        """Colours and their names, across the sheet. Gives the bottom."""
+        x: float = MARGIN
+        for colour, name in entries:
+            width = 16 + len(name) * LETTER
+            if x > MARGIN and x + width > WIDTH - MARGIN:
+                x, y = MARGIN, y + 16
+            self.box(x, y + 2, 11, 11, colour, rx=2)
+            self.text(x + 16, y + 12, name)
+            x += width + 16
+        return y + 16
+
+    def svg(self, bottom: float, description: str) -> str:
+        height = round(bottom + MARGIN)
+        return (
+            f'<svg xmlns="http://www.w3.org/2000/svg" class="nbdist-chart" role="img" '
+            f'width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}">'
+            f"<desc>{escape(description)}</desc><style>{_STYLE}</style>"
+            f'<rect class="ground" width="100%" height="100%" rx="6"/>{"".join(self._shapes)}</svg>'
+        )
+
+
+def _paint(paint: str, part: str) -> dict[str, str]:
+    return {part if paint.startswith("#") or paint == "none" else "class": paint}
+
+
+def _points(points: Iterable[tuple[float, float]]) -> str:
+    return " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
+
+
+def _attribute(value: object) -> str:
+    return f"{round(value, 2):g}" if isinstance(value, float) else escape(str(value))

@@ -1,0 +1,116 @@
+"""A value for each source and destination."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from nbdist.timings.charts.canvas import ALARM, LETTER, Canvas
+
+WIDTH = 410
+
+_ANCHORS = ((253, 236, 176), (160, 218, 170), (62, 176, 190), (44, 116, 184), (74, 62, 168))
+_LEAST_SPAN = 4.0  # or a few percent of noise would fill the whole range of colours
+_SIDE, _LARGEST_CELL, _SMALLEST_MARK, _LABELLED_CELL = 368, 72, 3, 45
+
+Pair = tuple[int, int]
+
+
+def _blend(share: float) -> str:
+    index = min(int(share * (len(_ANCHORS) - 1)), len(_ANCHORS) - 2)
+    part = share * (len(_ANCHORS) - 1) - index
+    channels = zip(_ANCHORS[index], _ANCHORS[index + 1], strict=True)
+    return "#" + "".join(f"{round(a + (b - a) * part):02x}" for a, b in channels)
+
+
+# Each step's colour, and the ink that shows on it.
+RAMP = [(_blend(step / 31), "#14171b" if step < 21 else "#fff") for step in range(32)]
+
+
+@dataclass(frozen=True)
+class Layer:
+    title: str
+    values: Mapping[Pair, float]
+    spell: Callable[[float], str]
+    alarms: Collection[Pair] = ()
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        low, high = min(self.values.values()), max(self.values.values())
+        widening = math.sqrt(max(1.0, _LEAST_SPAN * low / high))
+        return low / widening, high * widening
+
+
+def draw(
+    canvas: Canvas,
+    x: float,
+    y: float,
+    layer: Layer,
+    nodes: Mapping[int, object],
+    starred: Collection[Pair] = (),
+    name: str = "map",
+) -> float:
+    """`nodes` has the node of each rank to show. Gives the bottom.
+
+    Shapes are marked with `name`, so that a script can show another layer in them.
+    """
+    places = {rank: place for place, rank in enumerate(sorted(nodes))}
+    cell = min(_LARGEST_CELL, _SIDE / len(places))
+    left, top, side = x + 36, y + 48, cell * len(places)
+    canvas.text(x, y + 11, layer.title, "ink bold", data_title=name)
+    canvas.box(left, top, side, side, "card")
+    _axes(canvas, left, top, cell, [nodes[rank] for rank in places], list(places))
+
+    low, high = layer.ends
+    gap = 1.0 if cell > 12 else 0.0
+    mark = max(cell - gap, _SMALLEST_MARK)
+    for pair, value in layer.values.items():
+        corner = left + places[pair[1]] * cell + gap / 2, top + places[pair[0]] * cell + gap / 2
+        colour, ink = RAMP[round(math.log(value / low) / math.log(high / low) * (len(RAMP) - 1))]
+        tag = f"{name} {pair[0]} {pair[1]}"
+        alarm = {"stroke": ALARM, "stroke_width": 2.5} if pair in layer.alarms else {}
+        canvas.box(*corner, mark, mark, colour, data_cell=tag, **alarm)
+        if cell >= _LABELLED_CELL:
+            for line, word in enumerate(layer.spell(value).split()):
+                at = corner[0] + mark / 2, corner[1] + mark / 2 - 1 + 12 * line
+                canvas.text(*at, word, ink, "middle", data_word=f"{tag} {line}")
+        if pair in starred and cell >= 11:
+            canvas.text(corner[0] + mark - 2, corner[1] + 10, "*", ink, "end", data_word=f"{tag} *")
+
+    bar = top + side + 8
+    length = max(side, 200)
+    for step, (colour, _) in enumerate(RAMP):
+        width = length / len(RAMP)
+        canvas.box(left + step * width, bar, width + 0.5, 8, colour)
+    canvas.text(left, bar + 21, layer.spell(low), "quiet", data_low=name)
+    canvas.text(left + length, bar + 21, layer.spell(high), "quiet", "end", data_high=name)
+    return bar + 24
+
+
+def _axes(
+    canvas: Canvas,
+    left: float,
+    top: float,
+    cell: float,
+    nodes: Sequence[object],
+    ranks: Sequence[int],
+) -> None:
+    side = cell * len(ranks)
+    canvas.text(left + side / 2, top - 19, "to rank", "quiet", "middle")
+    turned = f"translate({left - 27:g} {top + side / 2:g}) rotate(-90)"
+    canvas.text(0, 0, "from rank", "quiet", "middle", transform=turned)
+    room = (len(str(ranks[-1])) + 1) * LETTER
+    stride = 2 ** max(0, math.ceil(math.log2(room / cell)))
+    for place in range(0, len(ranks), stride):
+        middle = (place + 0.5) * cell
+        canvas.text(left + middle, top - 5, str(ranks[place]), "ink", "middle")
+        canvas.text(left - 4, top + middle + 4, str(ranks[place]), "ink", "end")
+    if len(set(nodes)) == 1:
+        return
+    start = 0.0
+    for _, members in itertools.groupby(nodes):  # a frame around each node's own pairs
+        size = len(list(members)) * cell
+        canvas.box(left + start, top + start, size, size, "edge", fill="none")
+        start += size

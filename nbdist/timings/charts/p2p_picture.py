@@ -1,0 +1,157 @@
+"""The picture of a `p2p` result: two heatmaps, two curves, and the warm-up."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from nbdist.timings import units
+from nbdist.timings.charts import curves, heatmap, warm_up
+from nbdist.timings.charts.canvas import ALARM, COLOURS, MARGIN, WIDTH, Canvas
+from nbdist.timings.charts.curves import Curve
+from nbdist.timings.rows import PairRow, middle
+
+if TYPE_CHECKING:
+    from nbdist.timings.p2p import P2PResult
+
+View = tuple[str, int, str]  # of a heatmap: backend, size and measure
+
+_MEASURES = {
+    "median_s": "Latency",
+    "p99_s": "p99 latency",
+    "iqr_s": "Spread of latency",
+    "warmup_s": "First call",
+    "copy_s": "Copies through the CPU",
+    "gb_per_s": "Bandwidth",
+    "both_ways_gb_per_s": "Bandwidth both ways",
+}
+_COLUMNS = (MARGIN, WIDTH - MARGIN - heatmap.WIDTH)
+_SAMPLES_IN_A_PAGE = 12_000
+
+
+def draw(result: P2PResult) -> str:
+    canvas = Canvas()
+    nodes = {rank: result.machine[rank].node for rank in result.ranks}
+    shared = {(row.src, row.dst) for row in result.rows if row.shared_core}
+    y = max(
+        heatmap.draw(canvas, x, MARGIN, _layer(result, view), nodes, shared, str(place))
+        for place, (x, view) in enumerate(zip(_COLUMNS, _first_views(result), strict=True))
+    )
+    keys = {
+        "* the two share a core": shared and len(nodes) <= 32,
+        "a frame holds one node's pairs": len(set(nodes.values())) > 1,
+        "red: a slow link": result.slow_links,
+        "blank: not timed": len(result.pairs) < len(nodes) * (len(nodes) - 1),
+    }
+    if key := "; ".join(text for text, needed in keys.items() if needed):
+        y += 14
+        canvas.text(MARGIN, y, key, "quiet")
+
+    kinds = [
+        (f"{backend}, {link}", colour, rows)
+        for ((backend, link), rows), colour in zip(
+            result.by_kind().items(), itertools.cycle(COLOURS)
+        )
+    ]
+    if len(result.sizes) > 1:
+        y = _against_size(canvas, y + 16, result, kinds)
+    entries = [_warm_up(*kind) for kind in kinds]
+    y = warm_up.draw(canvas, MARGIN, y + 16, f"Warm-up at {units.size(result.sizes[0])}", entries)
+    return canvas.svg(y, "Latency and bandwidth between ranks")
+
+
+def exploration(result: P2PResult) -> dict[str, Any]:
+    """What explorer.js needs to show any size, measure and backend."""
+    layers = {}
+    for view in itertools.product(result.backends, result.sizes, _MEASURES):
+        if (layer := _layer(result, view)).values:
+            ends = layer.ends
+            layers[" ".join(map(str, view))] = [layer.title, *ends, *map(layer.spell, ends)]
+    measures = [name for name in _MEASURES if any(key.endswith(f" {name}") for key in layers)]
+    kept = _SAMPLES_IN_A_PAGE // len(result.rows)
+    labels = sorted({row.label for row in result.rows})
+    return {
+        "views": _first_views(result),
+        "backends": result.backends,
+        "sizes": [[size, units.size(size)] for size in result.sizes],
+        "measures": [[name, _MEASURES[name]] for name in measures],
+        "layers": layers,
+        "ramp": heatmap.RAMP,
+        "alarm": ALARM,
+        "slow": [f"{each.backend} {each.src} {each.dst}" for each in result.slow_links],
+        "hosts": [site.host for site in result.machine],
+        "labels": labels,
+        "rows": {
+            " ".join(map(str, row.key)): [
+                labels.index(row.label),
+                row.rounds,
+                [_short(sample * 1e6) for sample in row.samples_s[:kept]],
+                *(_short(getattr(row, name) or 0) for name in measures),
+            ]
+            for row in result.rows
+        },
+    }
+
+
+def _short(value: float) -> float:
+    return float(f"{value:.3g}")
+
+
+def _first_views(result: P2PResult) -> list[View]:
+    first, last = result.backends[0], result.backends[-1]
+    bandwidth = (result.sizes[-1], "gb_per_s")
+    latency = (result.sizes[0], "median_s")
+    return [(first, *(latency if first == last else bandwidth)), (last, *bandwidth)]
+
+
+def _layer(result: P2PResult, view: View) -> heatmap.Layer:
+    backend, size, measure = view
+    rows = (row for row in result.rows if row.backend == backend and row.bytes == size)
+    return heatmap.Layer(
+        f"{_MEASURES[measure]} at {units.size(size)} over {backend}",
+        {(row.src, row.dst): value for row in rows if (value := getattr(row, measure))},
+        units.rate if measure.endswith("gb_per_s") else units.duration,
+        {(each.src, each.dst) for each in result.slow_links if each.backend == backend},
+    )
+
+
+def _against_size(
+    canvas: Canvas, y: float, result: P2PResult, kinds: Sequence[tuple[str, str, list[PairRow]]]
+) -> float:
+    def curve(colour: str, rows: Sequence[PairRow], measure: str, dashed: bool = False) -> Curve:
+        by_size = [[row for row in rows if row.bytes == size] for size in result.sizes]
+        by_size = [same for same in by_size if same and all(getattr(r, measure) for r in same)]
+        values = [[getattr(row, measure) for row in same] for same in by_size]
+        points = [(same[0].bytes, middle(same, measure)) for same in by_size]
+        return Curve(colour, points, [] if dashed else [(min(v), max(v)) for v in values], dashed)
+
+    staged = any(row.copy_s for row in result.rows)
+    for x, title, solid, dashed, spell in (
+        (
+            _COLUMNS[0],
+            "Latency" + " (dashed: its copies)" * staged,
+            "median_s",
+            "copy_s",
+            units.duration,
+        ),
+        (
+            _COLUMNS[1],
+            "Bandwidth (dashed: both ways)",
+            "gb_per_s",
+            "both_ways_gb_per_s",
+            units.rate,
+        ),
+    ):
+        drawn = [curve(colour, rows, solid) for _, colour, rows in kinds]
+        drawn += [curve(colour, rows, dashed, True) for _, colour, rows in kinds]
+        curves.draw(canvas, x, y, heatmap.WIDTH, title, [c for c in drawn if c.points], spell)
+    y = canvas.legend(y + curves.HEIGHT + 4, [(colour, name) for name, colour, _ in kinds])
+    canvas.text(MARGIN, y + 12, "A line is the median pair, and its band holds all pairs.", "quiet")
+    return y + 14
+
+
+def _warm_up(name: str, colour: str, rows: Sequence[PairRow]) -> warm_up.Entry:
+    fresh = [row for row in rows if row.fresh]
+    copy_s = None if fresh[0].copy_s is None else middle(fresh, "copy_s")
+    return warm_up.Entry(name, colour, middle(fresh, "warmup_s"), middle(fresh, "median_s"), copy_s)

@@ -1,0 +1,109 @@
+"""The picture of a trace: each rank's calls in time, and who sent how much to whom."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from nbdist.timings import units
+from nbdist.timings.charts import heatmap
+from nbdist.timings.charts.canvas import ALARM, COLOURS, LETTER, MARGIN, WIDTH, Canvas
+
+if TYPE_CHECKING:
+    from nbdist.timings.trace import Trace
+
+_LEFT, _RIGHT = MARGIN + 9 * LETTER, WIDTH - MARGIN - 8
+_TALLEST_LANE, _ALL_LANES = 24, 420
+_NOT_KEPT = "#8c959f"
+
+
+def draw(trace: Trace) -> str:
+    canvas = Canvas()
+    canvas.text(MARGIN, MARGIN + 11, "Calls by rank", "ink bold")
+    y = _lanes(canvas, MARGIN + 22, trace)
+    layers = [
+        heatmap.Layer(title, traffic, units.size)
+        for title, traffic in (
+            ("Bytes sent", trace.sent),
+            ("Bytes sent in collectives", trace.shared),
+        )
+        if traffic
+    ]
+    bottoms = [y]
+    for x, layer in zip((MARGIN, WIDTH - MARGIN - heatmap.WIDTH), layers, strict=False):
+        hosts = {rank: trace.hosts.get(rank, "") for pair in layer.values for rank in pair}
+        bottoms.append(heatmap.draw(canvas, x, y + 16, layer, hosts))
+    return canvas.svg(max(bottoms), "Each rank's sends, receives and collectives in time")
+
+
+def _lanes(canvas: Canvas, top: float, trace: Trace) -> float:
+    scale = (_RIGHT - _LEFT) / trace.seconds
+    lane = max(2, min(_TALLEST_LANE, _ALL_LANES // len(trace.recordings)))
+    bottom = top + lane * len(trace.recordings)
+    thickness = lane - max(1, lane // 6)
+    colours = dict(zip(sorted({row.op for row in trace.rows}), itertools.cycle(COLOURS)))
+    late = trace.straggler.rank if trace.straggler else None
+    waited = defaultdict(list)
+    for wait in trace.waits:
+        if wait.culprit == late:
+            waited[wait.rank].append((wait.start, wait.end))
+
+    def bars(stretches: Iterable[tuple[float, float]], y: float, width: float, colour: str) -> None:
+        runs = _runs((_LEFT + start * scale, _LEFT + end * scale) for start, end in stretches)
+        if path := "".join(f"M{start:g} {y:g}H{end:g}" for start, end in runs):
+            canvas.add("path", d=path, stroke=colour, stroke_width=width)
+
+    stride = math.ceil(13 / lane)
+    late_place = next((i for i, r in enumerate(trace.recordings) if r.rank == late), -math.inf)
+    for place, recording in enumerate(trace.recordings):
+        y = top + place * lane
+        length = (recording.ended - recording.began) * scale
+        canvas.box(_LEFT + recording.began * scale, y, length, thickness, "card")
+        if place == late_place or (place % stride == 0 and abs(place - late_place) >= stride):
+            paint = ALARM if place == late_place else "ink"
+            canvas.text(_LEFT - 6, y + thickness / 2 + 4, f"rank {recording.rank}", paint, "end")
+        if recording.gap:
+            bars([recording.gap], y + thickness / 2, thickness / 3, _NOT_KEPT)
+        by_op = defaultdict(list)
+        for span in recording.spans:
+            by_op[span.origin.op].append((span.start, span.end))
+        for op, colour in colours.items():
+            bars(by_op[op], y + thickness / 2, thickness, colour)
+        visible = [
+            (start, end) for start, end in waited[recording.rank] if (end - start) * scale > 0.1
+        ]
+        bars(visible, y + thickness * 0.875, thickness / 4, ALARM)
+
+    for mark in _marks(trace.seconds):
+        x = _LEFT + mark * scale
+        canvas.line([(x, bottom), (x, bottom + 4)], "edge")
+        if x < _RIGHT - 12:
+            canvas.text(
+                x, bottom + 16, units.duration(mark, False) if mark else "0", "quiet", "middle"
+            )
+    keys = [(colour, op) for op, colour in colours.items()]
+    keys += [(ALARM, f"waiting for rank {late}")] * (late is not None)
+    keys += [(_NOT_KEPT, "calls not kept")] * any(each.gap for each in trace.recordings)
+    return canvas.legend(bottom + 24, keys)
+
+
+def _runs(stretches: Iterable[tuple[float, float]]) -> list[list[float]]:
+    """Stretches that touch on the screen are joined, so the picture's size is bounded."""
+    runs: list[list[float]] = []
+    for start, end in sorted(stretches):
+        start = round(start, 1)
+        end = round(max(end, start + 0.8), 1)
+        if runs and start <= runs[-1][1] + 0.5:
+            runs[-1][1] = max(end, runs[-1][1])
+        else:
+            runs.append([start, end])
+    return runs
+
+
+def _marks(seconds: float) -> list[float]:
+    power = 10.0 ** math.floor(math.log10(seconds / 8))
+    step = next(power * each for each in (1, 2, 5, 10) if seconds / (power * each) <= 8)
+    return [step * place for place in range(int(seconds / step) + 1)]

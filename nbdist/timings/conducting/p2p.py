@@ -1,0 +1,140 @@
+"""Times pairs of ranks one after another, and takes a second look at any that seem slow."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from nbdist.head.operation import Operation
+from nbdist.head.state import Head
+from nbdist.timings import sampling, suspects
+from nbdist.timings.conducting.setting import Setting, look
+from nbdist.timings.conducting.steps import Budget, step
+from nbdist.timings.links import link_between, share_a_core
+from nbdist.timings.options import P2POptions
+from nbdist.timings.p2p import P2PResult
+from nbdist.timings.rows import PairRow, SlowLink
+from nbdist.timings.suspects import Suspect
+
+_SIZES = (8, 2**10, 2**15, 2**20)
+_SIZES_ON_GPUS = (*_SIZES, 2**25)
+_PAIRS_PER_SECOND = 9  # of the budget: 9 ranks are timed in full by default
+_MOST_SECONDS_PER_SIZE = 0.5  # by default; more would only keep the user of two ranks waiting
+_OSU_WINDOW = 64
+_WINDOW_BYTES = {"gloo": 2**22, "nccl": 2**30}
+_RETRIAL_S = 0.03
+_RETRIAL_SHARE = 0.3  # beyond the budget, for suspects after the worst few
+_BUFFERS = 3  # one each way, and room to compare them
+
+
+async def run(head: Head, operation: Operation, options: P2POptions) -> P2PResult:
+    setting = await look(head, operation, "p2p")
+    backends = setting.backends(options.backend, head.backend)
+    sizes = options.sizes or (_SIZES_ON_GPUS if setting.on_gpus else _SIZES)
+    ranks = len(setting.sites)
+    if options.pairs:
+        pairs = sampling.named_pairs(options.pairs, ranks)
+    else:
+        pairs = sampling.sample(setting.sites, backends, int(options.seconds * _PAIRS_PER_SECOND))
+    setting.check_room(pairs, max(sizes), _BUFFERS, backends)
+
+    began = time.monotonic()
+    deadline = began + options.seconds * len(backends) * (1 + _RETRIAL_SHARE)
+    timing = _Timing(head, operation, setting, options)
+    await timing.sweep(pairs, backends, sizes)
+    slow, unsettled = await timing.retry_suspects(deadline)
+    return P2PResult(
+        rows=tuple(sorted(timing.rows.values(), key=lambda row: backends.index(row.backend))),
+        seconds=time.monotonic() - began,
+        sampled=not options.pairs and len(pairs) < ranks * (ranks - 1),
+        slow_links=tuple(slow),
+        unsettled=unsettled,
+        **setting.described(),
+    )
+
+
+class _Timing:
+    def __init__(
+        self, head: Head, operation: Operation, setting: Setting, options: P2POptions
+    ) -> None:
+        self.rows: dict[tuple[str, int, int, int], PairRow] = {}
+        self._head = head
+        self._operation = operation
+        self._sites = setting.sites
+        self._options = options
+
+    async def sweep(
+        self, pairs: Sequence[sampling.Pair], backends: Sequence[str], sizes: Sequence[int]
+    ) -> None:
+        # Backends take turns, so that a change in the machine's load falls on all alike.
+        visits = [(backend, src, dst) for src, dst in pairs for backend in backends]
+        budget = Budget(self._options.seconds * len(backends), len(visits))
+        for done, (backend, src, dst) in enumerate(visits):
+            self._operation.say(f"Timing {src} → {dst} over {backend}: {done + 1} of {len(visits)}")
+            seconds = budget.next_share()
+            if self._options.budget is None:
+                seconds = min(seconds, _MOST_SECONDS_PER_SIZE * len(sizes))
+            ends = self._sites[src], self._sites[dst]
+            link, shared = link_between(*ends, backend), share_a_core(*ends)
+            for fields in await self._visit(backend, src, dst, sizes, seconds=seconds):
+                row = PairRow(backend, src, dst, link=link, shared_core=shared, **fields)
+                self.rows[row.key] = row
+
+    async def retry_suspects(self, deadline: float) -> tuple[list[SlowLink], int]:
+        """The links that stay slow, and how many suspects there was no time for."""
+        slow: list[SlowLink] = []
+        unsettled = set()
+        for tried, suspect in enumerate(suspects.find(list(self.rows.values()))):
+            pair = suspect.row.key[:3]
+            if any((each.backend, each.src, each.dst) == pair for each in slow):
+                continue
+            if tried >= 4 and time.monotonic() > deadline:
+                unsettled.add(pair)
+            elif found := await self._retry(suspect):
+                slow.append(found)
+        return slow, len(unsettled)
+
+    async def _retry(self, suspect: Suspect) -> SlowLink | None:
+        row, measure = suspect.row, suspect.measure
+        self._operation.say(f"Timing {row.src} → {row.dst} again, as it seemed slow")
+        own: list[PairRow] = []
+        typical: list[PairRow] = []
+        for _ in range(suspects.RETRIALS):
+            own.append(await self._again(row, measure))
+            self.rows[row.key] = min(own, key=lambda each: suspects.cost(each, measure))
+            if not suspects.still_slow(suspect, own, typical):
+                return None
+            typical.append(await self._again(suspect.typical, measure))
+        if not suspects.still_slow(suspect, own, typical):
+            return None
+        value = getattr(self.rows[row.key], measure)
+        usual = statistics.median(getattr(each, measure) for each in typical)
+        return SlowLink(row.backend, row.src, row.dst, row.link, row.bytes, measure, value, usual)
+
+    async def _again(self, row: PairRow, measure: str) -> PairRow:
+        [fields] = await self._visit(*row.key[:3], [row.bytes], seconds=_RETRIAL_S, only=measure)
+        first_time = ("fresh", "connect_s", "warmup_s")
+        steady = {name: value for name, value in fields.items() if name not in first_time}
+        return replace(self.rows[row.key], remeasured=True, **steady)
+
+    async def _visit(
+        self, backend: str, src: int, dst: int, sizes: Sequence[int], **kwargs: Any
+    ) -> list[dict[str, Any]]:
+        windows = {size: self._options.window or _window(backend, size) for size in sizes}
+        values = await step(
+            self._head,
+            self._operation,
+            (src, dst),
+            backend,
+            "pair:measure",
+            windows=windows,
+            **kwargs,
+        )
+        return list(values[0])
+
+
+def _window(backend: str, size: int) -> int:
+    return max(2, min(_OSU_WINDOW, _WINDOW_BYTES[backend] // size))

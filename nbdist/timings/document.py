@@ -1,0 +1,98 @@
+"""What a result shows, before it is put as text or as HTML."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+
+_TEXT_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    heading: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    labels: int = 1  # how many leading columns are words; the rest are figures
+
+    def text(self) -> str:
+        grid = [self.heading, *self.rows]
+        widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
+        lines = (
+            "  ".join(
+                cell.ljust(width) if column < self.labels else cell.rjust(width)
+                for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+            ).rstrip()
+            for row in grid
+        )
+        return "\n".join([self.title, *lines])
+
+    def html(self) -> str:
+        def line(cells: Sequence[str], tag: str) -> str:
+            left = ' style="text-align:left"'
+            return "".join(
+                f"<{tag}{left * (column < self.labels)}>{escape(cell)}</{tag}>"
+                for column, cell in enumerate(cells)
+            )
+
+        body = "".join(f"<tr>{line(row, 'td')}</tr>" for row in self.rows)
+        return (
+            f'<p><b>{escape(self.title)}</b></p><table style="margin-left:0">'
+            f"<thead><tr>{line(self.heading, 'th')}</tr></thead><tbody>{body}</tbody></table>"
+        )
+
+
+@dataclass(frozen=True)
+class Document:
+    title: str
+    findings: Sequence[str]
+    tables: Sequence[Table]
+    notes: Sequence[str] = ()
+    drawn_tables: Sequence[Table] = ()  # for text alone: elsewhere a picture shows the same
+
+    def text(self) -> str:
+        tables = (table.text() for table in (*self.tables, *self.drawn_tables))
+        parts = [_wrapped([self.title, *self.findings]), *tables, _wrapped(self.notes)]
+        return "\n\n".join(filter(None, parts))
+
+    def html(self, figure: str = "") -> str:
+        """Only tags that stay in a notebook that is not trusted."""
+        findings = "".join(f"<p>{escape(each)}</p>" for each in self.findings)
+        tables = "".join(table.html() for table in self.tables)
+        notes = "".join(f"<p><small>{escape(each)}</small></p>" for each in self.notes)
+        # The class keeps MathJax away from a dollar sign in a user's line.
+        return (
+            f'<div class="mathjax_ignore tex2jax_ignore"><p><b>{escape(self.title)}</b></p>'
+            f"{findings}{figure}{tables}{notes}</div>"
+        )
+
+
+def _wrapped(paragraphs: Sequence[str]) -> str:
+    return "\n".join(
+        textwrap.fill(each, _TEXT_WIDTH, break_on_hyphens=False) for each in paragraphs
+    )
+
+
+class Presentable:
+    """Something that prints as text, and displays as HTML with a picture."""
+
+    def document(self) -> Document:
+        raise NotImplementedError
+
+    def svg(self) -> str:
+        """The picture, or nothing if there is none."""
+        return ""
+
+    def html(self) -> str:
+        from nbdist.timings.charts import page
+
+        return self.document().html(page.figure(self.svg()))
+
+    def __repr__(self) -> str:
+        return self.document().text()
+
+    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
+        bundle = {"text/plain": repr(self), "text/html": self.html(), "image/svg+xml": self.svg()}
+        return {kind: data for kind, data in bundle.items() if data}

@@ -1,0 +1,54 @@
+"""Where each timed rank sits, and what lies between two of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+NETWORK = "network"
+
+_OTHER_SOCKET = 20  # NUMA distances within a socket are 10 to 16, and between sockets 20 or more
+
+
+@dataclass(frozen=True)
+class Site:
+    rank: int
+    node: int
+    host: str
+    device: str = "cpu"
+    device_name: str = ""
+    cores: tuple[int, ...] = ()  # each physical core that it may run on, by its first thread
+    numa: int | None = None  # where all of those are in one NUMA node
+    numa_distances: Mapping[str, int] = field(default_factory=dict)  # by the other node's id
+    boot: str = ""  # equal for containers on one machine, which may share its cores
+    pci: str = ""
+    gpu_links: Mapping[str, str] = field(default_factory=dict)  # by the other GPU's PCI address
+
+
+def link_between(a: Site, b: Site, backend: str) -> str:
+    if a.node != b.node:
+        return NETWORK
+    if backend == "nccl":  # gloo goes through the CPUs, whatever joins the GPUs
+        return a.gpu_links.get(b.pci, "same node")
+    if a.numa is None or b.numa is None:
+        return "same node"
+    if a.numa == b.numa:
+        return "same NUMA node"
+    far = a.numa_distances.get(str(b.numa), 0) >= _OTHER_SOCKET
+    return "across sockets" if far else "across NUMA nodes"
+
+
+def share_a_core(a: Site, b: Site) -> bool:
+    """Whether the two must take turns. Unpinned ranks with cores to spare need not."""
+    one_machine = a.node == b.node or (a.boot != "" and a.boot == b.boot)
+    return one_machine and len({*a.cores, *b.cores}) == 1
+
+
+def crowded(sites: list[Site]) -> list[int]:
+    """The ranks that must take turns on a core when all of these run at once."""
+    rivals: dict[tuple[object, tuple[int, ...]], list[int]] = {}
+    for site in sites:
+        rivals.setdefault((site.boot or site.node, site.cores), []).append(site.rank)
+    return sorted(
+        r for (_, cores), ranks in rivals.items() if len(ranks) > len(cores) > 0 for r in ranks
+    )

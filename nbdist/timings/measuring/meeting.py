@@ -1,0 +1,121 @@
+"""The ranks of one step, and the fresh group that they time.
+
+They agree on what to do through the store, so that nothing but the payload crosses the group.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from nbdist.identity import context
+from nbdist.rank import ledger, torch_private
+from nbdist.timings.venue import Stopped, Venue
+from nbdist.waits import Operation
+
+T = TypeVar("T")
+
+_PATIENCE = timedelta(minutes=5)  # the head says what it is waiting for, and can interrupt
+_STOP = "stop"
+
+_stopping = ""  # the key of a step that the head wants ended
+_nccl: list[Any] = []  # the backend in use, where the side thread can reach it
+
+
+class Meeting:
+    def __init__(self, venue: Venue) -> None:
+        self.place = venue.members.index(context().rank)
+        self.size = len(venue.members)
+        self.backend = venue.backend
+        self.device = torch.device(venue.device or context().device_name)
+        self.group: Any = None
+        self._key = venue.key
+        self._turn = 0
+        store = dist.TCPStore(*venue.store, timeout=_PATIENCE)
+        self._store = dist.PrefixStore(venue.key, store)
+        # So that a rank whose peer has died can be freed from its wait in the store.
+        making = ledger.Making(Operation("new_group", venue.members), store)
+        ledger.making[threading.get_ident()] = making
+
+    def share(self, value: float = 0.0) -> list[float]:
+        """Wait for all members, and give the value of each."""
+        self._turn += 1
+        self._store.set(self._slot(self.place), _STOP if _stopping == self._key else repr(value))
+        said = self._store.multi_get([self._slot(place) for place in range(self.size)])
+        self._store.delete_key(f"{self._turn - 1}/{self.place}")  # everyone is past that turn
+        if _STOP.encode() in said:
+            raise Stopped
+        return [float(each) for each in said]
+
+    def connect(self, device_type: str) -> float:
+        """Make the group. Gives the time that it took."""
+        self.share()
+        began = time.perf_counter()
+        store = dist.PrefixStore("group", self._store)
+        make: Any = dist.ProcessGroupNCCL if self.backend == "nccl" else dist.ProcessGroupGloo
+        backend = make(store, self.place, self.size, _PATIENCE)
+        if self.backend == "nccl":
+            _nccl.append(backend)
+        self.group = torch_private.loose_group(store, backend, device_type)
+        return time.perf_counter() - began
+
+    def finish_gpu_work(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
+    def leave(self, in_order: bool) -> None:
+        del ledger.making[threading.get_ident()]
+        if not in_order:
+            self._turn += 1
+            with contextlib.suppress(RuntimeError):
+                self._store.set(self._slot(self.place), _STOP)
+        while _nccl:
+            backend = _nccl.pop()
+            backend.shutdown() if in_order else backend.abort()
+        self.group = None  # gloo closes its sockets, which ends a peer's wait
+
+    def _slot(self, place: int) -> str:
+        return f"{self._turn}/{place}"
+
+
+def hold(venue: Venue, business: Callable[[Meeting], T]) -> T:
+    """Run one step, and leave neither connections nor memory behind."""
+    meeting = Meeting(venue)
+    on_gpu = meeting.device.type == "cuda"
+    with torch.cuda.device(meeting.device) if on_gpu else contextlib.nullcontext():
+        if on_gpu:
+            torch.cuda.synchronize()  # what the user has queued is not ours to time
+        reserved = torch.cuda.memory_reserved() if on_gpu else 0
+        try:
+            value = business(meeting)
+            meeting.share()  # nobody hangs up on a peer that is still receiving
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the buffers and the group
+            meeting.leave(in_order=False)
+            raise
+        else:
+            meeting.leave(in_order=True)
+        finally:
+            if on_gpu and torch.cuda.memory_reserved() > reserved:
+                torch.cuda.empty_cache()
+    return value
+
+
+def stop(key: str) -> None:
+    """On the side thread: end that step when its members next agree on something."""
+    global _stopping
+    _stopping = key
+
+
+def abort() -> None:
+    """On the side thread: end NCCL kernels that wait for a peer who will not come."""
+    for backend in list(_nccl):
+        backend.abort()

@@ -1,0 +1,108 @@
+"""Times the link from one rank to another, by the methods of OSU's benchmarks."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from nbdist.timings.measuring import carriers
+from nbdist.timings.measuring.carriers import Direct, Staged
+from nbdist.timings.measuring.meeting import Meeting, hold
+from nbdist.timings.measuring.pacing import repeat
+from nbdist.timings.rows import latency_fields
+from nbdist.timings.venue import Venue
+
+Fields = dict[str, Any]  # of a PairRow
+
+_SHARES = {"median_s": 0.5, "gb_per_s": 0.3, "both_ways_gb_per_s": 0.2}  # of a size's time
+
+
+def measure(
+    venue: Venue,
+    windows: Mapping[int, int],
+    seconds: float,
+    only: str = "",
+) -> list[Fields]:
+    """The first member is the source, and its figures count. `windows` is by size."""
+    measures = [only] if only else list(_SHARES)
+
+    def sweep(meeting: Meeting) -> list[Fields]:
+        deadline = time.perf_counter() + seconds
+        staged = carriers.needs_staging(meeting)
+        connect_s = meeting.connect("cpu" if staged else meeting.device.type)
+        rows: list[Fields] = []
+        for size, window in windows.items():
+            # A large size needs more time for its few rounds, and gets what small ones leave.
+            weights = [1 + each / 2**19 for each in windows if each >= size]
+            share = max(weights[0] / sum(weights), 0.4 / len(weights))
+            carrier = (Staged if staged else Direct)(meeting, size)
+            allowed = (deadline - time.perf_counter()) * share
+            fields = _one_size(meeting, carrier, window, allowed, measures)
+            rows.append({"bytes": size, "fresh": not rows, "connect_s": connect_s, **fields})
+            del carrier
+        return rows
+
+    return hold(venue, sweep)
+
+
+def _one_size(
+    meeting: Meeting, carrier: Direct, window: int, seconds: float, measures: Sequence[str]
+) -> Fields:
+    total = sum(_SHARES[name] for name in measures)
+    fields: Fields = {}
+    for name in measures:
+        allowed = seconds * _SHARES[name] / total
+        if name == "median_s":
+            fields |= _latency(meeting, carrier, allowed)
+        else:
+            both = name == "both_ways_gb_per_s"
+            fields |= {name: _bandwidth(meeting, carrier, window, both, allowed), "window": window}
+    return fields
+
+
+def _latency(meeting: Meeting, carrier: Direct, seconds: float) -> Fields:
+    """osu_latency: half of a round trip."""
+    send, receive, finish = carrier.send, carrier.receive, carrier.finish
+    first, second = (send, receive) if meeting.place == 0 else (receive, send)
+
+    def ping_pong() -> None:
+        first()
+        second()
+        finish()
+
+    finish()
+    meeting.share()
+    began = time.perf_counter()
+    ping_pong()
+    first_trip = time.perf_counter() - began
+    carrier.check()
+
+    carrier.copies.clear()
+    trips = repeat(meeting, ping_pong, seconds - first_trip, least=3)
+    carrier.check()
+    fields = latency_fields([trip / 2 for trip in trips])
+    # Halving the first trip would hide half of what it costs to connect.
+    fields["warmup_s"] = max(first_trip - fields["median_s"], first_trip / 2)
+    if copies := carrier.copies:
+        fields["copy_s"] = statistics.median(copies[::2]) + statistics.median(copies[1::2])
+    return fields
+
+
+def _bandwidth(meeting: Meeting, carrier: Direct, window: int, both: bool, seconds: float) -> float:
+    """osu_bw: a window of messages, then one reply. osu_bibw: a window each way at once."""
+    sends = window if both or meeting.place == 0 else 0
+    receives = window if both or meeting.place == 1 else 0
+    acknowledge = partial(carrier.acknowledge, sending=meeting.place == 1)
+
+    def one_window() -> None:
+        carrier.stream(sends, receives)
+        acknowledge()
+        carrier.finish()
+
+    samples = repeat(meeting, one_window, seconds, least=1)
+    if receives:
+        carrier.check()
+    return carrier.size * window * (1 + both) / statistics.median(samples) / 1e9

@@ -1,0 +1,85 @@
+"""What a rank knows about its seat, its software and its free memory."""
+
+from __future__ import annotations
+
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from nbdist.identity import context
+from nbdist.node.sysfs import read_text
+from nbdist.rank import pinning
+from nbdist.timings.measuring import gpu_links
+from nbdist.version import __version__
+
+_CGROUPS = Path("/sys/fs/cgroup")
+# For cgroup v2 and v1: the folder, the limit, the use, and the part of that which is only cache.
+_MEMORY_FILES = {
+    "": ("", "memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+
+
+def survey() -> dict[str, Any]:
+    device = context().device
+    on_gpu = device.type == "cuda"
+    backends = {"gloo": dist.is_gloo_available(), "nccl": dist.is_nccl_available()}
+    seat = pinning.observe()
+    return {
+        "cpus": seat.cpus,
+        "pci": seat.pci or "",
+        "boot": read_text(Path("/proc/sys/kernel/random/boot_id")),
+        "device_name": torch.cuda.get_device_name(device) if on_gpu else _processor(),
+        "gpu_links": gpu_links.from_gpu(seat.pci) if on_gpu and seat.pci else {},
+        "backends": [name for name, there in backends.items() if there],
+        "free": {"cpu": free_memory(), "cuda": _free_gpu_memory(device) if on_gpu else 0},
+        "software": _software(on_gpu and backends["nccl"]),
+    }
+
+
+def free_memory(cgroups: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> int:
+    """What the machine has free, or what a job's or container's limit leaves."""
+    free = [psutil.virtual_memory().available]
+    for line in read_text(membership).splitlines():
+        _, controller, path = line.split(":", 2)
+        if controller not in _MEMORY_FILES:
+            continue
+        top, limit, use, cache = _MEMORY_FILES[controller]
+        own = Path(path.lstrip("/"))
+        for folder in (cgroups / top / part for part in (own, *own.parents)):
+            with suppress(ValueError):  # "max", or no such file
+                stat = dict(row.split() for row in read_text(folder / "memory.stat").splitlines())
+                used = int(read_text(folder / use)) - int(stat.get(cache, 0))
+                free.append(int(read_text(folder / limit)) - used)
+    return max(0, min(free))
+
+
+def _free_gpu_memory(device: torch.device) -> int:
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def _processor() -> str:
+    lines = (line.partition(":") for line in read_text(Path("/proc/cpuinfo")).splitlines())
+    names = (name.strip() for key, _, name in lines if key.strip() == "model name")
+    return next(names, platform.machine())
+
+
+def _software(with_nccl: bool) -> dict[str, str]:
+    found = {
+        "nbdist": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "system": platform.platform(),
+        "cuda": torch.version.cuda,
+        "hip": torch.version.hip,
+        "nccl": ".".join(map(str, torch.cuda.nccl.version())) if with_nccl else None,
+    }
+    settings = {k: v for k, v in sorted(os.environ.items()) if k.startswith(("NCCL_", "GLOO_"))}
+    return {name: value for name, value in found.items() if value} | settings

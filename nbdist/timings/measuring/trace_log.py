@@ -1,0 +1,137 @@
+"""Keeps a traced cell's calls in bounded memory. The totals count every call all the same."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import threading
+import time
+from collections import Counter, deque
+from dataclasses import dataclass
+
+import torch
+
+from nbdist.timings.measuring.clocks import Clock, Stamp
+from nbdist.timings.recording import Origin, Recording, Span, Total
+
+_MOST_ORIGINS = 1000
+_MOST_OPEN = 10_000
+_GPU_PATIENCE_S = 10.0
+
+
+@dataclass(eq=False)
+class _Call:
+    origin: Origin
+    size: int
+    device: torch.device
+    channel: str
+    number: int
+    peer: int | None
+    first: bool
+    start: Stamp
+    waits_from: Stamp = None
+    end: Stamp = None
+
+
+class TraceLog:
+    """Calls begin and end on any thread. Each is known by the ticket that `begin` gives."""
+
+    def __init__(self, rank: int, most_spans: int) -> None:
+        self.sent: Counter[int] = Counter()
+        self.shared: Counter[int] = Counter()
+        self.takes_any_source = False
+        self.began = self.ended = time.perf_counter()
+        self._rank = rank
+        self._clock = Clock()
+        self._lock = threading.RLock()
+        self._tickets = itertools.count()
+        self._numbers: Counter[str] = Counter()
+        self._totals: dict[Origin, Total] = {}
+        self._open: dict[int, _Call] = {}
+        self._queued: deque[_Call] = deque()  # ended, though perhaps not yet on the GPU
+        self._half = most_spans // 2
+        self._earliest: list[Span] = []
+        self._latest: deque[Span] = deque(maxlen=self._half)
+        self._timed = 0
+
+    def begin(
+        self, origin: Origin, size: int, device: torch.device, channel: str, peer: int | None = None
+    ) -> int:
+        with self._lock:
+            if origin not in self._totals and len(self._totals) >= _MOST_ORIGINS:
+                origin = Origin(origin.op, "other lines", 0)
+            if origin not in self._totals:
+                self._totals[origin] = Total(linecache.getline(origin.file, origin.line).strip())
+            total = self._totals[origin]
+            total.calls += 1
+            total.bytes += size
+            self._numbers[channel] += 1
+            if len(self._open) >= _MOST_OPEN:
+                del self._open[next(iter(self._open))]
+            ticket, number, first = next(self._tickets), self._numbers[channel], total.calls == 1
+            start = self._clock.stamp(device)
+            self._open[ticket] = _Call(origin, size, device, channel, number, peer, first, start)
+            return ticket
+
+    def wait_begins(self, ticket: int) -> None:
+        if (call := self._open.get(ticket)) and call.waits_from is None:
+            call.waits_from = self._clock.stamp(call.device)
+
+    def end(self, ticket: int) -> None:
+        """Only the first end of a call counts."""
+        with self._lock:
+            if call := self._open.pop(ticket, None):
+                call.end = self._clock.stamp(call.device)
+                self._queued.append(call)
+                self._settle()
+                if len(self._queued) > _MOST_OPEN:
+                    self._queued.popleft()
+
+    def recording(self) -> Recording:
+        deadline = time.monotonic() + _GPU_PATIENCE_S
+        while self._queued and time.monotonic() < deadline:
+            with self._lock:
+                self._settle()
+            time.sleep(0.001)
+        with self._lock:
+            spans = [*self._earliest, *self._latest]
+            left_out = self._timed - len(spans)
+            return Recording(
+                rank=self._rank,
+                began=self.began,
+                ended=max([self.ended, *(span.end for span in spans)]),
+                totals=self._totals,
+                spans=spans,
+                left_out=left_out,
+                gap=(self._earliest[-1].end, self._latest[0].start) if left_out else None,
+                unfinished=sum(total.calls for total in self._totals.values()) - self._timed,
+                sent=+self.sent,
+                shared=+self.shared,
+                takes_any_source=self.takes_any_source,
+            )
+
+    def _settle(self) -> None:
+        while self._queued:
+            call = self._queued[0]
+            stamps = (
+                call.start,
+                call.start if call.waits_from is None else call.waits_from,
+                call.end,
+            )
+            if not all(map(self._clock.has_passed, stamps)):
+                return
+            self._queued.popleft()
+            start, waits_from, end = (self._clock.read(stamp, call.device) for stamp in stamps)
+            end = max(start, end)
+            total = self._totals[call.origin]
+            if call.first:
+                total.first_s = end - start
+            else:
+                total.later_calls += 1
+                total.later_s += end - start
+                total.longest_s = max(total.longest_s, end - start)
+            span = Span(
+                call.origin, call.size, start, waits_from, end, call.channel, call.number, call.peer
+            )
+            (self._earliest if self._timed < self._half else self._latest).append(span)
+            self._timed += 1

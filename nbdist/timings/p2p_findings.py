@@ -1,0 +1,127 @@
+"""Says in words what `p2p` found."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from nbdist.ranges import format_ranges
+from nbdist.timings import units
+from nbdist.timings.links import NETWORK
+from nbdist.timings.rows import PairRow, SlowLink, middle
+
+if TYPE_CHECKING:
+    from nbdist.timings.p2p import P2PResult
+
+_MOST_NAMED = 4
+_WORTH_A_WARNING = 1.2  # how far the mean of the first ten sends is off
+
+
+def findings(result: P2PResult) -> list[str]:
+    warm_ups = (
+        _warm_up(backend, [row for row in result.rows if row.backend == backend])
+        for backend in result.backends
+    )
+    return [*warm_ups, *_rivalry(result), *_slow_links(result), *_caveats(result)]
+
+
+def notes(result: P2PResult) -> list[str]:
+    said = [
+        "† The first call on a fresh group. The others are the first at their size. Latency is "
+        "half of a ping-pong, and spread is its interquartile range. Payloads were checked."
+    ]
+    if any(row.shared_core for row in result.rows):
+        said.append("* The two ranks share a core.")
+    slow = {(each.backend, each.src, each.dst) for each in result.slow_links}
+    if cleared := {row.key[:3] for row in result.rows if row.remeasured} - slow:
+        said.append(
+            f"{units.count(len(cleared), 'link')} seemed slow at first and not when timed again. "
+            "The later figure is shown."
+        )
+    return said
+
+
+def _warm_up(backend: str, rows: Sequence[PairRow]) -> str:
+    fresh = [row for row in rows if row.fresh]
+    first, steady = middle(fresh, "warmup_s"), middle(fresh, "median_s")
+    text = (
+        f"Over {backend}, the first send of {units.size(fresh[0].bytes)} on a fresh group takes "
+        f"{units.duration(first)} and later ones {units.duration(steady)}"
+    )
+    if (naive := (first + 9 * steady) / 10 / steady) >= _WORTH_A_WARNING:
+        text += f", so the mean of the first ten would be {units.times(naive)} too high"
+    text += "."
+    largest = max(row.bytes for row in rows)
+    if staged := [row for row in rows if row.bytes == largest and row.copy_s is not None]:
+        share = middle(staged, "copy_s") / middle(staged, "median_s")
+        text += f" Copies through the CPU are {share:.0%} of the time at {units.size(largest)}."
+    return text
+
+
+def _rivalry(result: P2PResult) -> Iterator[str]:
+    if len(result.backends) != 2:
+        return
+    claims = []
+    for size in dict.fromkeys((result.sizes[0], result.sizes[-1])):
+        (fast, winner), (slow, loser) = sorted(
+            (middle([r for r in result.rows if (r.backend, r.bytes) == (b, size)], "median_s"), b)
+            for b in result.backends
+        )
+        claims.append(
+            f"{winner} is {units.times(slow / fast)} as fast as {loser} at {units.size(size)}"
+        )
+    yield f"Once warm, {', and '.join(claims)}."
+
+
+def _slow_links(result: P2PResult) -> Iterator[str]:
+    # All the pairs between two nodes cross one link, which is then the one to name.
+    groups: dict[tuple[object, ...], list[SlowLink]] = {}
+    for slow in result.slow_links:
+        nodes = (result.machine[slow.src].node, result.machine[slow.dst].node)
+        ends = nodes if slow.link == NETWORK else (slow.src, slow.dst)
+        groups.setdefault((slow.backend, slow.link, slow.measure, ends), []).append(slow)
+    for group in list(groups.values())[:_MOST_NAMED]:
+        yield _slow_link(result, group)
+    if len(groups) > _MOST_NAMED:
+        yield f"Slow too: {units.count(len(groups) - _MOST_NAMED, 'more link')}; see slow_links."
+    if result.unsettled:
+        yield (
+            f"There was no time to check {units.count(result.unsettled, 'uneven figure')} again. "
+            "A larger --budget would tell a slow link from a busy machine."
+        )
+    elif not groups and any(
+        len({r.key[:3] for r in kind}) > 1 for kind in result.by_kind().values()
+    ):
+        yield "No link stands out from the others of its kind."
+
+
+def _slow_link(result: P2PResult, group: Sequence[SlowLink]) -> str:
+    slow = max(group, key=lambda each: each.factor)
+    source, target = result.machine[slow.src], result.machine[slow.dst]
+    pairs = ", ".join(f"{each.src} → {each.dst}" for each in group[:_MOST_NAMED])
+    pairs = f"ranks {pairs}{', …' * (len(group) > _MOST_NAMED)}"
+    if slow.link == NETWORK:
+        name = f"{source.host} → {target.host} ({pairs})"
+    else:
+        name = f"{pairs} on {source.host}"
+    spell = units.duration if slow.measure == "median_s" else units.rate
+    return (
+        f"Slow link: {name} is {units.times(slow.factor)} slower than others of its kind "
+        f"({slow.link}, {slow.backend}): {spell(slow.value)} against {spell(slow.typical)} at "
+        f"{units.size(slow.bytes)}, each time that it was tried again."
+    )
+
+
+def _caveats(result: P2PResult) -> Iterator[str]:
+    if shared := {(row.src, row.dst) for row in result.rows if row.shared_core}:
+        ranks = format_ranges(rank for pair in shared for rank in pair)
+        yield (
+            f"In {len(shared)} of {units.count(len(result.pairs), 'pair')} the two ranks share a "
+            f"core (among ranks {ranks}), so those figures are the core's and not the link's."
+        )
+    if result.sampled:
+        every = len(result.machine) * (len(result.machine) - 1)
+        yield (
+            f"This is a sample: {len(result.pairs):,} of {every:,} pairs, which cover every node "
+            "and kind of link. --pairs all times them all."
+        )

@@ -1,0 +1,82 @@
+"""What one rank records of a traced cell. Times are seconds on that rank's clock."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+
+class Origin(NamedTuple):
+    """An operation, and the user's line that began it."""
+
+    op: str
+    file: str
+    line: int
+
+
+class Span(NamedTuple):
+    origin: Origin
+    bytes: int
+    start: float
+    waits_from: float  # for a send or receive, when wait() was called; otherwise its start
+    end: float
+    channel: str  # with `number`, the same on each rank that takes part; empty if unknown
+    number: int
+    peer: int | None = None
+
+
+@dataclass
+class Total:
+    """Of all the calls from one origin, kept or not."""
+
+    source: str
+    calls: int = 0
+    bytes: int = 0
+    first_s: float | None = None
+    later_calls: int = 0
+    later_s: float = 0.0
+    longest_s: float = 0.0  # of the later ones
+
+
+@dataclass(frozen=True)
+class Recording:
+    rank: int
+    began: float
+    ended: float
+    totals: Mapping[Origin, Total] = field(default_factory=dict)
+    spans: Sequence[Span] = ()  # the first and the last of a long cell
+    left_out: int = 0
+    gap: tuple[float, float] | None = None  # when those were made
+    unfinished: int = 0  # calls whose end was not seen
+    sent: Mapping[int, int] = field(default_factory=dict)  # bytes by peer, in sends
+    shared: Mapping[int, int] = field(default_factory=dict)  # and in collectives
+    takes_any_source: bool = False
+
+
+@dataclass(frozen=True)
+class ClockReading:
+    """How far one node's clock is ahead of the first node's."""
+
+    at: float  # on the node's own clock
+    ahead: float
+    error: float  # at most
+
+
+def aligned(recording: Recording, readings: Sequence[ClockReading], zero: float = 0.0) -> Recording:
+    """On the first node's clock, less `zero`. Two readings give the drift as well."""
+    first, last = (readings[0], readings[-1]) if readings else (ClockReading(0, 0, 0),) * 2
+    drift = (last.ahead - first.ahead) / (last.at - first.at) if last.at > first.at else 0.0
+
+    def moved(time: float) -> float:
+        return time - first.ahead - drift * (time - first.at) - zero
+
+    spans = [
+        span._replace(
+            start=moved(span.start), waits_from=moved(span.waits_from), end=moved(span.end)
+        )
+        for span in recording.spans
+    ]
+    gap = recording.gap and (moved(recording.gap[0]), moved(recording.gap[1]))
+    began, ended = moved(recording.began), moved(recording.ended)
+    return replace(recording, began=began, ended=ended, spans=spans, gap=gap)

@@ -1,0 +1,64 @@
+"""Chooses the pairs to time."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Sequence
+
+from nbdist.options.cell import check_ranks
+from nbdist.timings.links import Site, link_between
+from nbdist.timings.options import PairGroup
+
+Pair = tuple[int, int]  # source, destination
+
+
+def named_pairs(groups: tuple[PairGroup, ...] | str, world_size: int) -> list[Pair]:
+    if isinstance(groups, str):
+        groups = ((tuple(range(world_size)),) * 2,)
+    for sources, targets in groups:
+        check_ranks((*sources, *targets), world_size, "--pairs")
+    return sorted(
+        {(a, b) for sources, targets in groups for a in sources for b in targets if a != b}
+    )
+
+
+def sample(sites: Sequence[Site], backends: Sequence[str], most: int) -> list[Pair]:
+    """Every pair if there are no more than `most`. Otherwise about that many, each both ways.
+
+    Whatever `most` is, a sample has each node's network link and each kind of link in each node.
+    """
+    if len(sites) * (len(sites) - 1) <= most:
+        return named_pairs("all", len(sites))
+    nodes: dict[int, list[Site]] = {}
+    for site in sites:
+        nodes.setdefault(site.node, []).append(site)
+    chosen: set[Pair] = set()
+    used: set[int] = set()
+
+    def take(a: int, b: int) -> None:
+        chosen.update([(a, b), (b, a)])
+        used.update([a, b])
+
+    # A ring gives each node two neighbours, which tells a slow node from a slow link.
+    ring = list(nodes.values())
+    for here, there in zip(ring, ring[1:] + ring[:1], strict=True):
+        if here is not there:
+            take(here[-1].rank, there[0].rank)
+    for members in ring:
+        kinds: dict[tuple[str, ...], list[Pair]] = {}
+        for a, b in itertools.combinations(members, 2):
+            kind = tuple(link_between(a, b, backend) for backend in backends)
+            kinds.setdefault(kind, []).append((a.rank, b.rank))
+        for pairs in kinds.values():
+            take(*min(pairs, key=lambda pair: len(used.intersection(pair))))
+
+    dice = random.Random(0)  # the same sample every time, so that runs can be compared
+    unused = [site.rank for site in sites if site.rank not in used]
+    dice.shuffle(unused)
+    while len(chosen) + 2 <= most:
+        first = unused.pop() if unused else dice.randrange(len(sites))
+        second = unused.pop() if unused else dice.randrange(len(sites))
+        if first != second:
+            take(first, second)
+    return sorted(chosen)

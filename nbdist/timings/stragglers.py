@@ -1,0 +1,110 @@
+"""Who kept whom waiting in a traced cell."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nbdist.timings.recording import Origin, Recording, Span
+
+_LEAST_WAIT_S = 0.02
+_LEAST_SHARE = 0.02  # of the traced time
+_LEAD = 2.0  # over the rank that is next most to blame
+
+Interval = tuple[float, float]
+
+
+class Wait(NamedTuple):
+    rank: int
+    culprit: int
+    start: float
+    end: float
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class Straggler:
+    rank: int
+    waits_s: Mapping[int, float]  # how long each other rank waited for it
+    origin: Origin  # where most of that was
+
+    @property
+    def waited_s(self) -> float:
+        """Summed over the other ranks."""
+        return sum(self.waits_s.values())
+
+
+def waits(recordings: Sequence[Recording]) -> list[Wait]:
+    """Each stretch in which a rank was in a call that its last partner had yet to begin."""
+    began = {recording.rank: recording.began for recording in recordings}
+    unordered = {recording.rank for recording in recordings if recording.takes_any_source}
+    meetings: dict[tuple[str, int], list[tuple[int, Span]]] = defaultdict(list)
+    for recording in recordings:
+        for span in recording.spans:
+            # A receive from any source puts the count of a rank's other receives out of step.
+            if span.channel and not (span.origin.op == "recv" and recording.rank in unordered):
+                meetings[span.channel, span.number].append((recording.rank, span))
+    found = []
+    for present in meetings.values():
+        culprit, last = max(present, key=lambda each: each[1].start)
+        for rank, span in present:
+            # Ranks get a cell at slightly different times, which is nobody's fault.
+            start, end = max(span.waits_from, began[culprit]), min(span.end, last.start)
+            if start < end:
+                found.append(Wait(rank, culprit, start, end, span.origin))
+    return found
+
+
+def straggler(found: Sequence[Wait], traced_s: float, clock_error_s: float) -> Straggler | None:
+    """The rank that others waited for far more than for any other, if there is one.
+
+    A rank is not blamed for the time in which it was itself kept waiting.
+    """
+    own: dict[int, list[Interval]] = defaultdict(list)
+    caused: dict[int, dict[int, list[Interval]]] = defaultdict(lambda: defaultdict(list))
+    for wait in found:
+        own[wait.rank].append((wait.start, wait.end))
+        caused[wait.culprit][wait.rank].append((wait.start, wait.end))
+    blame = {}
+    for culprit, by_rank in caused.items():
+        excuses = _joined(own[culprit])
+        blame[culprit] = {
+            r: _outside(_joined(each), excuses) for r, each in sorted(by_rank.items())
+        }
+    ranked = sorted(blame, key=lambda rank: -sum(blame[rank].values()))
+    if not ranked:
+        return None
+    total, runner_up, *_ = *(sum(blame[rank].values()) for rank in ranked), 0.0
+    places: dict[Origin, float] = defaultdict(float)
+    theirs = [wait for wait in found if wait.culprit == ranked[0]]
+    for wait in theirs:
+        places[wait.origin] += wait.end - wait.start
+    least = max(_LEAST_WAIT_S, _LEAST_SHARE * traced_s)
+    doubt = clock_error_s * len(theirs)
+    if max(blame[ranked[0]].values()) < least or total - doubt < _LEAD * runner_up:
+        return None
+    return Straggler(ranked[0], blame[ranked[0]], max(places, key=places.__getitem__))
+
+
+def _joined(intervals: Iterable[Interval]) -> list[Interval]:
+    """Calls overlap, as DDP's buckets do, and a rank waits for them all at once."""
+    joined: list[Interval] = []
+    for start, end in sorted(intervals):
+        if joined and start <= joined[-1][1]:
+            joined[-1] = (joined[-1][0], max(end, joined[-1][1]))
+        else:
+            joined.append((start, end))
+    return joined
+
+
+def _outside(intervals: Sequence[Interval], others: Sequence[Interval]) -> float:
+    def overlaps(start: float, end: float) -> Iterator[float]:
+        index = bisect.bisect_right(others, start, key=lambda other: other[1])
+        while index < len(others) and others[index][0] < end:
+            yield min(end, others[index][1]) - max(start, others[index][0])
+            index += 1
+
+    return sum(end - start - sum(overlaps(start, end)) for start, end in intervals)

@@ -1,0 +1,87 @@
+"""Which links look slow beside others of their kind, and whether a second look bears that out."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nbdist.timings.rows import PairRow, percentile
+
+RETRIALS = 4
+
+# How many times worse a link must be. Small messages and shared cores are at the scheduler's mercy.
+_BANDWIDTH_FACTOR = 1.8
+_NOISY_FACTOR = 3.0
+_LINK_BOUND_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Suspect:
+    row: PairRow
+    measure: str  # "gb_per_s" or "median_s"
+    typical: PairRow  # a link of its kind to hold it against
+    threshold: float
+
+    @property
+    def factor(self) -> float:
+        return cost(self.row, self.measure) / cost(self.typical, self.measure)
+
+
+def cost(row: PairRow, measure: str) -> float:
+    """A figure that is larger for a slower link."""
+    return row.median_s if measure == "median_s" else 1 / row.gb_per_s
+
+
+def find(rows: Sequence[PairRow]) -> list[Suspect]:
+    """By bandwidth at the largest size and latency at the smallest. The worst come first."""
+    sizes = [row.bytes for row in rows]
+    found = []
+    for measure, size in (("gb_per_s", max(sizes)), ("median_s", min(sizes))):
+        kinds: dict[tuple[str, str], list[PairRow]] = {}
+        for row in rows:
+            if row.bytes == size:
+                kinds.setdefault((row.backend, row.link), []).append(row)
+        suspects = [each for kind in kinds.values() for each in _among(kind, measure)]
+        found += sorted(suspects, key=lambda suspect: -suspect.factor)
+    return found
+
+
+def _among(kind: Sequence[PairRow], measure: str) -> list[Suspect]:
+    suspects = []
+    for row in kind:
+        others = [other for other in kind if other is not row]
+        if not others:
+            continue
+        # Sharing a core changes the figures, so a link must also stand out among those like it.
+        alike = [o for o in others if o.shared_core == row.shared_core and _pair(o) != _pair(row)]
+        references = [_typical(group, measure) for group in (others, alike) if group]
+        typical = max(references, key=lambda each: cost(each, measure))
+        steady = measure == "gb_per_s" and row.bytes >= _LINK_BOUND_BYTES
+        steady = steady and not (row.shared_core or typical.shared_core)
+        suspect = Suspect(row, measure, typical, _BANDWIDTH_FACTOR if steady else _NOISY_FACTOR)
+        if suspect.factor >= suspect.threshold:
+            suspects.append(suspect)
+    return suspects
+
+
+def _pair(row: PairRow) -> set[int]:
+    return {row.src, row.dst}
+
+
+def _typical(rows: Sequence[PairRow], measure: str) -> PairRow:
+    # Not the median: one slow node of three spoils most of the links.
+    wanted = percentile([cost(row, measure) for row in rows], 0.35)
+    return next(row for row in rows if cost(row, measure) == wanted)
+
+
+def still_slow(suspect: Suspect, own: Sequence[PairRow], typical: Sequence[PairRow]) -> bool:
+    """From the retrials of both links so far.
+
+    Noise only ever slows a link down, so one good retrial clears it. And if the whole machine has
+    become slow, so has the typical link.
+    """
+    usual = cost(suspect.typical, suspect.measure)
+    if typical:
+        usual = max(usual, statistics.median(cost(row, suspect.measure) for row in typical))
+    return min(cost(row, suspect.measure) for row in own) >= suspect.threshold * usual

@@ -1,0 +1,199 @@
+"""The result of `%%distributed --trace`."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from nbdist.ranges import format_ranges, name_ranks
+from nbdist.timings import perfetto, stored, stragglers, units
+from nbdist.timings.document import Document, Presentable, Table
+from nbdist.timings.recording import Origin, Recording, Total
+
+_MOST_LINES = 25
+_MOST_RANKS_IN_A_MATRIX = 10  # as text
+_SOURCE_WIDTH = 36
+
+Traffic = dict[tuple[int, int], int]  # bytes by source and destination
+
+
+@dataclass(frozen=True)
+class TraceRow:
+    """One operation at one line, over all the ranks that called it."""
+
+    op: str
+    file: str
+    line: int
+    source: str
+    ranks: tuple[int, ...]
+    calls: int
+    bytes: int
+    first_s: float | None  # the first call, on the rank where it took longest
+    mean_s: float | None  # of the later calls
+    longest_s: float | None
+    total_s: float
+
+
+@dataclass(frozen=True, repr=False)
+class Trace(Presentable):
+    recordings: Sequence[Recording]  # on one clock, which starts with the first rank's cell
+    hosts: Mapping[int, str]
+    clock_error_s: float | None = None  # None on one node
+    caveat: str = ""
+
+    @property
+    def seconds(self) -> float:
+        return max(recording.ended for recording in self.recordings)
+
+    @cached_property
+    def rows(self) -> list[TraceRow]:
+        """Those that took the most time come first."""
+        totals: dict[Origin, dict[int, Total]] = defaultdict(dict)
+        for recording in self.recordings:
+            for origin, total in recording.totals.items():
+                totals[origin][recording.rank] = total
+        return sorted((_row(*each) for each in totals.items()), key=lambda row: -row.total_s)
+
+    @property
+    def sent(self) -> Traffic:
+        """By sends."""
+        return {(r.rank, peer): size for r in self.recordings for peer, size in r.sent.items()}
+
+    @property
+    def shared(self) -> Traffic:
+        """By collectives, as if each piece went straight to the rank that needs it."""
+        return {(r.rank, peer): size for r in self.recordings for peer, size in r.shared.items()}
+
+    @cached_property
+    def waits(self) -> list[stragglers.Wait]:
+        return stragglers.waits(self.recordings)
+
+    @cached_property
+    def straggler(self) -> stragglers.Straggler | None:
+        kept_s = max(r.ended - (r.gap[1] - r.gap[0] if r.gap else 0) for r in self.recordings)
+        return stragglers.straggler(self.waits, kept_s, self.clock_error_s or 0.0)
+
+    def save(self, path: stored.PathLike) -> None:
+        """Write JSON that ui.perfetto.dev opens. A name in .csv or .svg gives that instead."""
+        writers = {".csv": self.to_csv, ".svg": self.svg}
+        writer = writers.get(stored.suffix_of(path), lambda: json.dumps(self.to_perfetto()))
+        stored.write(path, writer())
+
+    def to_perfetto(self) -> dict[str, Any]:
+        return perfetto.events(self.recordings, self.hosts)
+
+    def to_csv(self) -> str:
+        records = [{**vars(row), "ranks": format_ranges(row.ranks)} for row in self.rows]
+        return stored.csv_text(records)
+
+    def to_pandas(self) -> Any:
+        return stored.data_frame([vars(row) for row in self.rows])
+
+    def svg(self) -> str:
+        from nbdist.timings.charts import timeline
+
+        return timeline.draw(self) if self.rows else ""
+
+    def document(self) -> Document:
+        calls = units.count(sum(row.calls for row in self.rows), "call")
+        ranks = name_ranks(recording.rank for recording in self.recordings)
+        title = f"Trace: {calls} on {ranks} in {units.duration(self.seconds)}"
+        if not self.rows:
+            return Document(title, ["The cell made no send, receive or collective."], [])
+        heading = ["operation", "line", "ranks", "calls", "bytes"]
+        heading += ["first call", "later, mean", "longest", "total"]
+        lines = [_line(row) for row in self.rows[:_MOST_LINES]]
+        table = Table("By operation and line, summed over ranks", heading, lines, labels=3)
+        return Document(
+            title, [self._finding()], [table], list(self._notes()), list(self._traffic())
+        )
+
+    def _finding(self) -> str:
+        if not (found := self.straggler):
+            return "No one rank kept the others waiting."
+        longest = units.duration(max(found.waits_s.values()))
+        if len(found.waits_s) > 1:
+            longest = f"up to {longest} each ({units.duration(found.waited_s)} in all)"
+        return (
+            f"Rank {found.rank} is the straggler: {name_ranks(found.waits_s)} waited {longest} for "
+            f"it, mostly in {found.origin.op} at {_place(found.origin.file, found.origin.line)}."
+        )
+
+    def _notes(self) -> Iterator[str]:
+        yield "A call's time runs from its start to its end, so it includes waiting for peers."
+        if self.shared:
+            yield "Collectives' bytes are counted as if each piece went straight to who needs it."
+        if len(self.rows) > _MOST_LINES:
+            yield f"{units.count(len(self.rows) - _MOST_LINES, 'more line')} took less time."
+        if left_out := sum(recording.left_out for recording in self.recordings):
+            yield (
+                f"The timeline and the waits leave out {units.count(left_out, 'call')} from the "
+                "middle of the cell. The table and the bytes count them all."
+            )
+        if unfinished := sum(recording.unfinished for recording in self.recordings):
+            yield f"No end was seen for {units.count(unfinished, 'call')}; times leave them out."
+        if self.clock_error_s is not None:
+            yield f"The nodes' clocks are aligned to within {units.duration(self.clock_error_s)}."
+        if self.caveat:
+            yield self.caveat
+
+    def _traffic(self) -> Iterator[Table]:
+        for title, traffic in (("Sent", self.sent), ("Sent in collectives", self.shared)):
+            ranks = sorted({rank for pair in traffic for rank in pair})
+            if len(ranks) > _MOST_RANKS_IN_A_MATRIX:
+                most = sorted(traffic, key=lambda pair: -traffic[pair])[:_MOST_RANKS_IN_A_MATRIX]
+                lines = [[f"{a} → {b}", units.size(traffic[a, b])] for a, b in most]
+                yield Table(
+                    f"{title}: the busiest of {len(traffic):,} pairs", ["pair", "bytes"], lines
+                )
+            elif ranks:
+                lines = [
+                    [
+                        str(a),
+                        *(units.size(traffic[a, b]) if (a, b) in traffic else "-" for b in ranks),
+                    ]
+                    for a in ranks
+                ]
+                yield Table(title, ["from \\ to", *map(str, ranks)], lines)
+
+
+def _row(origin: Origin, by_rank: Mapping[int, Total]) -> TraceRow:
+    totals = list(by_rank.values())
+    firsts = [total.first_s for total in totals if total.first_s is not None]
+    later_calls, later_s = sum(t.later_calls for t in totals), sum(t.later_s for t in totals)
+    return TraceRow(
+        *origin,
+        source=totals[0].source,
+        ranks=tuple(by_rank),
+        calls=sum(total.calls for total in totals),
+        bytes=sum(total.bytes for total in totals),
+        first_s=max(firsts, default=None),
+        mean_s=later_s / later_calls if later_calls else None,
+        longest_s=max(total.longest_s for total in totals) if later_calls else None,
+        total_s=sum(firsts) + later_s,
+    )
+
+
+def _place(file: str, line: int) -> str:
+    name = os.path.basename(file).strip("<>") or "a library"
+    return f"{name}, line {line}" if line else name
+
+
+def _line(row: TraceRow) -> list[str]:
+    source = (
+        row.source if len(row.source) <= _SOURCE_WIDTH else f"{row.source[: _SOURCE_WIDTH - 1]}…"
+    )
+    times = (row.first_s, row.mean_s, row.longest_s, row.total_s or None)
+    return [
+        row.op,
+        ": ".join(filter(None, [_place(row.file, row.line), source])),
+        format_ranges(row.ranks),
+        f"{row.calls:,}",
+        units.size(row.bytes),
+        *("-" if each is None else units.duration(each) for each in times),
+    ]
