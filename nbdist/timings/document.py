@@ -94,5 +94,9 @@ class Presentable:
         return self.document().text()
 
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
+        return self.bundle()
+
+    def bundle(self) -> dict[str, str]:
+        """What a notebook shows, by MIME type."""
         bundle = {"text/plain": repr(self), "text/html": self.html(), "image/svg+xml": self.svg()}
         return {kind: data for kind, data in bundle.items() if data}

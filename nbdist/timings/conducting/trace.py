@@ -22,7 +22,7 @@ _TRACER = "nbdist.timings.measuring.tracer"
 _SPANS_PER_RANK = 10_000
 _SPANS_IN_ALL = 200_000
 
-_latest: list[Trace] = []
+_latest: dict[int, Trace] = {}  # by the number of its operation
 
 
 async def run(
@@ -43,8 +43,9 @@ async def run(
             await _collect(head, operation, clocks)
 
 
-async def latest(head: Head) -> Trace | None:
-    return _latest[0] if _latest else None
+async def latest(head: Head, operation: int | None = None) -> Trace | None:
+    """The last trace. With `operation`, only if that one made it."""
+    return next((trace for number, trace in _latest.items() if operation in (None, number)), None)
 
 
 class _Clocks:
@@ -87,11 +88,10 @@ async def _collect(head: Head, operation: Operation, clocks: _Clocks) -> None:
         zero = min(each.began for each in moved)
         recordings = [aligned(each, (), zero) for each in moved]
     errors = sorted(max(each.error for each in node) for node in clocks.readings.values())
-    trace = Trace(
+    _latest[operation.number] = Trace(
         recordings,
         hosts={rank.number: rank.node.host for rank in recorded},
         clock_error_s=sum(errors[-2:]) if errors and not unread else None,
         caveat=unread
         * "The nodes' clocks could not be compared over gloo, so each rank's starts with its cell.",
     )
-    _latest.append(trace)
