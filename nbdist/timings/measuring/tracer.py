@@ -119,7 +119,7 @@ class _Tracer:
         for place, (member, piece) in enumerate(zip(members, pieces, strict=False)):
             self._log.shared[member] += piece * (place != group.rank())
         boxed = result[-1] if isinstance(result, tuple) else result
-        self._follow(boxed and dist.Work.unbox(boxed), ticket, device)
+        self._follow(None if boxed is None else dist.Work.unbox(boxed), ticket, device)
         return result
 
     def _follow(self, work: Any, ticket: int, device: torch.device) -> None:
