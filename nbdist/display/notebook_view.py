@@ -85,17 +85,20 @@ class NotebookView(View):
             self._widget.close()
         if self._background:
             texts = [part.text if isinstance(part, Note) else part for part in parts]
-            self._show_text(record.as_one_output([*texts, *self.error_lines()], self.logs))
+            data = record.as_one_output([*texts, *self.error_lines()], self.logs)
+            self._show_text(record.with_exhibits(data, self.exhibits))
             return
         if self._text_place:
             self._text_place.show({"text/plain": ""})
         if self._owns_cell and (self._text_place or self._widget_place):
-            clear_output(wait=bool(parts))
+            clear_output(wait=bool(parts or self.exhibits))
         for part in parts:
             if isinstance(part, Note):
                 record.publish_notes([part])
             else:
                 record.publish_outputs(part, self.logs)
+        for exhibit in self.exhibits:
+            publish_display_data(exhibit)
 
     def _record(self) -> list[Note | Mapping[int, Output]]:
         parts: list[Note | Mapping[int, Output]] = list(self.notes)

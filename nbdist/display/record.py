@@ -71,6 +71,19 @@ def as_one_output(parts: Sequence[str | Mapping[int, Output]], logs: str) -> dic
     return data
 
 
+def with_exhibits(data: dict[str, str], exhibits: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """One display's data, with these after it."""
+    if not exhibits:
+        return data
+    markup = (
+        data.get("text/html") or f"<pre>{html.escape(without_colours(data['text/plain']))}</pre>"
+    )
+    return {
+        "text/plain": "\n".join(each["text/plain"] for each in (data, *exhibits)).lstrip("\n"),
+        "text/html": markup + "".join(each["text/html"] for each in exhibits),
+    }
+
+
 def html_of(shown: Shown) -> str:
     """A display's HTML or image as markup, or nothing if it has neither."""
     if "text/html" in shown.data:
