@@ -24,6 +24,8 @@ TORCHRUN_VARIABLES = frozenset(
     }
 )
 
+SOCKET_NAMES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+
 # These describe the kernel, or a launcher that started it.
 _NOT_INHERITED = TORCHRUN_VARIABLES | {"MPLBACKEND", "NODE_RANK"}
 _NOT_INHERITED_PREFIXES = (

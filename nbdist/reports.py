@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from nbdist.options.nodes import NodeCount
+
 if TYPE_CHECKING:
     from nbdist.messages import Runtime
     from nbdist.options.cluster import ClusterOptions
@@ -52,6 +54,29 @@ class NodeStatus:
     machine: Machine
     plan: Plan
     runtime: Runtime
+    address: str = "127.0.0.1"  # where other nodes reach it
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    id: str
+    state: str  # as Slurm names it
+    partition: str
+    nodes: str
+    seconds_left: float | None  # None without a limit, or while it does not run
+    ours: bool  # whether it ends with the cluster
+    reason: str = ""  # why it waits, or what became of it
+
+
+@dataclass(frozen=True)
+class Listening:
+    host: str
+    address: str
+    port: int
+    process: str
+    pid: int
+    purpose: str
+    source: str  # of the address and port: an option with its origin, or "automatic"
 
 
 @dataclass(frozen=True)
@@ -75,6 +100,12 @@ class ClusterStatus:
     ranks: tuple[RankStatus, ...]
     logs: str  # the folder with each rank's whole output
     fault: str  # why it cannot run cells, or empty
+    launcher: str = "local"
+    jobs: tuple[JobStatus, ...] = ()
+    waiting: tuple[str, ...] = ()  # the hosts that a resize would take in
+    outage: str = ""  # why an elastic cluster cannot run cells for now
+    news: tuple[str, ...] = ()  # what the next cell will be told
+    listening: tuple[Listening, ...] = ()  # only in a detailed status
 
     @property
     def resolved(self) -> dict[str, Any]:
@@ -84,6 +115,8 @@ class ClusterStatus:
         seats = self.nodes[0].plan.seats
         return {
             "nproc": len(seats),
+            "launcher": self.launcher,
+            "nnodes": NodeCount(len(self.nodes), len(self.nodes)),
             "backend": self.backend,
             "device": self.ranks[0].device.partition(":")[0],
             "gpus": tuple(seat.gpu for seat in seats),

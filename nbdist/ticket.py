@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from nbdist.version import __version__
 
@@ -29,11 +31,16 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Ticket:
-    address: str
-    port: int
+    cluster: str  # its --rdzv-id, or else its id
+    addresses: list[tuple[str, int]]  # of the head; an agent takes one that it can reach
     keys: Keys
     recipe: Recipe
     scratch: str  # where the agent keeps its files, if the node has this folder
+    launcher: str = "local"
+    place: int | None = None  # among the nodes; in a Slurm step, that of the step's first node
+    # When an agent cancels its Slurm job: "never", when the head is known to be "dead", or also
+    # when the head is merely "unreachable".
+    cancel_job: str = "never"
     version: str = __version__
 
     def to_line(self) -> bytes:
@@ -41,6 +48,11 @@ class Ticket:
 
     @classmethod
     def from_line(cls, line: bytes) -> Ticket:
-        fields = json.loads(line)
+        return cls.from_fields(json.loads(line))
+
+    @classmethod
+    def from_fields(cls, given: Mapping[str, Any]) -> Ticket:
+        fields = {name: given[name] for name in cls.__dataclass_fields__ if name in given}
         fields.update(keys=Keys(**fields["keys"]), recipe=Recipe(**fields["recipe"]))
+        fields["addresses"] = [(str(host), int(port)) for host, port in fields["addresses"]]
         return cls(**fields)

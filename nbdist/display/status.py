@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from datetime import timedelta
 
+from nbdist.addresses import spell
 from nbdist.errors import fault_error
 from nbdist.options.cluster import spell_options
 from nbdist.ranges import format_ranges
-from nbdist.reports import ClusterStatus
+from nbdist.reports import ClusterStatus, JobStatus
 
 
 def headline(status: ClusterStatus) -> str:
@@ -21,6 +23,9 @@ def describe(status: ClusterStatus) -> str:
     lines = [f"Cluster {status.id}: {headline(status)}."]
     if status.fault:
         lines.append(str(fault_error(status.fault)))
+    lines += filter(None, [status.outage, *status.news, *map(describe_job, status.jobs)])
+    if status.waiting:
+        lines.append(f"Waiting to join: {', '.join(status.waiting)}. Run %nbdist resize.")
     rows = [
         [
             rank.rank,
@@ -34,9 +39,25 @@ def describe(status: ClusterStatus) -> str:
         for rank in status.ranks
     ]
     lines += ["", *table(["rank", "host", "pid", "device", "cpus", "threads", "state"], rows), ""]
+    if status.listening:
+        ports = [
+            [at.host, spell(at.address, at.port), at.process, at.pid, at.purpose, at.source]
+            for at in status.listening
+        ]
+        lines += [*table(["host", "listens on", "process", "pid", "for", "set by"], ports), ""]
     for name, value in status.options.given().items():
         lines.append(f"{spell_options({name: value})}  ({status.options.sources[name]})")
     return "\n".join([*lines, f"Logs: {status.logs}"])
+
+
+def describe_job(job: JobStatus) -> str:
+    text = f"Slurm job {job.id}: {job.state}"
+    text += f" in {job.partition}" if job.partition else ""
+    text += f" on {job.nodes}" if job.nodes else ""
+    if job.seconds_left is not None:
+        text += f", {timedelta(seconds=round(job.seconds_left))} left"
+    text += f" ({job.reason})" if job.reason else ""
+    return f"{text}." if job.ours else f"{text}. It stays when the cluster stops."
 
 
 def table(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:

@@ -41,6 +41,7 @@ async def run(
 ) -> dict[int, Outcome]:
     """Gives each rank's outcome, or raises the cell's error."""
     head.require_sound()
+    head.remind(operation)
     options.check_against(len(head.ranks.all))
     if dead := [rank for rank in head.ranks.all if not rank.alive]:
         report = await recovery.heal(head, operation)

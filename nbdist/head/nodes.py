@@ -1,140 +1,314 @@
-"""The agents of a cluster: starting them, calling them, and noticing their end."""
+"""The nodes of a cluster: launching them, letting them in, and noticing their end."""
 
 from __future__ import annotations
 
 import asyncio
-import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
+import contextlib
+import dataclasses
+import math
+import socket
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from nbdist import launch, processes
-from nbdist.errors import ClusterError
-from nbdist.head.gate import Gate
-from nbdist.messages import Call, FromRanks, Hello, NodeFault, RankEvent, Reply, Runtime
+from nbdist import launch
+from nbdist.head import entrance, roll
+from nbdist.head.agents import Agents, Handlers, Node, settle
+from nbdist.head.membership import Membership, Phase
+from nbdist.hello import SILENCE_SECONDS, Hello, dismissal
+from nbdist.messages import RankEvent
 from nbdist.options.cluster import ClusterOptions
-from nbdist.placement.machine import Machine
-from nbdist.placement.plan import Plan
+from nbdist.options.launching import is_static
 from nbdist.reports import Origin
 from nbdist.ticket import Recipe, Ticket
 
+__all__ = ["Node", "Nodes", "settle"]
 
-@dataclass(eq=False)
-class Node:
-    identity: bytes  # of its agent's connection
-    host: str
-    pid: int
-    address: str = "127.0.0.1"  # where other nodes reach it
-    interface: str = ""  # the one with that address, if known
-    # Set by each start.
-    machine: Machine | None = None
-    runtime: Runtime | None = None
-    plan: Plan | None = None
+_LEAVING_SECONDS = 3.0
+_STOPPED = "The cluster was stopped."
+
+
+class Listener(Protocol):
+    def announce(self, text: str, warning: bool = False, now_or_never: bool = False) -> None: ...
+
+    def report_fault(self, reason: str, root_cause: bool = False) -> None: ...
+
+    def nodes_changed(self, loss: str) -> None:
+        """A started, elastic cluster has lost a member for this reason, or a node has come."""
 
 
 class Nodes:
     def __init__(
         self,
+        cluster_id: str,
         folder: Path,
         on_event: Callable[[int, RankEvent], None],
-        on_fault: Callable[[str], None],
+        listener: Listener,
     ) -> None:
-        self.all: list[Node] = []  # by node rank
-        self._folder = folder
-        self._on_event = on_event
-        self._on_fault = on_fault
-        self._gate = Gate()
-        self._launcher: launch.Launcher | None = None
+        self.all: list[Node] = []  # the agents that have ranks, by node rank
+        self.launcher: launch.Launcher | None = None
+        self.membership = Membership(1, 1, 0)
+        self.failure = ""  # why the last start failed, for agents that the user started
+        self.spoiled = False  # whether the agents must be launched again
+        self._id, self._folder, self._listener = cluster_id, folder, listener
         self._launched_with: object = None
-        self._arrived = asyncio.Event()
-        self._ids = itertools.count()
-        self._answers: dict[int, asyncio.Future[Any]] = {}
-        self._watching: asyncio.Task[None] | None = None
-        self.receiving = asyncio.create_task(self._receive())
+        self._changed = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+        handlers = Handlers(self._admit, on_event, self._fault, self._silent, self._intruder)
+        self.agents = agents = Agents(handlers)
+        self.call, self.tell, self.send = agents.call, agents.tell, agents.send
+        self.receiving = agents.receiving
+        self.announce = listener.announce
 
-    async def provide(
-        self, options: ClusterOptions, origin: Origin, recipe: Recipe, say: Callable[[str], None]
-    ) -> None:
-        """Have an agent on each node, keeping those that still suit the options."""
-        wanted = (options.python or origin.python, options.setup, origin.environ)
-        if self.all and wanted == self._launched_with:
-            return
-        await self.release()
-        self._launched_with = wanted
-        self._launcher = launch.launcher_for(options, origin, self._folder)
-        address = self._launcher.head_address
-        port = dict(self._gate.addresses).get(address) or self._gate.listen(address)
-        say("Starting Python")
-        self._launcher.launch(Ticket(address, port, self._gate.keys, recipe, str(self._folder)))
-        self._watching = asyncio.create_task(self._watch(self._launcher))
-        await self._arrived.wait()
+    @property
+    def machines(self) -> list[list[Node]]:
+        """The agents that have ranks, grouped by node rank."""
+        return self.group(list(dict.fromkeys(node.member for node in self.all)))
 
     @property
     def head_address(self) -> str:
         """Where the nodes reach the head's machine."""
-        assert self._launcher
-        return self._launcher.head_address
+        return min(self.all, key=lambda node: node.host == socket.gethostname()).hello.head_ip
 
-    def call(self, node: Node, method: str, **kwargs: Any) -> asyncio.Future[Any]:
-        """Call a method of a node's agent."""
-        call = Call(next(self._ids), method, kwargs)
-        answer = self._answers[call.id] = asyncio.get_running_loop().create_future()
-        self.send(node, call)
-        return answer
+    def group(self, members: list[str] | tuple[str, ...]) -> list[list[Node]]:
+        known = sorted({*self.all, *self.agents.linked.values()}, key=_task_rank)
+        return [[node for node in known if node.member == member] for member in members]
 
-    def tell(self, node: Node, method: str, **kwargs: Any) -> None:
-        """Call a method of a node's agent, without waiting for it."""
-        self.send(node, Call(next(self._ids), method, kwargs))
+    async def provide(
+        self, options: ClusterOptions, origin: Origin, recipe: Recipe, say: Callable[[str], None]
+    ) -> None:
+        """Have an agent on each node, keeping the job and the agents that suit the options."""
+        self.all, self.failure = [], ""
+        if self.launcher and self.launcher.name != launch.choose(options, origin):
+            await self.release()
+        launcher = self.launcher = self.launcher or launch.launcher_for(
+            options, origin, self._id, self._folder, self
+        )
+        launcher.options, launcher.origin = options, origin
+        wanted = (
+            *(launcher.agent_settings(), entrance.settings(options)),
+            *(options.nnodes, options.rdzv_id, is_static(options)),
+        )
+        telling = asyncio.create_task(self._keep_telling(launcher, say))
+        try:
+            complete = self.membership.can_run and not self.spoiled
+            if wanted != self._launched_with or not (complete or launcher.name == "external"):
+                await self._launch(launcher, recipe)
+                self._launched_with = wanted
+            elif not complete:
+                await launcher.replenish()
+            await self._gather()
+        finally:
+            telling.cancel()
 
-    def send(self, node: Node, message: Any) -> None:
-        self._gate.send(node.identity, message)
+    def take_members(self) -> None:
+        """Give node ranks to the members and to those that wait. Members keep their order."""
+        self.membership = self.membership.resize()
+        groups = dict(
+            zip(self.membership.members, self.group(self.membership.members), strict=True)
+        )
+        staying = [
+            member for member in dict.fromkeys(n.member for n in self.all) if member in groups
+        ]
+        new = {
+            name: agents[0].hello.place for name, agents in groups.items() if name not in staying
+        }
+        self.arrange([groups[member] for member in (*staying, *roll.in_order(new))])
+
+    def arrange(self, machines: list[list[Node]]) -> None:
+        for rank, agents in enumerate(machines):
+            for node in agents:
+                node.rank = rank
+        self.all = [node for agents in machines for node in agents]
+
+    def attendance(self) -> str:
+        hellos = [node.hello for node in self.agents.linked.values()]
+        expected = self.launcher.expected() if self.launcher else {}
+        return roll.attendance(hellos, expected, self.membership.least)
+
+    async def changed(self, seconds: float) -> None:
+        """Wait until a node has come or gone."""
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._changed.wait(), seconds)
+        self._changed.clear()
 
     async def release(self) -> None:
-        """End all agents."""
-        if self._watching:
-            self._watching.cancel()
-        self._forget("The cluster was stopped.")
-        if self._launcher:
-            await self._launcher.close()
-            self._launcher = None
+        """End all agents, and give back what was held for them."""
+        await self._dismiss_all()
+        if self.launcher:
+            await self.launcher.close()
+            self.launcher = None
 
-    def _forget(self, reason: str) -> None:
-        self.all = []
-        self._arrived.clear()
-        for answer in self._answers.values():
-            if not answer.done():
-                answer.set_exception(ClusterError(reason))
-        self._answers.clear()
+    def report_fault(self, reason: str) -> None:
+        """From the launcher, which knows more than a lost heartbeat tells."""
+        self.spoiled = True
+        if self.launcher and self.launcher.name == "local":
+            for node in list(self.agents.linked.values()):
+                self.agents.dismiss(node, reason, failed=True)
+        self._listener.report_fault(reason, root_cause=True)
 
-    async def _watch(self, launcher: launch.Launcher) -> None:
-        reason = await launcher.ended(started=self._arrived.is_set)
-        self._on_fault(reason)
-        self._forget(reason)
+    def drop(self, member: str, reason: str) -> None:
+        """Go on without a node."""
+        [agents] = self.group([member])
+        for node in agents:
+            self.agents.dismiss(node, reason, failed=True)
+        self.membership = self.membership.lose(member, time.monotonic())
+        self._changed.set()
 
-    async def _receive(self) -> None:
+    async def _launch(self, launcher: launch.Launcher, recipe: Recipe) -> None:
+        await self._dismiss_all()
+        options, gate = launcher.options, self.agents.gate
+        await entrance.open_gate(gate, options, launcher.name)  # a bad address fails before a queue
+        await launcher.acquire()
+        size = launcher.size
+        least, most = (size.least, size.most) if size else (1, 1)
+        self.membership, self.spoiled = Membership(least, most, options.last_call), False
+        cluster, scratch = options.rdzv_id or self._id, str(self._folder)
+        launcher.launch(Ticket(cluster, gate.addresses, gate.keys, recipe, scratch, launcher.name))
+
+    async def _gather(self) -> None:
+        while not (self.membership.started and self.membership.can_run):
+            await self.changed(0.1)
+            self.membership = self.membership.tick(time.monotonic())
+        self.take_members()
+        assert self.launcher
+        if not self.launcher.options.elastic and self.launcher.name != "external":
+            used = {node.hello.head_ip for node in self.all}
+            for address in [each for each in self.agents.gate.addresses if each[0] not in used]:
+                await self.agents.gate.stop_listening(address)
+
+    async def _keep_telling(self, launcher: launch.Launcher, say: Callable[[str], None]) -> None:
         while True:
-            sender, message = await self._gate.receive()
-            if isinstance(message, FromRanks):
-                for slot, event in message.events:
-                    self._on_event(slot, event)
-            elif isinstance(message, Reply):
-                settle(self._answers.pop(message.id, None), message)
-            elif isinstance(message, Hello):
-                self.all.append(Node(sender, message.host, message.pid))
-                self._arrived.set()
-            elif isinstance(message, NodeFault):
-                for node in self.all:
-                    if node.identity == sender:
-                        ended = processes.describe_exit(message.status)
-                        fact = f"The {message.process} on {node.host} {ended}."
-                        self._on_fault(processes.with_log(fact, message.log))
+            state = self.membership
+            if launcher.name == "local":
+                say("Starting Python")
+            elif state.phase is Phase.LAST_CALL:
+                left = max(0, math.ceil((state.closes_at or 0) - time.monotonic()))
+                more = f"up to {state.most - len(state.present)} more"
+                say(f"Last call: starting in {left} s, unless {more} come. {self.attendance()}")
+            else:
+                say(launcher.queued or f"Waiting for nodes. {self.attendance()}")
+            await asyncio.sleep(0.1)
+
+    async def _dismiss_all(self) -> None:
+        self._launched_with, self.all = None, []
+        self.membership = Membership(1, 1, 0)
+        for task in self._tasks:
+            task.cancel()
+        leaving = list(self.agents.linked.values())
+        for node in leaving:
+            self.agents.dismiss(node, self.failure or _STOPPED, failed=bool(self.failure))
+        if self.launcher:
+            await self.launcher.stop_agents()
+        deadline = time.monotonic() + _LEAVING_SECONDS
+        while any(map(self.agents.has_pulse, leaving)) and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+
+    def _admit(self, sender: bytes, message: Mapping[str, Any]) -> None:
+        launcher = self.launcher
+        if launcher is None or self._launched_with is None:
+            self.agents.gate.send(sender, dismissal(_STOPPED, failed=True))
+            return
+        if cause := roll.version_refusal(message) or self._refusal(launcher, message):
+            reason = f"Refused {message.get('host')} (pid {message.get('pid')}): {cause}"
+            self.agents.gate.send(sender, dismissal(reason, failed=True))
+            if launcher.name == "external" or self.membership.started:
+                self._listener.announce(reason, warning=True)
+            else:
+                self._listener.report_fault(reason)
+            return
+        node = Node(sender, Hello.from_message(message), remote=launcher.name != "local")
+        self.agents.welcome(node)
+        launcher.arrived(node.hello)
+        machines = [[node]]
+        if task := node.hello.task:
+            others = (each for each in self.agents.linked.values() if not each.member)
+            same = {
+                n: n.hello for n in others if n.hello.task and n.hello.task.launch == task.launch
+            }
+            machines = roll.nodes_of_launch(same)
+        if machines:
+            self._enrol(launcher, machines)
+        self._changed.set()
+
+    def _refusal(self, launcher: launch.Launcher, message: Mapping[str, Any]) -> str:
+        hello, options = Hello.from_message(message), launcher.options
+        if launcher.name != "external":  # the places are the launcher's own, and it knows them
+            hello, options = dataclasses.replace(hello, place=None), ClusterOptions()
+        others = [node.hello for node in self.agents.linked.values()]
+        cluster = launcher.options.rdzv_id or self._id
+        cause = roll.refusal(hello, others, cluster, launcher.size, is_static(options))
+        if not cause and self.membership.full:
+            return (
+                f"the cluster already has all {self.membership.most} of its nodes.\n"
+                "To allow more, start it with a larger --nnodes."
+            )
+        return cause
+
+    def _enrol(self, launcher: launch.Launcher, machines: list[list[Node]]) -> None:
+        state = self.membership
+        if launcher.size is None and not state.present:
+            state = Membership(len(machines), len(machines), 0)
+        if len(state.present) + len(machines) > state.most:
+            hosts = ", ".join(agents[0].host for agents in machines)
+            reason = (
+                f"Refused the launch on {hosts}: the cluster has room for only "
+                f"{state.most - len(state.present)} more.\nLeave --nnodes out, or make it fit."
+            )
+            for node in (node for agents in machines for node in agents):
+                self.agents.dismiss(node, reason, failed=True)
+            self._listener.announce(reason, warning=True)
+            return
+        was_started = state.started
+        for agents in machines:
+            for node in agents:
+                node.member = agents[0].identity.decode()
+            state = state.arrive(agents[0].member, time.monotonic())
+        self.membership = state
+        if was_started and self.all:
+            self._listener.nodes_changed("")
+
+    def _intruder(self, address: str) -> None:
+        who = f"a client at {address}" if address else "a client"
+        self._listener.announce(
+            f"Refused {who}: its secret is wrong. A node of yours may have a stale join file.",
+            warning=True,
+        )
+
+    def _fault(self, node: Node, reason: str) -> None:
+        self._listener.report_fault(reason)
+
+    def _silent(self, node: Node) -> None:
+        self._tasks.add(task := asyncio.create_task(self._lose(node)))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _lose(self, node: Node) -> None:
+        assert self.launcher
+        cause = await self.launcher.lost(node.hello)
+        if node.gone:
+            return
+        reason = (
+            f"Lost the node {node.host}: its agent has ended, or has not been heard for "
+            f"{SILENCE_SECONDS} s, as after a node failure or a cut in the network."
+        )
+        if cause.startswith("Slurm job"):
+            reason = f"Lost the node {node.host}: {cause}"
+        elif cause:
+            reason += f"\n{cause}"
+        had_ranks = node in self.all
+        if node.member:
+            self.drop(node.member, reason)
+        else:
+            self.agents.dismiss(node, reason, failed=True)
+        if self.launcher.options.elastic and had_ranks:
+            self._listener.nodes_changed(reason)
+        elif had_ranks or not (self.launcher.options.elastic or self.launcher.name == "external"):
+            self.spoiled = self.launcher.name != "external"
+            self._listener.report_fault(reason)
+        else:
+            self._listener.announce(reason, warning=True)
 
 
-def settle(answer: asyncio.Future[Any] | None, reply: Reply) -> None:
-    if answer is None or answer.done():
-        return
-    if reply.error is None:
-        answer.set_result(reply.value)
-    else:
-        answer.set_exception(reply.error)
+def _task_rank(node: Node) -> int:
+    return node.hello.task.rank if node.hello.task else 0

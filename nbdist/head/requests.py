@@ -9,10 +9,10 @@ from typing import Any
 
 from nbdist.errors import ClusterError, Error, Interrupted
 from nbdist.head.operation import Operation
-from nbdist.head.ranks import Rank
 from nbdist.head.state import Head
+from nbdist.head.status import status as status
 from nbdist.messages import resolve
-from nbdist.reports import ClusterStatus, NodeStatus, Progress, RankStatus
+from nbdist.reports import Progress
 
 _FINISHED_KEPT = 2
 _performing: set[asyncio.Task[None]] = set()
@@ -74,39 +74,3 @@ async def ask_ranks(
     head.require_sound()
     chosen = head.ranks.all if ranks is None else [head.ranks.all[number] for number in ranks]
     return await head.ranks.gather(chosen, function, kwargs, side=True)
-
-
-async def status(head: Head) -> ClusterStatus:
-    nodes = head.nodes.all
-    return ClusterStatus(
-        id=head.id,
-        options=head.options,
-        backend=head.backend,
-        nodes=tuple(
-            NodeStatus(node.host, node.machine, node.plan, node.runtime)
-            for node in nodes
-            if node.machine and node.plan and node.runtime
-        ),
-        ranks=tuple(
-            RankStatus(
-                rank=rank.number,
-                node_rank=nodes.index(rank.node),
-                host=rank.node.host,
-                pid=rank.pid,
-                device=rank.device,
-                seat=rank.seat,
-                observed=rank.observed,
-                state=_state(rank),
-            )
-            for rank in head.ranks.all
-            if rank.node in nodes
-        ),
-        logs=str(head.folder),
-        fault=head.fault,
-    )
-
-
-def _state(rank: Rank) -> str:
-    if not rank.alive:
-        return "dead"
-    return (rank.work[2].state(rank.number) or "running") if rank.work else "idle"

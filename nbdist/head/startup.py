@@ -7,18 +7,26 @@ import sys
 from collections.abc import Sequence
 
 from nbdist import processes
-from nbdist.environment import torchrun_environment
-from nbdist.errors import ClusterError, OptionError, StartError
-from nbdist.head import backends
+from nbdist.environment import SOCKET_NAMES, torchrun_environment
+from nbdist.errors import ClusterError, Error, StartError
+from nbdist.head import backends, layout, network
+from nbdist.head.membership import Phase
+from nbdist.head.network import open_store
 from nbdist.head.nodes import Node
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank, RankDied
 from nbdist.head.state import Head
 from nbdist.options.cell import CellOptions
 from nbdist.options.cluster import ClusterOptions
-from nbdist.placement.plan import Plan, Request, plan
+from nbdist.options.launching import SLURM_OPTIONS
+from nbdist.placement.layout import differences
+from nbdist.placement.plan import Plan
 from nbdist.reports import Origin
 from nbdist.ticket import Recipe
+
+# A change in one of these may bring other nodes or another torch.
+_GROUNDS = ("python", "setup", "env", "preload", "launcher", "nnodes", "hosts", *SLURM_OPTIONS)
+_TICK_SECONDS = 0.25
 
 
 async def start(
@@ -30,49 +38,60 @@ async def start(
     first_cell: CellOptions,
 ) -> None:
     """Start the ranks, in place of any that run."""
-    recipe = Recipe(origin.folder, dict(options.env), list(options.preload), import_path)
-    software = [
-        (each.python, each.setup, each.env, each.preload) for each in (options, head.options)
-    ]
-    if head.ranks.all and head.nodes.all and software[0] == software[1]:
-        _lay_out(head.nodes.all, options, first_cell)  # a refusal here keeps the variables
+    same = all(getattr(options, name) == getattr(head.options, name) for name in _GROUNDS)
+    if head.ranks.all and head.nodes.all and same:
+        lay_out(head.nodes.machines, options, first_cell)  # a refusal here keeps the variables
     head.drop_ranks()
-    head.fault = ""
-    head.faulted.clear()
+    head.clear_fault()
+    head.recipe = Recipe(origin.folder, dict(options.env), list(options.preload), import_path)
+    head.starting = True
     try:
-        job = _start_unless_fault(head, operation, options, origin, recipe, first_cell)
+        job = _start_in_time(head, operation, options, origin, first_cell)
         await operation.unless_interrupted(job, "The start was interrupted.")
-    except BaseException:
+    except BaseException as error:
         head.drop_ranks()
         head.fault = "The last restart did not finish."
+        head.nodes.failure = str(error) if isinstance(error, Error) else "The start was given up."
         raise
+    finally:
+        head.starting = False
 
 
-async def _start_unless_fault(
+async def _start_in_time(
     head: Head,
     operation: Operation,
     options: ClusterOptions,
     origin: Origin,
-    recipe: Recipe,
     first_cell: CellOptions,
 ) -> None:
-    starting = asyncio.create_task(_start(head, operation, options, origin, recipe, first_cell))
+    starting = asyncio.create_task(_start(head, operation, options, origin, first_cell))
     faulted = asyncio.create_task(head.faulted.wait())
+    spent = 0.0
     try:
-        await asyncio.wait(
-            [starting, faulted], timeout=options.start_timeout, return_when=asyncio.FIRST_COMPLETED
-        )
+        while not (starting.done() or head.fault):
+            if spent >= options.start_timeout:
+                raise StartError(
+                    f"The start was given up after {options.start_timeout:g} s, at this step: "
+                    f"{operation.status}.\nIf that step is just slow here, raise --start-timeout."
+                )
+            tick = min(_TICK_SECONDS, options.start_timeout - spent)
+            await asyncio.wait([starting, faulted], timeout=tick, return_when="FIRST_COMPLETED")
+            spent += tick if _clock_runs(head, options) else 0
         if head.fault:
             raise StartError(head.fault)
-        if not starting.done():
-            raise StartError(
-                f"The start was given up after {options.start_timeout:g} s, at this step: "
-                f"{operation.status}.\nIf that step is just slow here, raise --start-timeout."
-            )
         starting.result()
     finally:
-        starting.cancel()
         faulted.cancel()
+        starting.cancel()
+        await asyncio.gather(starting, return_exceptions=True)  # it may have a job to cancel
+
+
+def _clock_runs(head: Head, options: ClusterOptions) -> bool:
+    nodes = head.nodes
+    queued = nodes.launcher and nodes.launcher.queued and not nodes.membership.present
+    if queued and "start_timeout" not in options.sources:
+        return False
+    return nodes.membership.phase is not Phase.LAST_CALL
 
 
 async def _start(
@@ -80,25 +99,26 @@ async def _start(
     operation: Operation,
     options: ClusterOptions,
     origin: Origin,
-    recipe: Recipe,
     first_cell: CellOptions,
 ) -> None:
     nodes = head.nodes
-    await asyncio.gather(*(nodes.call(node, "clear") for node in nodes.all))
-    await nodes.provide(options, origin, recipe, operation.say)
+    if not nodes.spoiled:
+        await asyncio.gather(*(nodes.call(n, "clear") for n in nodes.all), return_exceptions=True)
+    await nodes.provide(options, origin, head.recipe, operation.say)
     operation.say(f"Importing {', '.join(['torch', *options.preload])}")
-    described = await asyncio.gather(*(nodes.call(n, "prepare", recipe=recipe) for n in nodes.all))
-    for node, (machine, runtime) in zip(nodes.all, described, strict=True):
-        node.machine, node.runtime = machine, runtime
+    await asyncio.gather(
+        prepare(head, nodes.all), network.choose_addresses(nodes, options, nodes.all)
+    )
+    await network.put_store_owner_first(nodes, options)
 
-    plans, head.backend = _lay_out(nodes.all, options, first_cell)
+    plans, head.backend = lay_out(nodes.machines, options, first_cell)
     head.options = options
     head.cells = 0
-    for node, planned in zip(nodes.all, plans, strict=True):
+    for node, planned in plans.items():
         node.plan = planned
-        _explain(node, options, operation)
+        layout.explain(node, options, operation)
 
-    seats = [(node, seat) for node, p in zip(nodes.all, plans, strict=True) for seat in p.seats]
+    seats = layout.in_rank_order(plans)
     operation.say(f"Starting {len(seats)} ranks")
     await open_store(head)
     ranks = await head.ranks.fork([(number, *seat) for number, seat in enumerate(seats)])
@@ -108,58 +128,37 @@ async def _start(
         operation.say(f"Joining {len(seats)} ranks in a process group")
         await create_group(head)
         await observe(head, ranks)
+        for rank in ranks:
+            assert rank.observed
+            for warning in differences(rank.number, rank.seat, rank.observed):
+                operation.note(warning, warning=True)
     except RankDied as error:
-        log = next(rank.last_output for rank in ranks if not rank.alive)
+        dead = next(rank for rank in ranks if not rank.alive)
+        log = dead.last_output + dead.crash_dump
         raise StartError(processes.with_log(f"The start failed. {error}", log)) from None
     except ClusterError as error:
         fact = f"The ranks could not be set up with the backend {head.backend}."
         raise StartError(processes.with_log(fact, str(error))) from None
 
 
-def _lay_out(
-    nodes: Sequence[Node],
-    options: ClusterOptions,
-    first_cell: CellOptions,
-) -> tuple[list[Plan], str]:
-    """Each node's plan and the backend. Raises OptionError if the nodes cannot give them."""
-    plans = [_plan(node, options) for node in nodes]
-    first_cell.check_against(sum(len(each.seats) for each in plans))
-    on_gpus = all(seat.gpu is not None for each in plans for seat in each.seats)
-    return plans, backends.choose(options.backend, on_gpus, nodes)
+async def prepare(head: Head, nodes: Sequence[Node]) -> None:
+    """Have these agents import torch, and learn what they have."""
+    asked = (head.nodes.call(node, "prepare", recipe=head.recipe) for node in nodes)
+    for node, (machine, runtime) in zip(nodes, await asyncio.gather(*asked), strict=True):
+        node.machine, node.runtime = machine, runtime
 
 
-def _plan(node: Node, options: ClusterOptions) -> Plan:
-    assert node.machine and node.runtime
-    device = options.device
-    if not node.runtime.gpu_build and node.machine.visible_gpus:
-        if device == "cuda" or options.gpus:
-            raise OptionError(
-                f"Cannot use the GPUs of {node.host}: its torch {node.runtime.torch} is a CPU "
-                "build.\nInstall a CUDA or ROCm build, or name a Python with one in --python."
-            )
-        device = "cpu"
-    request = Request(options.nproc, device, options.gpus, options.bind, options.threads, node.host)
-    return plan(node.machine, request)
-
-
-def _explain(node: Node, options: ClusterOptions, operation: Operation) -> None:
-    assert node.machine and node.runtime and node.plan
-    for warning in node.plan.warnings:
-        operation.note(warning, warning=True)
-    for note in node.plan.notes:
-        operation.note(note)
-    if node.machine.visible_gpus and not node.runtime.gpu_build and options.device == "auto":
-        fact = f"The GPUs of {node.host} are unused: torch {node.runtime.torch} is a CPU build."
-        operation.note(fact, warning=True)
-    if node.runtime.unsafe_to_fork:
-        cause = node.runtime.unsafe_to_fork
-        operation.note(f"Ranks are spawned, which is slower than forking them: {cause}.")
-
-
-async def open_store(head: Head) -> None:
-    first = head.nodes.all[0]
-    port = await head.nodes.call(first, "open_store", address=first.address, port=0)
-    head.store = (first.address, port)
+def lay_out(
+    machines: Sequence[Sequence[Node]], options: ClusterOptions, first_cell: CellOptions
+) -> tuple[dict[Node, Plan], str]:
+    """Each agent's plan and the backend. Raises OptionError if the nodes cannot give them."""
+    plans: dict[Node, Plan] = {}
+    for agents in machines:
+        plans.update(layout.plan_machine(agents, options))
+    seats = [seat for each in plans.values() for seat in each.seats]
+    first_cell.check_against(len(seats))
+    on_gpus = all(seat.gpu is not None for seat in seats)
+    return plans, backends.choose(options.backend, on_gpus, list(plans))
 
 
 async def seat_ranks(head: Head, ranks: Sequence[Rank]) -> None:
@@ -174,31 +173,34 @@ async def seat_ranks(head: Head, ranks: Sequence[Rank]) -> None:
 
 async def number_ranks(head: Head, ranks: Sequence[Rank]) -> None:
     """Tell ranks their numbers, the size of the world and where the store is."""
+    sizes = [sum(len(n.plan.seats) for n in agents if n.plan) for agents in head.nodes.machines]
 
     async def number(rank: Rank) -> None:
-        environ = _environment(head, rank)
+        environ = _environment(head, rank, sizes)
         kwargs = {"environ": environ, "device": rank.device, "backend": head.backend}
         await head.ranks.gather([rank], "nbdist.rank.setup:take_number", kwargs)
 
     await asyncio.gather(*map(number, ranks))
 
 
-def _environment(head: Head, rank: Rank) -> dict[str, str]:
-    assert rank.node.plan
+def _environment(head: Head, rank: Rank, node_sizes: Sequence[int]) -> dict[str, str]:
+    node, options = rank.node, head.options
     environ = torchrun_environment(
         rank=rank.number,
         world_size=len(head.ranks.all),
         local_rank=rank.seat.local_rank,
-        local_world_size=len(rank.node.plan.seats),
-        node_rank=head.nodes.all.index(rank.node),
-        nodes=len(head.nodes.all),
+        local_world_size=node_sizes[node.rank],
+        node_rank=node.rank,
+        nodes=len(node_sizes),
         store=head.store,
-        run_id=head.id,
+        run_id=options.rdzv_id or head.id,
     )
-    # Left to themselves, gloo and NCCL listen wherever the host's name points.
-    interface = rank.node.interface or ("lo0" if sys.platform == "darwin" else "lo")
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        environ[name] = head.options.env.get(name, interface)
+    # Left to themselves, gloo and NCCL listen wherever the host's name points. Between nodes, a
+    # site's own settings stand.
+    interface = node.interface or ("lo0" if sys.platform == "darwin" else "lo")
+    site = node.hello.socket_names if not options.interface and len(node_sizes) > 1 else {}
+    for name in SOCKET_NAMES:
+        environ[name] = options.env.get(name) or site.get(name) or interface
     return environ
 
 

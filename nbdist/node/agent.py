@@ -6,34 +6,34 @@ import asyncio
 import contextlib
 import functools
 import os
-import pickle
 import signal
 import socket
 import sys
 import traceback
 from collections import deque
-from typing import Any
+from collections.abc import Coroutine
+from typing import Any, NoReturn
 
-import zmq
-import zmq.asyncio
-
-from nbdist import curve, processes
-from nbdist.errors import ClusterError, Error, StartError
-from nbdist.messages import Call, FromRanks, Hello, NodeFault, RankEvent, Reply, Runtime, ToRanks
+from nbdist import addresses, processes, sockets
+from nbdist.errors import ClusterError, Error
+from nbdist.hello import WELCOME, Task
+from nbdist.messages import Call, FromRanks, NodeFault, RankEvent, Reply, Runtime, ToRanks, resolve
 from nbdist.node import boot, template
 from nbdist.node.hardware import read_machine
 from nbdist.node.rank_link import RankLink
 from nbdist.node.template_link import TemplateLink
+from nbdist.node.uplink import Dismissed, Uplink
 from nbdist.placement.machine import Machine
 from nbdist.ticket import Recipe, Ticket
 
 _FAREWELL_SECONDS = 1.5  # for the ranks' exit handlers
+_OWN_END_SECONDS = 0.3
 
 
 class Agent:
     """The head calls the public methods by name."""
 
-    def __init__(self, ticket: Ticket, started: boot.StartedTemplate) -> None:
+    def __init__(self, ticket: Ticket, started: boot.StartedTemplate, head: Uplink) -> None:
         self._ticket = ticket
         self._loop = asyncio.get_running_loop()
         self._template = self._link(started)
@@ -44,9 +44,8 @@ class Agent:
         self._outbox: deque[Any] = deque()
         self._posted = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._head = zmq.asyncio.Context.instance().socket(zmq.DEALER)
-        self._head.sndhwm = 16
-        curve.connect(self._head, ticket.address, ticket.port, ticket.keys)
+        self._head = head
+        self._probe: socket.socket | None = None
 
     async def prepare(self, recipe: Recipe) -> tuple[Machine, Runtime]:
         """Have a template that follows the recipe, and describe the node."""
@@ -63,16 +62,44 @@ class Agent:
             os.environ.update(own)
         return machine, await self._template.runtime()
 
-    async def open_store(self, address: str, port: int) -> int:
+    async def open_store(self, address: str, port: int, flag: str) -> int:
         """Start a store, on a free port if given 0, and give its port."""
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        try:
-            listener = socket.create_server((address, port), family=family, backlog=4096)
-        except OSError as error:
-            raise StartError(f"The store cannot listen on {address}:{port}: {error}.") from None
-        with listener:
+        with _listen("The ranks' store", address, port, flag) as listener:
             self._store = await self._template.fork(template.STORE, [listener.fileno()])
             return int(listener.getsockname()[1])
+
+    async def close_store(self) -> None:
+        store, self._store = self._store, None
+        if store:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(store, signal.SIGKILL)
+                while True:  # until its port is free
+                    os.kill(store, 0)
+                    await asyncio.sleep(0.002)
+
+    async def open_probe(self, address: str) -> int:
+        """Listen for a moment, so that other nodes can try this address."""
+        self._probe = _listen("A test of the network", address, 0, "--interface")
+        return int(self._probe.getsockname()[1])
+
+    async def close_probe(self) -> None:
+        if self._probe:
+            self._probe.close()
+
+    async def knock(self, host: str, port: int, seconds: float) -> str:
+        """Why this node cannot connect there, or nothing."""
+        return (await addresses.knock(host, port, seconds)).failure
+
+    async def own_address(self, name: str, flag: str) -> str:
+        return await addresses.resolve_own(name, flag)
+
+    async def open_ports(self) -> tuple[int | None, list[sockets.OpenPort]]:
+        """The store's process id, and where this node's processes listen."""
+        return self._store, await asyncio.to_thread(sockets.open_ports)
+
+    async def call(self, function: str, kwargs: dict[str, Any]) -> Any:
+        """Call `module:function` on this node, in a thread, since it may wait for a driver."""
+        return await asyncio.to_thread(resolve(function), **kwargs)
 
     async def fork_ranks(self, slots: list[int]) -> list[int]:
         """Start a rank in each slot, and give their process ids."""
@@ -105,31 +132,38 @@ class Agent:
         self._template.kill_children()
         self._drop_ranks()
 
-    async def _serve(self) -> None:
-        """Work until the launcher closes our input or asks us to leave."""
+    async def _serve(self, task: Task | None) -> None:
+        """Work until the head or the launcher tells us to leave, or is gone."""
         leaving = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-            self._loop.add_signal_handler(number, leaving.set)
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                self._loop.add_signal_handler(number, leaving.set)
 
         def read_input() -> None:
             if not os.read(0, 4096):
                 self._loop.remove_reader(0)
                 leaving.set()
 
-        self._loop.add_reader(0, read_input)
-        self._post(Hello(socket.gethostname(), os.getpid()))
-        jobs = [asyncio.create_task(job) for job in (leaving.wait(), self._send(), self._receive())]
+        if self._ticket.launcher != "external":
+            self._loop.add_reader(0, read_input)
         try:
-            done, _ = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
+            await _first_of(leaving.wait(), self._take_part(task))
         finally:
             await self.clear()
             self._template.close()
+            await self._head.cancel_abandoned_job()
+
+    async def _take_part(self, task: Task | None) -> None:
+        await self._head.join(task)
+        await _first_of(self._send(), self._receive(), self._head.watch())
 
     async def _receive(self) -> None:
         while True:
-            message = pickle.loads((await self._head.recv(copy=False)).buffer)
-            if isinstance(message, ToRanks):
+            message = await self._head.receive()
+            if message == WELCOME:
+                if self._ticket.launcher == "external":
+                    print(f"{socket.gethostname()} joined {self._ticket.cluster}.", flush=True)
+            elif isinstance(message, ToRanks):
                 for slot in message.slots:
                     if slot in self._ranks:
                         self._ranks[slot].send(message.call)
@@ -154,7 +188,7 @@ class Agent:
             await self._posted.wait()
             self._posted.clear()
             while self._outbox:
-                await self._head.send(pickle.dumps(self._outbox.popleft(), protocol=5), copy=False)
+                await self._head.send(self._outbox.popleft())
 
     def _post(self, message: Any) -> None:
         self._outbox.append(message)
@@ -166,7 +200,7 @@ class Agent:
         self._outbox[-1].events.extend((slot, event) for event in events)
 
     def _congested(self) -> bool:
-        return bool(self._outbox) and not int(self._head.get(zmq.EVENTS)) & zmq.POLLOUT
+        return bool(self._outbox) and self._head.full
 
     async def _fork_rank(self, slot: int) -> int:
         ours, theirs = socket.socketpair()
@@ -187,7 +221,21 @@ class Agent:
         return pid
 
     def _link(self, started: boot.StartedTemplate) -> TemplateLink:
-        return TemplateLink(started, self._child_exited, self._template_died)
+        # When a job ends, all its processes are signalled in turn. If ours is about to come, the
+        # user should hear of the job's end, and not of the ranks that happened to go first.
+        pause = 0.0 if self._ticket.launcher == "local" else _OWN_END_SECONDS
+
+        def child_exited(pid: int, status: int) -> None:
+            if pause and status in (-signal.SIGTERM, -signal.SIGKILL):
+                self._loop.call_later(pause, self._child_exited, pid, status)
+            else:
+                self._child_exited(pid, status)
+
+        def died(status: int) -> None:
+            self._loop.call_later(pause, self._template_died, link, status)
+
+        link = TemplateLink(started, child_exited, died)
+        return link
 
     def _child_exited(self, pid: int, status: int) -> None:
         slot = next((slot for slot, rank in self._ranks.items() if rank.pid == pid), None)
@@ -198,7 +246,9 @@ class Agent:
         elif self._forking:
             self._unclaimed_exits[pid] = status
 
-    def _template_died(self, status: int) -> None:
+    def _template_died(self, link: TemplateLink, status: int) -> None:
+        if link is not self._template:
+            return
         log = processes.log_tail(self._template.started.log)
         self._post(NodeFault("agent's template", status, log))
         processes.kill_descendants()
@@ -211,18 +261,39 @@ class Agent:
         self._ranks.clear()
 
 
-def run(ticket: Ticket, started: boot.StartedTemplate) -> None:
-    async def serve() -> None:
-        await Agent(ticket, started)._serve()
+def _listen(what: str, address: str, port: int, flag: str) -> socket.socket:
+    try:
+        return addresses.bound_socket(address, port)
+    except OSError as error:
+        raise addresses.cannot_listen(what, address, port, error.errno, flag) from None
 
-    status = 0
+
+async def _first_of(*jobs: Coroutine[Any, Any, Any]) -> None:
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def run(ticket: Ticket, started: boot.StartedTemplate, task: Task | None) -> NoReturn:
+    async def serve() -> None:
+        await Agent(ticket, started, Uplink(ticket))._serve(task)
+
+    status, last_words = 0, ""
     try:
         asyncio.run(serve())
+    except Dismissed as reason:
+        last_words = str(reason) if ticket.launcher == "external" else ""
+    except Error as error:
+        status, last_words = 1, str(error)
     except Exception:
-        traceback.print_exc()
-        status = 1
+        status, last_words = 1, traceback.format_exc()
     with contextlib.suppress(Exception):
         processes.kill_descendants()
         processes.reap_children()
-    sys.stderr.flush()
+    with contextlib.suppress(OSError):
+        print(last_words, end="\n" if last_words else "", file=sys.stderr, flush=True)
     os._exit(status)

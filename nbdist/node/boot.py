@@ -9,10 +9,14 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, NoReturn
 
 from nbdist import processes
 from nbdist.environment import inheritable
 from nbdist.ticket import Recipe, Ticket
+
+if TYPE_CHECKING:
+    from nbdist.hello import Task
 
 
 @dataclass(frozen=True)
@@ -28,9 +32,8 @@ class StartedTemplate:
 
 
 def start_template(recipe: Recipe, scratch_parent: str) -> StartedTemplate:
-    scratch = tempfile.mkdtemp(
-        prefix="nbdist-node-", dir=scratch_parent if os.path.isdir(scratch_parent) else None
-    )
+    parent = scratch_parent if os.access(scratch_parent, os.W_OK) else None
+    scratch = tempfile.mkdtemp(prefix="nbdist-node-", dir=parent)
     ours, theirs = socket.socketpair()
     imports = json.dumps([recipe.preload, recipe.import_path])
     environ = {
@@ -55,10 +58,13 @@ def start_template(recipe: Recipe, scratch_parent: str) -> StartedTemplate:
 
 
 def main() -> None:
-    ticket = Ticket.from_line(sys.stdin.buffer.readline())
+    run(Ticket.from_line(sys.stdin.buffer.readline()))
+
+
+def run(ticket: Ticket, task: Task | None = None) -> NoReturn:
     processes.adopt_orphans()
     template = start_template(ticket.recipe, ticket.scratch)
 
     from nbdist.node import agent
 
-    agent.run(ticket, template)
+    agent.run(ticket, template, task)

@@ -90,3 +90,12 @@ def test_both_commands_answer_when_a_rank_has_died(kernel):
     wait_until(lambda: "dead" in kernel.run(state).stdout)
     assert "when they started" in kernel.run("%nbdist topology").text
     assert shown(kernel, "doctor")["findings"][0]["fact"] == "The cluster has lost rank 1."
+
+
+@needs_two_cpus
+def test_a_sandbox_that_forbids_pinning_gives_a_warning_at_the_start(new_kernel, tmp_path):
+    (tmp_path / "sandbox.py").write_text(
+        "import os\ndef refuse(*_): raise PermissionError\nos.sched_setaffinity = refuse\n"
+    )
+    started = new_kernel.run("%nbdist start --nproc 2 --device cpu --preload sandbox")
+    assert "Rank 1 runs on CPUs" in started.text

@@ -1,0 +1,108 @@
+"""Seats for the ranks of every node, and the order in which they are numbered."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from nbdist.errors import OptionError
+from nbdist.head.nodes import Node
+from nbdist.head.operation import Operation
+from nbdist.options.cluster import ClusterOptions
+from nbdist.placement.advice import count
+from nbdist.placement.plan import Plan, Request, Seat, plan
+
+
+def plan_machine(agents: Sequence[Node], options: ClusterOptions) -> dict[Node, Plan]:
+    """A plan for each agent of one machine. Raises OptionError."""
+    first = agents[0]
+    assert first.machine
+    request, task = _request(first, options), first.hello.task
+    if task is None or (len(agents) == 1 and options.nproc):
+        return {first: plan(first.machine, request)}
+
+    _check_tasks(agents, options, request)
+    request = dataclasses.replace(request, nproc=len(agents))
+    machines = [node.machine for node in agents if node.machine]
+    same_gpus = all(each.visible_gpus == first.machine.visible_gpus for each in machines)
+    same_cpus = all(each.allowed_cpus == first.machine.allowed_cpus for each in machines)
+    plans = {}
+    for index, (node, machine) in enumerate(zip(agents, machines, strict=True)):
+        own = request
+        if not (same_gpus and same_cpus):  # the launcher has dealt them out, and that stands
+            own = _own_share(request, index, same_gpus and bool(machine.visible_gpus))
+        whole = plan(machine, own)
+        seat = dataclasses.replace(whole.seats[index % len(whole.seats)], local_rank=index)
+        plans[node] = dataclasses.replace(whole, seats=(seat,))
+    return plans
+
+
+def in_rank_order(plans: dict[Node, Plan]) -> list[tuple[Node, Seat]]:
+    """Node by node, except that the processes of one launch keep the ranks that it gave them."""
+    places = [(node, seat) for node, planned in plans.items() for seat in planned.seats]
+    launches = {node.hello.task and node.hello.task.launch for node in plans}
+    if len(launches) == 1:
+        places.sort(key=lambda place: place[0].hello.task.rank if place[0].hello.task else 0)
+    return places
+
+
+def explain(node: Node, options: ClusterOptions, operation: Operation) -> None:
+    assert node.machine and node.runtime and node.plan
+    for warning in node.plan.warnings:
+        operation.note(warning, warning=True)
+    for note in node.plan.notes:
+        operation.note(note)
+    if node.machine.visible_gpus and not node.runtime.gpu_build and options.device == "auto":
+        fact = f"The GPUs of {node.host} are unused: torch {node.runtime.torch} is a CPU build."
+        operation.note(fact, warning=True)
+    if node.runtime.unsafe_to_fork:
+        cause = node.runtime.unsafe_to_fork
+        operation.note(f"Ranks are spawned, which is slower than forking them: {cause}.")
+    if not node.hello.has_folder:
+        operation.note(f"{node.host} lacks the notebook's folder, so its ranks start in another.")
+
+
+def _request(node: Node, options: ClusterOptions) -> Request:
+    assert node.machine and node.runtime
+    device = options.device
+    if not node.runtime.gpu_build and node.machine.visible_gpus:
+        if device == "cuda" or options.gpus:
+            raise OptionError(
+                f"Cannot use the GPUs of {node.host}: its torch {node.runtime.torch} is a CPU "
+                "build.\nInstall a CUDA or ROCm build, or name a Python with one in --python."
+            )
+        device = "cpu"
+    return Request(options.nproc, device, options.gpus, options.bind, options.threads, node.host)
+
+
+def _own_share(request: Request, index: int, pick_gpu: bool) -> Request:
+    gpus = request.gpus
+    if pick_gpu and request.device != "cpu":
+        gpus = (request.gpus[index] if request.gpus else index,)
+    maps = request.bind.split(":")
+    return dataclasses.replace(request, nproc=1, gpus=gpus, bind=maps[index % len(maps)])
+
+
+def _check_tasks(agents: Sequence[Node], options: ClusterOptions, request: Request) -> None:
+    host, task, tasks = agents[0].host, agents[0].hello.task, len(agents)
+    assert task
+    flag = {"srun": "--ntasks-per-node=", "torchrun": "--nproc-per-node="}.get(task.launcher)
+
+    def fix(number: int) -> str:
+        if flag:
+            return f"{task.launcher} {flag}{number}"
+        return f"mpirun -N {number} (MPICH: -ppn {number}; Slurm: --ntasks-per-node={number})"
+
+    fact = f"{task.launcher} started {tasks} tasks on {host}"
+    if options.nproc and options.nproc != tasks:
+        raise OptionError(
+            f"{fact}, but --nproc is {options.nproc}.\n"
+            f"Leave --nproc out, or use {fix(options.nproc)}."
+        )
+    seen = {(g.uuid, g.pci) for node in agents if node.machine for g in node.machine.visible_gpus}
+    gpus = len(options.gpus or seen) or task.gpus or 0
+    if request.device != "cpu" and 0 < gpus < tasks:
+        raise OptionError(
+            f"{fact}, where they have {count(gpus, 'GPU')}. Each rank needs its own, and a count "
+            f"of tasks is not spread evenly over nodes.\nUse {fix(gpus)}, or --device cpu."
+        )

@@ -1,0 +1,218 @@
+"""Changes the size of an elastic cluster's world, between cells, keeping the ranks' variables."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+
+from nbdist import processes
+from nbdist.errors import ClusterError, Error
+from nbdist.head import layout, network, recovery, startup
+from nbdist.head.membership import Phase
+from nbdist.head.nodes import Node
+from nbdist.head.operation import Operation
+from nbdist.head.ranks import Rank
+from nbdist.head.state import Head
+from nbdist.options.cell import CellOptions
+from nbdist.placement.advice import count
+from nbdist.ranges import name_ranks
+from nbdist.reports import Note
+
+_REBUILD = (
+    "Build again whatever depends on the world's size: DDP and FSDP wrappers, subgroups, device "
+    "meshes and samplers"
+)
+_DEAF_SECONDS = 60.0  # then a rank that will not leave its cell is replaced
+_ATTEMPTS = 3
+
+_working: set[asyncio.Task[None]] = set()
+
+
+async def resize(head: Head, operation: Operation) -> str:
+    """Take the waiting nodes in. Below the minimum, wait for them. Says what has changed."""
+    if head.fault:
+        head.require_sound()
+    nodes = head.nodes
+    if not (head.options.elastic and nodes.launcher):
+        raise ClusterError(
+            "This cluster has a fixed number of nodes, so none can be waiting.\n"
+            "Start one that can grow with --nnodes MIN:MAX."
+        )
+    if not nodes.membership.waiting and not nodes.membership.full:
+        await nodes.launcher.replenish()
+    await operation.unless_interrupted(_enough_nodes(head, operation), "Interrupted.")
+    if not nodes.membership.waiting and not head.outage:
+        return f"No node is waiting. {_size(head)}"
+    return await _reshape(head, operation, grow=True)
+
+
+def on_change(head: Head, loss: str) -> None:
+    """A member is lost, for this reason, or a node has come."""
+    state = head.nodes.membership
+    if head.fault:
+        return
+    if loss and not state.members:
+        head.report_fault(f"{loss}\nNo node with ranks is left.")
+        return
+    if loss:
+        earlier = head.outage.partition("\n")[0] + "\n" if head.outage else ""
+        head.outage = f"{earlier}{loss}\n{_prospect(head)}"
+        head.end_calls(ClusterError(head.outage))
+    elif state.phase is not Phase.SHORT:
+        head.announce(f"{_hosts(head, state.waiting[-1:])} is waiting. %nbdist resize takes it in.")
+        return
+    _working.add(task := asyncio.create_task(_reshape_unasked(head, loss)))
+    task.add_done_callback(_working.discard)
+
+
+def _prospect(head: Head) -> str:
+    state = head.nodes.membership
+    rest = _hosts(head, state.members)
+    if state.can_run:
+        return f"The ranks on {rest} are renumbered and go on with their variables. {_REBUILD}."
+    return (
+        f"That leaves {count(len(state.present), 'node')}, below the minimum of {state.least}. The "
+        f"ranks on {rest} and their variables are kept until a node comes.\n"
+        "%nbdist resize asks for one and waits for it."
+    )
+
+
+async def _enough_nodes(head: Head, operation: Operation) -> None:
+    nodes = head.nodes
+    while not nodes.membership.can_run and not head.fault:
+        queued = nodes.launcher.queued if nodes.launcher else ""
+        operation.say(queued or f"Waiting for nodes. {nodes.attendance()}")
+        await nodes.changed(0.2)
+    if head.fault:
+        head.require_sound()
+
+
+async def _reshape_unasked(head: Head, loss: str) -> None:
+    async with head.turn:
+        if not head.outage or head.fault:
+            return  # a restart or an earlier turn has seen to it
+        operation = Operation(0)
+        losing_patience = asyncio.get_running_loop().call_later(_DEAF_SECONDS, operation.interrupt)
+        try:
+            grow = head.nodes.membership.phase is Phase.SHORT
+            report = await _reshape(head, operation, grow)
+            headline = loss.partition("\n")[0]
+            head.keep_for_next_cell(Note(f"{headline}\n{report}".strip(), warning=True))
+        except Error as error:
+            if str(error) != head.outage and not head.fault:
+                head.keep_for_next_cell(Note(str(error), warning=True))
+        finally:
+            losing_patience.cancel()
+
+
+async def _reshape(head: Head, operation: Operation, grow: bool) -> str:
+    nodes = head.nodes
+    before = {rank: rank.number for rank in head.ranks.all}
+    holders: set[str] = set()
+    failures, cause = 0, ""
+    while failures < _ATTEMPTS:
+        if grow and nodes.membership.can_run:
+            await _ready_newcomers(head, operation)
+        outage, head.outage = head.outage, ""  # from here on, one means another loss
+        try:
+            holders |= await _disband(head, operation)
+            if not nodes.membership.can_run or (not grow and nodes.membership.phase is Phase.SHORT):
+                head.outage = outage or _prospect(head)
+                break
+            await _regroup(head, operation, grow)
+            return _report(head, before, holders)
+        except Error as error:
+            failures, cause = failures + (not head.outage), str(error)
+            if head.fault:
+                break
+            if not head.outage:  # perhaps a node has just died, which is soon known
+                head.ranks.fail_calls(ClusterError(cause))
+                await nodes.changed(2.0)
+    else:
+        head.report_fault(processes.with_log("The world could not be given its new size.", cause))
+    head.require_sound()
+    raise AssertionError("every way here sets a fault or an outage")
+
+
+async def _ready_newcomers(head: Head, operation: Operation) -> None:
+    """All that may fail because of a new node, while the others' groups are still whole."""
+    nodes = head.nodes
+    for agents in nodes.group(nodes.membership.waiting):
+        operation.say(f"Preparing {agents[0].host}")
+        try:
+            await startup.prepare(head, agents)
+            staying = [machine for machine in nodes.machines if not machine[0].gone]
+            plans, backend = startup.lay_out([*staying, agents], head.options, CellOptions())
+            if backend != head.backend:
+                raise ClusterError(f"It cannot use the backend {head.backend}.")
+            await network.choose_addresses(nodes, head.options, list(plans))
+        except Error as error:
+            reason = f"{agents[0].host} could not be taken in, and was sent away. {error}"
+            nodes.drop(agents[0].member, reason)
+            raise ClusterError(reason) from None
+        for node in agents:
+            node.plan = plans[node]
+            layout.explain(node, head.options, operation)
+
+
+async def _disband(head: Head, operation: Operation) -> set[str]:
+    """Bring the ranks that remain back to the prompt, without groups. Names what used those."""
+    nodes = head.nodes
+    nodes.arrange([machine for machine in nodes.machines if not machine[0].gone])
+    head.ranks.all = [rank for rank in head.ranks.all if not rank.node.gone]
+    for number, rank in enumerate(head.ranks.all):
+        rank.number = number
+    living = [rank for rank in head.ranks.all if rank.alive]
+    return set(await recovery.disband(head, operation, living)) if living else set()
+
+
+async def _regroup(head: Head, operation: Operation, grow: bool) -> None:
+    nodes = head.nodes
+    if grow:
+        if any(agents[0].plan is None for agents in nodes.group(nodes.membership.waiting)):
+            await _ready_newcomers(head, operation)
+        nodes.take_members()
+    seated = {rank.node for rank in head.ranks.all}
+    seats = layout.in_rank_order({n: n.plan for n in nodes.all if n not in seated and n.plan})
+    places = [(rank.number, rank.node, rank.seat) for rank in head.ranks.all if not rank.alive]
+    places += [(number, *seat) for number, seat in enumerate(seats, len(head.ranks.all))]
+    operation.say("Joining the ranks in a new process group")
+    await network.open_store(head)
+    recovery.emptied.update(await head.ranks.fork(places))
+    new = [rank for rank in head.ranks.all if not rank.device]
+    await startup.seat_ranks(head, new)
+    await startup.number_ranks(head, head.ranks.all)
+    head.require_sound()
+    await startup.create_group(head)
+    await startup.observe(head, new)
+    head.require_sound()
+
+
+def _report(head: Head, before: dict[Rank, int], holders: set[str]) -> str:
+    kept = [rank for rank in head.ranks.all if rank in before]
+    new = [rank for rank in head.ranks.all if rank not in before]
+    lines = [_size(head)]
+    if kept:
+        was = name_ranks(before[rank] for rank in kept)
+        now = name_ranks(rank.number for rank in kept)
+        lines.append(
+            f"Variables were kept on {now}" + ("." if was == now else f" (before: {was}).")
+        )
+    if new:
+        hosts = ", ".join(dict.fromkeys(rank.node.host for rank in new))
+        fill = f" To copy variables there: %nbdist refill --rank {kept[0].number}" if kept else ""
+        lines.append(f"New and empty: {name_ranks(rank.number for rank in new)} on {hosts}.{fill}")
+    lines.append(f"{_REBUILD}{' (here: ' + ', '.join(sorted(holders)) + ')' if holders else ''}.")
+    if head.backend == "none":
+        lines.append("Call init_process_group again.")
+    return "\n".join(lines)
+
+
+def _size(head: Head) -> str:
+    ranks, machines = len(head.ranks.all), len(head.nodes.machines)
+    return f"The world has {count(ranks, 'rank')} on {count(machines, 'node')}."
+
+
+def _hosts(head: Head, members: Sequence[str]) -> str:
+    machines: list[list[Node]] = head.nodes.group(tuple(members))
+    return ", ".join(agents[0].host for agents in machines)

@@ -1,0 +1,125 @@
+"""The cluster's status, and the ports on which it listens."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import os
+import socket
+
+from nbdist import sockets
+from nbdist.head.nodes import Node
+from nbdist.head.ranks import Rank
+from nbdist.head.state import Head
+from nbdist.options.launching import meeting
+from nbdist.options.parser import flag_of
+from nbdist.reports import ClusterStatus, Listening, NodeStatus, RankStatus
+from nbdist.sockets import OpenPort
+
+_ANSWER_SECONDS = 3.0
+_SLURM = ("srun", "salloc")
+
+
+async def status(head: Head, detailed: bool = False) -> ClusterStatus:
+    """A detailed status asks Slurm about the jobs, and every node for its open ports."""
+    nodes, launcher = head.nodes, head.nodes.launcher
+    listening = await _listening(head) if detailed else ()
+    jobs = await launcher.jobs(fresh=detailed) if launcher else ()
+    waiting = nodes.group(nodes.membership.waiting) if nodes.membership.started else []
+    return ClusterStatus(
+        id=head.id,
+        options=head.options,
+        backend=head.backend,
+        nodes=tuple(filter(None, map(_node_status, nodes.machines))),
+        ranks=tuple(
+            RankStatus(
+                rank=rank.number,
+                node_rank=rank.node.rank,
+                host=rank.node.host,
+                pid=rank.pid,
+                device=rank.device,
+                seat=rank.seat,
+                observed=rank.observed,
+                state=_state(rank),
+            )
+            for rank in head.ranks.all
+            if rank.node in nodes.all
+        ),
+        logs=str(head.folder),
+        fault=head.fault,
+        launcher=launcher.name if launcher else "",
+        jobs=jobs,
+        waiting=tuple(agents[0].host for agents in waiting),
+        outage=head.outage,
+        news=tuple(note.text for note in head.news),
+        listening=listening,
+    )
+
+
+def _node_status(agents: list[Node]) -> NodeStatus | None:
+    node = agents[0]
+    if not (node.machine and node.plan and node.runtime):
+        return None
+    seats = tuple(seat for each in agents if each.plan for seat in each.plan.seats)
+    plan = dataclasses.replace(node.plan, seats=seats)
+    return NodeStatus(node.host, node.machine, plan, node.runtime, node.address)
+
+
+def _state(rank: Rank) -> str:
+    if not rank.alive:
+        return "dead"
+    return (rank.work[2].state(rank.number) or "running") if rank.work else "idle"
+
+
+async def _listening(head: Head) -> tuple[Listening, ...]:
+    """Read from the sockets that are really open, so that no port can be left out."""
+    agents = list(head.nodes.agents.linked.values())
+    asked = {node: head.nodes.call(node, "open_ports") for node in agents}
+    here = socket.gethostname()
+    below = {node.pid for node in agents if node.host == here}
+    found = [_of_head(head, port) for port in await asyncio.to_thread(sockets.open_ports, below)]
+    if asked:
+        await asyncio.wait(asked.values(), timeout=_ANSWER_SECONDS)
+    for node, answer in asked.items():
+        if answer.done() and not answer.exception():
+            store, ports = answer.result()
+            found += [_of_node(head, node, port, store) for port in ports]
+    return tuple(found)
+
+
+def _of_head(head: Head, port: OpenPort) -> Listening:
+    process, purpose, source = "head", "the notebook's requests", "automatic"
+    if (port.ip, port.port) in head.nodes.agents.gate.addresses:
+        purpose = "rendezvous: nodes meet here"
+        if meeting(head.options).nodes:
+            source = _source(head, "rdzv_endpoint")
+        elif port.ip != "127.0.0.1":
+            source = _source(head, "interface")
+    elif port.program in _SLURM:
+        process, purpose, source = port.program, "Slurm's messages and the agents' output", "Slurm"
+    elif port.program == "ssh":
+        process, purpose, source = "ssh", "a forwarded port", "your ssh config"
+    elif port.pid != os.getpid():
+        process, purpose = "ipyparallel controller", "cluster.client"
+    return Listening(socket.gethostname(), port.ip, port.port, process, port.pid, purpose, source)
+
+
+def _of_node(head: Head, node: Node, port: OpenPort, store: int | None) -> Listening:
+    ranks = (each for each in head.ranks.all if each.node is node and each.pid in port.lineage)
+    process, purpose, source = port.program, "opened by --setup or an import", "your code"
+    if port.pid == store:
+        process, purpose = "store", "the ranks' store: MASTER_ADDR and MASTER_PORT"
+        source = _source(head, *meeting(head.options).store_options, "interface")
+    elif rank := next(ranks, None):
+        process, purpose = f"rank {rank.number}", "opened by your code"
+        if port.pid == rank.pid and port.ip in {each.ip for each in node.hello.addresses}:
+            purpose, source = "a process group, or your code", _source(head, "interface")
+    elif port.pid == node.pid:
+        process, purpose, source = "agent", "a test of the network", "automatic"
+    return Listening(node.host, port.ip, port.port, process, port.pid, purpose, source)
+
+
+def _source(head: Head, *names: str) -> str:
+    sources = head.options.sources
+    given = [f"{flag_of(name)} ({sources[name]})" for name in names if name in sources]
+    return ", ".join(given) or "automatic"

@@ -1,0 +1,67 @@
+"""A process that a launcher runs: an agent, srun, salloc or ssh."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import subprocess
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from nbdist import processes
+
+_PATIENCE_SECONDS = 3.0
+
+
+class Child:
+    def __init__(
+        self,
+        command: Sequence[str],
+        log: Path,
+        folder: str,
+        environ: Mapping[str, str],
+        feed: bytes = b"",
+    ) -> None:
+        """Raises OSError. Its input stays open after `feed`, until we stop it or die."""
+        self.log = log
+        with open(log, "wb") as output:
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                cwd=folder,
+                env=environ,
+                start_new_session=True,
+            )
+        self._loop = asyncio.get_running_loop()
+        self.exit: asyncio.Future[int] = self._loop.create_future()
+        threading.Thread(target=self._attend, args=(feed,), daemon=True).start()
+
+    async def ended(self, seconds: float | None = None) -> bool:
+        return bool((await asyncio.wait([self.exit], timeout=seconds))[0])
+
+    def tail(self, lines: int = 15) -> str:
+        return processes.log_tail(self.log, lines)
+
+    async def stop(self, grace: float = 0.0) -> None:
+        """Close its input, and end it if that has not done so after `grace` seconds."""
+        assert self._process.stdin
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
+        if not await self.ended(grace):
+            self._process.terminate()
+        if not await self.ended(_PATIENCE_SECONDS):
+            processes.kill_descendants(self._process.pid)
+            self._process.kill()
+        await self.ended()
+
+    def _attend(self, feed: bytes) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError, ValueError):  # it has ended, and its log says why
+            self._process.stdin.write(feed)
+            self._process.stdin.flush()
+        status = self._process.wait()
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self.exit.set_result, status)

@@ -1,0 +1,315 @@
+"""The Slurm launcher: a job that outlasts restarts, and in it a step with an agent on each node."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import re
+import shlex
+from typing import Any
+
+from nbdist import processes
+from nbdist.errors import OptionError, StartError
+from nbdist.hello import Hello
+from nbdist.launch.child import Child
+from nbdist.launch.command import what_to_check
+from nbdist.launch.launcher import Launcher
+from nbdist.launch.slurm import queries, request
+from nbdist.launch.slurm.guard import Guard
+from nbdist.launch.slurm.job import Job
+from nbdist.launch.slurm.queries import JobInfo, Slurm, Unanswered
+from nbdist.options.launching import NEW_JOB_OPTIONS, STEP_OPTIONS
+from nbdist.options.nodes import NodeCount
+from nbdist.options.parser import flag_of
+from nbdist.placement.advice import count
+from nbdist.reports import JobStatus
+from nbdist.ticket import Ticket
+
+_WARNING_SECONDS = 300
+_REFRESH_SECONDS = 30.0  # a time limit can be changed while the job runs
+_FRESH_SECONDS = 2.0
+
+
+class SlurmLauncher(Launcher):
+    name = "slurm"
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._slurm = Slurm(self.origin.environ)
+        self._job_name = f"nbdist-{self.cluster_id}"
+        # Slurm never grows a job, so each node beyond the minimum has a job of its own.
+        self._jobs: list[Job] = []
+        self._terms: dict[str, Any] = {}  # the options that the jobs were got with
+        self._each = request.Resources()
+        self._size = NodeCount(1, 1)
+        self._present: set[int] = set()
+        self._places = itertools.count()
+        self._logs = itertools.count()
+        self._guard: Guard | None = None
+        self._growing: asyncio.Task[None] | None = None
+        self._all_cancelled = True
+
+    @property
+    def size(self) -> NodeCount:
+        return self._size
+
+    def agent_settings(self) -> object:
+        return super().agent_settings(), self._wanted_terms()
+
+    def describe(self) -> str:
+        options, commands = self.options, []
+        if job := self._existing_job():
+            nodes = self._size_in(job, self._slurm.job(job)).most
+            each = request.step_resources(options)
+        else:
+            nodes, each = (options.nnodes.least if options.nnodes else 1), self._resources()
+            commands.append(request.allocation_command(options, each, self._job_name, nodes))
+        agent = self.agent_command
+        commands.append(request.step_command(options, each, job or "JOB", nodes, not job, agent))
+        lines = [shlex.join(command) for command in commands]
+        if options.elastic and not job:
+            lines.append("Each further node gets a job of its own, with --nodes=1.")
+        return "\n".join(lines)
+
+    async def acquire(self) -> None:
+        self._slurm.environ = queries.clean_environment(self.origin.environ)
+        if not await self._keep_jobs():
+            await self._give_back(*self._jobs)
+            self._terms = self._wanted_terms()
+        if job_id := self._existing_job():
+            job = Job(self._slurm, job_id)
+            await job.learn_hosts()
+            self._size = self._size_in(job_id, job.info)
+            job.id = job.info.id if job.info else job_id
+            self._each, self._jobs = request.step_resources(self.options), [job]
+            return
+        self._size = self.options.nnodes or NodeCount(1, 1)
+        if not self._jobs:
+            if inside := self.origin.environ.get("SLURM_JOB_ID"):
+                flag = next(flag_of(name) for name in NEW_JOB_OPTIONS if self._terms[name])
+                self.listener.announce(f"{flag} asks for a new job, so job {inside} is not used.")
+            self._each = await asyncio.to_thread(self._resources)
+            await self._submit(self._size.least)
+
+    def launch(self, ticket: Ticket) -> None:
+        self._ticket, self._places = ticket, itertools.count()
+        for job in self._jobs:
+            self._start_step(job, job.hosts[: self._size.most - len(self.expected())])
+        self.in_background(self._follow())
+        self._grow()
+
+    def expected(self) -> dict[int, str]:
+        return {place: host for job in self._jobs for place, host in job.places.items()}
+
+    def arrived(self, hello: Hello) -> None:
+        self._present.add(hello.place or 0)
+
+    async def lost(self, hello: Hello) -> str:
+        job = next((job for job in self._jobs if hello.place in job.places), None)
+        if job is None:
+            return ""
+        ending = await job.ending()
+        log = job.step.tail() if job.step else ""
+        if self.options.elastic:
+            job.places.pop(hello.place or 0, None)
+            if not job.places and job.ours:
+                self.in_background(self._give_back(job))
+            # To renew a job that was cancelled or ran out is the user's decision.
+            if not ending or "node failure" in ending:
+                self._grow()
+        if ending:
+            return f"Slurm job {job.id} {ending}."
+        return processes.with_log(f"It was in Slurm job {job.id}.", log)
+
+    async def replenish(self) -> None:
+        self._grow()
+
+    async def jobs(self, fresh: bool = False) -> tuple[JobStatus, ...]:
+        if fresh:
+            await self._refresh(_FRESH_SECONDS)
+        return tuple(job.status() for job in self._jobs if job.id)
+
+    def reminder(self) -> str:
+        limits = [(job.info.left, job.id) for job in self._jobs if job.info and job.running]
+        near = [(left, job) for left, job in limits if left is not None and left < _WARNING_SECONDS]
+        if not near:
+            return ""
+        left, job = min(near)
+        minutes = count(int(left // 60) + 1, "minute")
+        return (
+            f"Slurm job {job} reaches its time limit in under {minutes}, and its "
+            "ranks end with it. Save or pull what you need."
+        )
+
+    async def stop_agents(self) -> None:
+        await super().stop_agents()
+        await asyncio.gather(*(job.stop_step() for job in self._jobs))
+        self._present.clear()
+
+    async def close(self) -> None:
+        await self.stop_agents()
+        await self._give_back(*self._jobs)
+        if self._guard:
+            self._guard.leave(self._all_cancelled)
+
+    def _existing_job(self) -> str | None:
+        if any(getattr(self.options, name) for name in NEW_JOB_OPTIONS):
+            return None
+        return self.options.jobid or self.origin.environ.get("SLURM_JOB_ID")
+
+    def _wanted_terms(self) -> dict[str, Any]:
+        terms = {name: getattr(self.options, name) for name in (*NEW_JOB_OPTIONS, *STEP_OPTIONS)}
+        return {**terms, "jobid": self._existing_job(), "elastic": self.options.elastic}
+
+    async def _keep_jobs(self) -> bool:
+        """Whether the jobs that we hold can serve the options as they now are."""
+        if not (self._jobs and self._jobs[0].ours):
+            return False
+        wanted = self._wanted_terms()
+        if changed := [name for name in wanted if wanted[name] != self._terms[name]]:
+            flag = "--nnodes" if changed[0] == "elastic" else flag_of(changed[0])
+            self.listener.announce(f"{flag} has changed, so job {self._jobs[0].id} is given back.")
+            return False
+        await asyncio.gather(*(job.learn_hosts() for job in self._jobs))
+        size, held = self.options.nnodes or NodeCount(1, 1), 0
+        for job in list(self._jobs):
+            if job.running and held < size.most:
+                held += len(job.hosts)
+            else:
+                await self._give_back(job)
+        if self._jobs and held != size.least and not (size.elastic and held > size.least):
+            has = f"Job {self._jobs[0].id} has {count(held, 'node')}"
+            then = "is given back" if held < size.least else f"keeps {held - size.most} idle"
+            self.listener.announce(f"{has}, and {then}.")
+        return held >= size.least
+
+    def _size_in(self, job: str, info: JobInfo | None) -> NodeCount:
+        """How many nodes to use of a job that is not ours."""
+        if info is None or info.state != "RUNNING":
+            state = f"is {info.state}" if info else "is not known to Slurm"
+            state += f" ({info.reason})" if info and info.reason else ""
+            if self.options.jobid:
+                raise StartError(f"Job {job} {state}.\n--jobid takes a job of yours that runs.")
+            raise StartError(
+                f"SLURM_JOB_ID names job {job}, which {state}.\n"
+                "Ask for a new job with --partition or --time, or use --launcher local."
+            )
+        whole = 1 if self.options.standalone else info.nodes
+        size = self.options.nnodes or NodeCount(whole, whole)
+        if size.least > info.nodes:
+            raise OptionError(
+                f"Cannot use {size.least} nodes: job {job} has {info.nodes}.\n"
+                "Leave --nnodes out, or ask for a new job with --partition or --time."
+            )
+        return NodeCount(size.least, min(size.most, info.nodes))
+
+    def _resources(self) -> request.Resources:
+        shapes = []
+        with contextlib.suppress(StartError):  # salloc will say what is wrong, if anything is
+            shapes = self._slurm.shapes(self.options.partition)
+        return request.resources(self.options, shapes)
+
+    async def _submit(self, nodes: int) -> Job:
+        self._guard = self._guard or Guard(self._job_name, self._slurm.environ)
+        taken = list(self.expected().values())
+        command = request.allocation_command(self.options, self._each, self._job_name, nodes, taken)
+        log = self.folder / f"salloc-{next(self._logs)}.log"
+        self._jobs.append(job := Job(self._slurm))
+        try:
+            await job.submit(command, log, self.origin.folder, self._guard.cover, self._set_queued)
+        except BaseException:
+            await self._give_back(job)
+            raise
+        finally:
+            self.queued = ""
+        return job
+
+    def _set_queued(self, text: str) -> None:
+        self.queued = text
+
+    async def _give_back(self, *jobs: Job) -> None:
+        # A job stays in the list until it is gone, so that `close` finishes what is interrupted.
+        async def give_back(job: Job) -> None:
+            cancelled = await job.give_back()
+            self._all_cancelled &= cancelled
+            await job.stop_step()
+            if job in self._jobs:
+                self._jobs.remove(job)
+
+        await asyncio.gather(*map(give_back, jobs))
+
+    def _start_step(self, job: Job, hosts: list[str]) -> None:
+        job.places = {next(self._places): host for host in hosts}
+        # One node that is cut off must not cancel a job in which others can go on.
+        alone = not self.options.elastic or len(job.hosts) == 1
+        cancel = ("unreachable" if alone else "dead") if job.ours else "never"
+        ticket = dataclasses.replace(self._ticket, place=min(job.places), cancel_job=cancel)
+        command = request.step_command(
+            self.options, self._each, job.id, len(hosts), job.ours, self.agent_command
+        )
+        log = self.folder / f"srun-{next(self._logs)}.log"
+        try:
+            step = Child(command, log, self.origin.folder, self._slurm.environ, ticket.to_line())
+        except OSError as error:
+            raise queries.missing("srun", error) from None
+        job.step = step
+        self.in_background(self._attend(job, step, set(job.places)))
+
+    async def _attend(self, job: Job, step: Child, places: set[int]) -> None:
+        """See a step's agents in, and afterwards say why its job ended."""
+        while not places <= self._present:
+            if await step.ended(0.2) or re.search(r"srun: error: .*: tasks? \d", step.tail(50)):
+                await step.ended(1.0)
+                await self._failed_to_start(job, step, places)
+                return
+        await step.ended()
+        if not self.options.elastic and (ending := await job.ending()):
+            self.listener.report_fault(f"Slurm job {job.id} {ending}.")
+
+    async def _failed_to_start(self, job: Job, step: Child, places: set[int]) -> None:
+        absent = ", ".join(job.places[place] for place in sorted(places - self._present))
+        log = step.tail()
+        if ending := await job.ending():
+            fact = f"Slurm job {job.id} {ending} while it was starting."
+        elif "Unable to create step" in log:
+            fact = f"Slurm refused a step in job {job.id}.\nAsk for no more than the job holds."
+        else:
+            fact = f"The agents of job {job.id} did not start on {absent}."
+            if "could not reach the head" not in log:
+                fact += f"\n{what_to_check(self.python, self.options.setup)}"
+        if min(places) < self._size.least:
+            self.listener.report_fault(processes.with_log(fact, log))
+        else:
+            self.listener.announce(processes.with_log(fact, log), warning=True)
+            await self._give_back(job)
+
+    def _grow(self) -> None:
+        if not self._existing_job() and (self._growing is None or self._growing.done()):
+            self._growing = self.in_background(self._queue_for_more())
+
+    async def _queue_for_more(self) -> None:
+        """One job at a time, so that each can be kept off the nodes that we have."""
+        try:
+            for _ in range(self._size.most):
+                if len(self.expected()) < self._size.most:
+                    job = await self._submit(1)
+                    self._start_step(job, job.hosts)
+        except StartError as error:
+            self.listener.announce(f"No further node is asked for. {error}", warning=True)
+
+    async def _follow(self) -> None:
+        warned = False
+        while True:
+            await asyncio.sleep(1.0)
+            await self._refresh(_REFRESH_SECONDS)
+            if (text := self.reminder()) and not warned:
+                self.listener.announce(text, warning=True, now_or_never=True)
+            warned = bool(text)
+
+    async def _refresh(self, unless_within: float) -> None:
+        for job in list(self._jobs):
+            if job.running:
+                with contextlib.suppress(Unanswered):
+                    await job.refresh(unless_within)
