@@ -263,7 +263,7 @@ def main():
     random.Random(arguments.seed).shuffle(kinds)
     with (
         contextlib.redirect_stdout(io.StringIO()),
-        nbdist.start(nproc=RANKS, device="cpu") as ranks,
+        nbdist.start(nproc=RANKS, device="cpu", preload="torch._dynamo") as ranks,
     ):
         chaos = Chaos(ranks, arguments.seed)
         for number, kind in enumerate(kinds):

@@ -110,18 +110,25 @@ async def _review(watch: Watch) -> _Stop | None:
     failures = watch.failures()
     if verdict := await watch.leftovers():
         return _Stop(wording.describe_verdict(verdict), hung=True, failures=failures)
-    if watch.any_broken() or any(map(_is_lost_connection, failures.values())):
-        return _Stop("A connection between the ranks has failed.", hung=True, failures=failures)
-    return None
+    return _Stop(failures=failures) if watch.has_lost_a_rank() else None
 
 
 async def _conclude(head: Head, operation: Operation, watch: Watch) -> dict[int, Outcome]:
-    """The groups are sound, though the cell may have failed."""
-    await watch.level_group_counts()
-    if failures := watch.failures():
-        mid_step = _mid_step(watch.answers)
-        needed = mid_step or watch.communicated()
-        raise rank_error(failures, await recovery.settle(head, mid_step) if needed else "")
+    """Nothing is hung, though the cell may have failed."""
+    failures, mid_step = watch.failures(), _mid_step(watch.answers)
+    report = ""
+    if watch.any_broken() or any(map(_is_lost_connection, failures.values())):
+        # gloo closes all of a group's connections when a wait times out.
+        report = "A connection between the ranks has failed.\n"
+        report += await recovery.heal(head, operation, mid_step)
+    else:
+        watch.level_group_counts()
+        if failures and (mid_step or watch.communicated()):
+            report = await recovery.settle(head, mid_step)
+    if failures:
+        raise rank_error(failures, report)
+    if report:
+        operation.note(report, warning=True)
     return {rank.number: answer.result() for rank, answer in watch.answers.items()}
 
 

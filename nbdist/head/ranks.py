@@ -171,7 +171,7 @@ class Ranks:
             rank.began = True
         elif isinstance(event, Exited):
             del self._by_slot[slot]
-            rank.exit_status = event.status
+            rank.exit_status, rank.out_of_memory = event.status, event.out_of_memory
             rank.ended.set()
             if rank.crash_dump:
                 logs.append(self._folder, rank.number, rank.crash_dump)

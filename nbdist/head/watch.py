@@ -83,7 +83,7 @@ class Watch:
             return None
         return judge(await self._probe(_LAST_ANSWER_S), await self._probe(_LAST_ANSWER_S))
 
-    async def level_group_counts(self) -> None:
+    def level_group_counts(self) -> None:
         """torch names groups by a counter, which `new_group` under --ranks puts out of step."""
         counts = {tally.group_count for tally in self._tallies()} - {0}
         if len(counts) > 1:

@@ -242,8 +242,8 @@ def _wait(original: Any) -> Callable[..., Any]:
             )
         try:
             result = original(work, *args, **kwargs)
-        except RuntimeError:
-            failed_waits += 1
+        except RuntimeError as error:
+            failed_waits += "gloo/transport" in str(error) or "NCCL" in str(error)
             raise
         if transfer:
             for book, route, number, _, _ in transfer.posts:
