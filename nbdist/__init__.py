@@ -12,8 +12,9 @@ from nbdist.version import __version__
 
 if TYPE_CHECKING:
     from nbdist.cluster.cluster import Cluster
+    from nbdist.cluster.following import Job
     from nbdist.cluster.result import Result
-    from nbdist.cluster.session import current, start
+    from nbdist.cluster.session import attach, current, start
     from nbdist.errors import (
         ClusterError,
         Error,
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
         TransferError,
     )
     from nbdist.identity import Context, context
-    from nbdist.notebook.magics import load_ipython_extension, unload_ipython_extension
+    from nbdist.notebook.extension import load_ipython_extension, unload_ipython_extension
 
 __all__ = [
     "Cluster",
@@ -32,12 +33,14 @@ __all__ = [
     "Context",
     "Error",
     "Interrupted",
+    "Job",
     "OptionError",
     "RankError",
     "Result",
     "StartError",
     "TransferError",
     "__version__",
+    "attach",
     "context",
     "current",
     "load_ipython_extension",
@@ -49,12 +52,14 @@ __all__ = [
 _HOMES = {
     "Cluster": "cluster.cluster",
     "Context": "identity",
+    "Job": "cluster.following",
     "Result": "cluster.result",
+    "attach": "cluster.session",
     "context": "identity",
     "current": "cluster.session",
-    "load_ipython_extension": "notebook.magics",
+    "load_ipython_extension": "notebook.extension",
     "start": "cluster.session",
-    "unload_ipython_extension": "notebook.magics",
+    "unload_ipython_extension": "notebook.extension",
 }
 
 

@@ -9,6 +9,7 @@ import inspect
 import json
 import logging
 import os
+import secrets
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -22,6 +23,7 @@ _REGISTRATION_SECONDS = 60
 def run_controller(folder: str, address: str) -> None:
     """Run a controller that listens on the given address and writes into the given folder."""
     from ipyparallel.controller.app import IPController
+    from traitlets.config import Config
 
     IPController.launch_instance(
         [
@@ -36,7 +38,9 @@ def run_controller(folder: str, address: str) -> None:
             # A rank may hold the GIL for any time, and its death is not the controller's to judge.
             "--HeartMonitor.max_heartmonitor_misses=1000000000",
             "--log-level=WARN",
-        ]
+        ],
+        # CURVE makes signatures needless, but without a key every client logs a warning.
+        config=Config(Session=Config(key=secrets.token_hex(16).encode())),
     )
 
 

@@ -111,6 +111,26 @@ class Status:
     text: str
 
 
+READING_INPUT, DEBUGGING = "waiting for input", "debugging"
+
+
+@dataclass(frozen=True)
+class State:
+    """The rank has stopped at a prompt, or is running again."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Question:
+    """A prompt at which a rank has stopped."""
+
+    number: int
+    prompt: str
+    preface: str  # what pdb has said since its last prompt
+    secret: bool
+
+
 @dataclass(frozen=True)
 class Exited:
     status: int  # negative for a signal
@@ -122,7 +142,7 @@ class Answer:
     reply: bytes  # a pickled Reply, which the agent passes on unread
 
 
-RankEvent = Began | Text | Display | Clear | Status | Exited | Answer
+RankEvent = Began | Text | Display | Clear | Status | State | Exited | Answer
 
 
 # What ranks are given to do.

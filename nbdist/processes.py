@@ -84,6 +84,23 @@ def reap_children() -> list[tuple[int, int]]:
     return ended
 
 
+def birth_of(pid: int) -> str | None:
+    """What tells a process from later ones with its id. None once it has ended."""
+    if sys.platform != "linux":
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+                return str(process.create_time())
+        return None
+    # Ticks since boot: unlike a time of day, they do not move when the clock is set.
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (OSError, ValueError):
+        return None
+    return None if state in b"ZX" else fields[18].decode()
+
+
 def describe_exit(status: int | None) -> str:
     """`was killed by SIGKILL`, or `exited with status 3`."""
     if status is None:

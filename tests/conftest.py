@@ -1,4 +1,5 @@
 import functools
+import os
 import subprocess
 import sys
 
@@ -16,11 +17,30 @@ def gpu_count():
     return int(subprocess.run(probe, capture_output=True, check=True).stdout)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """CI installs all that the tests need, so there only a missing GPU excuses a test."""
+    report = yield
+    if report.skipped and os.environ.get("CI") == "true" and not item.get_closest_marker("gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"CI does not allow a skip: {report.longrepr[-1]}"
+    return report
+
+
 def pytest_runtest_setup(item):
     if marker := item.get_closest_marker("gpu"):
         needed = marker.kwargs.get("count", 1)
         if gpu_count() < needed:
             pytest.skip(f"needs {needed} GPU{'s' * (needed > 1)}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_home(tmp_path_factory):
+    """Keeps the developer's nbdist.toml and kept clusters out of the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME"):
+            patch.setenv(name, str(tmp_path_factory.mktemp("home")))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -88,8 +88,8 @@ class Kernel:
     def process(self):
         return psutil.Process(self.manager.provisioner.pid)
 
-    def begin(self, code):
-        return Cell(self.client.execute(code, stop_on_error=False))
+    def begin(self, code, **request):
+        return Cell(self.client.execute(code, stop_on_error=False, **request))
 
     def follow(self, cell, until):
         """Take in the cell's messages until `until(cell)` holds. The cell must not end before."""
@@ -120,6 +120,13 @@ class Kernel:
         cell = self.finish(self.begin(code))
         assert cell.status == "error", cell.text
         return cell
+
+    def answer(self, text):
+        """Wait for a prompt, answer it unless `text` is None, and give the prompt."""
+        prompt = self.client.get_stdin_msg(timeout=PATIENCE)["content"]["prompt"]
+        if text is not None:
+            self.client.input(text)
+        return prompt
 
     def interrupt(self):
         self.manager.interrupt_kernel()

@@ -5,18 +5,21 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nbdist.cluster import interrupts, transfer
+from nbdist.cluster import following, interrupts, transfer
+from nbdist.cluster.following import Job
+from nbdist.cluster.interrupts import Interrupts
 from nbdist.cluster.link import HeadLink
 from nbdist.cluster.origin import import_path, origin
 from nbdist.cluster.repair import Repair
 from nbdist.cluster.result import Result
 from nbdist.display.views import View, open_view
-from nbdist.errors import ClusterError, OptionError
+from nbdist.errors import ClusterError, OptionError, RankError
 from nbdist.messages import Work
-from nbdist.options.cell import CELL_OPTIONS, CellOptions
+from nbdist.options.cell import CELL_OPTIONS, CellOptions, check_ranks
 from nbdist.options.cluster import CLUSTER_OPTIONS, ClusterOptions
 from nbdist.options.parser import read_keywords
 from nbdist.reports import ClusterStatus, Progress
@@ -24,45 +27,91 @@ from nbdist.reports import ClusterStatus, Progress
 if TYPE_CHECKING:
     import ipyparallel
 
-_LOOK_SECONDS = 0.1  # between looks at a running operation
+_RUN = "nbdist.head.cell:run"
+_ASK_SECONDS = 3.0
 
 
 class Cluster(Repair):
     """Live ranks that keep their variables from one `run` to the next. See `nbdist.start`."""
 
-    def __init__(
-        self,
-        options: ClusterOptions,
-        first_cell: CellOptions | None = None,
-        view: View | None = None,
-    ) -> None:
+    def __init__(self, link: HeadLink, options: ClusterOptions) -> None:
         self.options = options
         self.stopped = False
         self.shared = False  # whether the next `with` block must leave it running
+        self.failed_ranks: tuple[int, ...] = ()  # those that raised in the last cell
+        self._head = link
+        self._jobs: list[Job] = []
         self._client: ipyparallel.Client | None = None
         self._owner = os.getpid()
-        atexit.register(self._stop_at_exit)
+        atexit.register(self._at_exit)
+
+    @classmethod
+    def launch(cls, options: ClusterOptions, first_cell: CellOptions, view: View | None) -> Cluster:
+        cluster = None
         try:
             with interrupts.postponed():
-                self._head = HeadLink()
-            self._start(options, first_cell or CellOptions(), view)
+                cluster = cls(HeadLink(), ClusterOptions())
+            cluster._start(options, first_cell, view)
         except BaseException:
-            self.stop()
+            if cluster:
+                cluster.stop()
             raise
+        return cluster
 
-    def run(self, code: str, **options: Any) -> Result:
+    @property
+    def id(self) -> str:
+        return self._head.process.id
+
+    def run(self, code: str, **options: Any) -> Any:
         """Run code on the ranks and show their output. Takes the options of `%%distributed`.
 
-        Raises RankError if it fails on any rank.
+        Gives a Result, or with `background=True` a Job. Raises RankError if any rank fails.
         """
         if not isinstance(code, str):
             raise OptionError(f"run takes code as text, not {type(code).__name__}.")
-        return self.run_cell(code, CellOptions(**read_keywords(options, CELL_OPTIONS)))
+        cell = CellOptions(**read_keywords(options, CELL_OPTIONS))
+        return self.begin_cell(code, cell) if cell.background else self.run_cell(code, cell)
 
     def run_cell(self, code: str, options: CellOptions, view: View | None = None) -> Result:
         work = Work(code=code, import_path=import_path())
-        done = self.perform("nbdist.head.cell:run", view, work=work, options=options)
-        return Result(tuple(done.value), done.outputs)
+        with self._noting_failures():
+            return _result(self.perform(_RUN, view, work=work, options=options))
+
+    def begin_cell(self, code: str, options: CellOptions) -> Job:
+        options.check_against(self.world_size)
+        work = Work(code=code, import_path=import_path())
+        with interrupts.postponed():
+            progress = following.begin(self._head, _RUN, {"work": work, "options": options}, 0)
+            return self.follow_in_background(progress)
+
+    def follow_in_background(self, progress: Progress) -> Job:
+        """Show an operation in the calling cell, while the kernel goes on to others."""
+        view = open_view(background=True)
+        view.cluster = self
+
+        def see_through() -> Result:
+            with view, self._noting_failures():
+                return _result(following.follow(self._head, progress, view, Interrupts(), False))
+
+        self._jobs = [job for job in self._jobs if not job.done]
+        self._jobs.append(Job(self._head, progress.operation, see_through))
+        return self._jobs[-1]
+
+    def wait(self) -> None:
+        """Wait for the background cells. Raises the error of one that failed."""
+        while self._jobs:
+            try:
+                self._jobs[0].wait()
+            finally:
+                if self._jobs[0].done:
+                    del self._jobs[0]
+
+    def interrupt(self) -> bool:
+        """Interrupt what the ranks run, and the background cells behind it. False if nothing."""
+        running = [job for job in self._jobs if not job.done]
+        for job in reversed(running):
+            job.interrupt()
+        return bool(running) or following.interrupt(self._head)
 
     def call(
         self,
@@ -74,7 +123,7 @@ class Cluster(Repair):
         """Run `module:function` on the ranks as if it were a cell, and give its values by rank."""
         work = Work(function=function, kwargs=kwargs or {}, import_path=import_path())
         cell = CellOptions(**read_keywords(options, CELL_OPTIONS))
-        done = self.perform("nbdist.head.cell:run", view, work=work, options=cell)
+        done = self.perform(_RUN, view, work=work, options=cell)
         return [outcome.value for outcome in done.value.values()]
 
     def push(self, variables: Mapping[str, Any] | None = None, /, **more: Any) -> None:
@@ -85,6 +134,14 @@ class Cluster(Repair):
         """A variable's values as a list by rank, or one rank's. Several names give a tuple."""
         pulled = transfer.pull(self, (name, *more), rank)
         return tuple(pulled) if more else pulled[0]
+
+    def logs(self, rank: int) -> str:
+        """All that a rank has printed."""
+        check_ranks((transfer.read_rank(rank, "rank"),), self.world_size, "logs")
+        files = (Path(self._head.process.folder, f"rank-{rank}.log{end}") for end in (".old", ""))
+        return b"".join(file.read_bytes() for file in files if file.exists()).decode(
+            errors="replace"
+        )
 
     def status(self) -> ClusterStatus:
         status: ClusterStatus = self.request("nbdist.head.requests:status")
@@ -112,63 +169,79 @@ class Cluster(Repair):
 
     def restart_with(self, given: Mapping[str, Any]) -> None:
         changed = self.options.updated(given)
-        if not self._head.alive and not self.stopped:
+        if not self._head.process.alive and not self.stopped:
             with interrupts.postponed():
                 self._head.close()
+                self._head.process.end()
                 self._head = HeadLink()
+        for job in reversed(self._jobs):
+            job.interrupt()
+        self._jobs = []
         self._start(changed, CellOptions(), None)
 
     def stop(self) -> None:
-        """End the ranks and all that they started. Stopping twice is harmless."""
+        """End the ranks and all that they started. Stopping twice is harmless.
+
+        A kept cluster that another kernel has taken over is left to that kernel.
+        """
         with interrupts.postponed():
-            self.stopped = True
-            atexit.unregister(self._stop_at_exit)
-            if self._client is not None:
-                self._client.close(linger=0)
-                self._client = None
-            if hasattr(self, "_head"):
-                self._head.close()
+            ours = not self.stopped and not self.is_driven_elsewhere()
+            self.hang_up()
+            if ours:
+                self._head.process.end()
+
+    def hang_up(self) -> None:
+        self.stopped = True
+        atexit.unregister(self._at_exit)
+        self._head.close()
+        if self._client is not None:
+            self._client.close(linger=0)
+            self._client = None
+
+    def is_driven_elsewhere(self) -> bool:
+        if self.options.keep is None:
+            return False
+        from nbdist.cluster import kept
+
+        return kept.is_driven_elsewhere(self._head)
 
     def request(self, function: str, /, **kwargs: Any) -> Any:
         """Call a function of the head that answers at once, even during a cell."""
         return self._head.call(function, **kwargs)
 
+    def ask(
+        self, function: str, kwargs: Mapping[str, Any], ranks: Sequence[int] | None = None
+    ) -> list[Any]:
+        """Call a function on the ranks' side threads, and give up soon if one holds its GIL."""
+        request = {"function": function, "kwargs": kwargs, "ranks": ranks}
+        return list(
+            self._head.call_within(_ASK_SECONDS, "nbdist.head.requests:ask_ranks", **request)
+        )
+
     def perform(self, function: str, view: View | None = None, /, **kwargs: Any) -> Progress:
         """Have the head carry out an operation. Shows its progress and passes interrupts on."""
-        with self._viewing(view) as view, interrupts.counted() as asked:
+        shown = contextlib.nullcontext(view) if view else open_view()
+        with shown as view, interrupts.counted() as asked:
             view.cluster = self
-            progress: Progress = self.request(
-                "nbdist.head.requests:begin",
-                function=function,
-                kwargs=kwargs,
-                seconds=_LOOK_SECONDS,
+            progress = following.begin(self._head, function, kwargs, following.LOOK_SECONDS)
+            return following.follow(
+                self._head, progress, view, asked, self.options.keep is not None
             )
-            passed_on = 0
-            while True:
-                view.update(progress, self._head.folder)
-                if progress.done:
-                    break
-                if passed_on < asked.count:
-                    passed_on += 1
-                    self.request("nbdist.head.requests:interrupt", operation=progress.operation)
-                progress = self.request(
-                    "nbdist.head.requests:watch",
-                    operation=progress.operation,
-                    seen=progress.version,
-                    seconds=_LOOK_SECONDS,
-                )
-        if progress.error is not None:
-            raise progress.error
-        if asked.count:
-            raise KeyboardInterrupt  # too late for the ranks, but it must still stop Run All
-        return progress
 
     @contextlib.contextmanager
-    def _viewing(self, view: View | None) -> Iterator[View]:
-        with contextlib.nullcontext(view) if view else open_view() as shown:
-            yield shown
+    def _noting_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except RankError as error:
+            self.failed_ranks = error.ranks
+            raise
+        self.failed_ranks = ()
 
     def _start(self, options: ClusterOptions, first_cell: CellOptions, view: View | None) -> None:
+        if options.keep is not None:
+            from nbdist import records
+
+            records.make_folder()  # fail now, not after the wait in a queue
         try:
             self.perform(
                 "nbdist.head.startup:start",
@@ -180,12 +253,21 @@ class Cluster(Repair):
             )
         except KeyboardInterrupt:
             with contextlib.suppress(ClusterError):  # the start may have finished all the same
-                self.options = self.status().options
+                self._adopt(self.status().options)
             raise
-        self.options = options
+        self._adopt(options)
 
-    def _stop_at_exit(self) -> None:
-        if os.getpid() == self._owner:
+    def _adopt(self, options: ClusterOptions) -> None:
+        was_kept, self.options = self.options.keep is not None, options
+        if options.keep is not None:
+            from nbdist.cluster import kept
+
+            kept.keep(self._head, options.keep)
+        elif was_kept:
+            self.request("nbdist.head.keeping:release")
+
+    def _at_exit(self) -> None:
+        if os.getpid() == self._owner and self.options.keep is None:
             self.stop()
 
     def __enter__(self) -> Cluster:
@@ -198,4 +280,9 @@ class Cluster(Repair):
             self.stop()
 
     def __repr__(self) -> str:
-        return f"<nbdist.Cluster {self._head.id}{', stopped' if self.stopped else ''}>"
+        return f"<nbdist.Cluster {self.id}{', stopped' if self.stopped else ''}>"
+
+
+def _result(done: Progress) -> Result:
+    ranks = done.value if isinstance(done.value, dict) else done.outputs
+    return Result(tuple(ranks), done.outputs)

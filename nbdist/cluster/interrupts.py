@@ -39,3 +39,13 @@ def postponed() -> Iterator[None]:
         yield
     if interrupts.count:
         raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def raised() -> Iterator[None]:
+    """Inside `counted`, on the main thread: let an interrupt raise again."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)

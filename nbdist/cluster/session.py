@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
 from collections.abc import Mapping
 from typing import Any
 
+from nbdist.cluster import following
 from nbdist.cluster.cluster import Cluster
-from nbdist.display.views import View
+from nbdist.display.views import View, open_view
 from nbdist.errors import ClusterError, OptionError
 from nbdist.options.cell import CellOptions
 from nbdist.options.cluster import CLUSTER_OPTIONS, ClusterOptions, spell_options
@@ -32,6 +34,41 @@ def start(**options: Any) -> Cluster:
         running = current()
         cluster = ensure(given)
     cluster.shared = cluster is running
+    return cluster
+
+
+def attach(cluster_id: str | None = None) -> Cluster:
+    """Take over a cluster that was started with `keep`: the one with this id, or the only one."""
+    from nbdist.cluster import kept
+    from nbdist.display.status import headline
+
+    with _starting:
+        running = current()
+        if running and not (running.options.keep and running.id.startswith(cluster_id or "")):
+            raise ClusterError(
+                f"This notebook has a cluster already, {running.id}.\n"
+                "End it with %nbdist stop before you attach to another."
+            )
+        link, loser, operations = kept.attach(running.id if running else cluster_id)
+        if running:
+            running.hang_up()
+        _started.append(cluster := Cluster(link, ClusterOptions(keep=math.inf)))
+    status = cluster.status()
+    cluster.options = status.options
+    print(f"Attached to cluster {cluster.id}: {headline(status)}.")
+    if loser:
+        print(f"The kernel that drove it (process {loser}) no longer can.", file=sys.stderr)
+    for operation in operations:
+        progress = following.look(link, operation, seen=0, seconds=0)
+        if progress.done:
+            print("This ended while no kernel was attached:")
+            with open_view() as view:
+                view.update(progress, status.logs)
+            if progress.error:
+                print(getattr(progress.error, "report", progress.error), file=sys.stderr)
+        else:
+            print("A cell is still running. See %nbdist wait and %nbdist interrupt.")
+            cluster.follow_in_background(progress)
     return cluster
 
 
@@ -62,7 +99,9 @@ def ensure(
 def _start_new(
     given: Mapping[str, Any], first_cell: CellOptions | None, view: View | None
 ) -> Cluster:
-    _started.append(Cluster(ClusterOptions().updated(given), first_cell, view))
+    _started.append(
+        Cluster.launch(ClusterOptions().updated(given), first_cell or CellOptions(), view)
+    )
     return _started[-1]
 
 

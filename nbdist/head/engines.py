@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import os
 import shutil
 import subprocess
 import sys
@@ -10,6 +12,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from nbdist import ipp_adapter, processes
 from nbdist.errors import ClusterError
@@ -72,7 +76,12 @@ def _stop() -> None:
     while _running:
         controller = _running.pop()
         if controller.process.poll() is None:
+            # Its children would stay with us as zombies.
+            children = [child.pid for child in psutil.Process(controller.process.pid).children()]
             processes.kill_descendants(controller.process.pid)
             controller.process.kill()
             controller.process.wait()
+            for child in children:
+                with contextlib.suppress(ChildProcessError):
+                    os.waitpid(child, 0)
         shutil.rmtree(controller.folder, ignore_errors=True)

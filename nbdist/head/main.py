@@ -7,6 +7,7 @@ a start, a cell or a repair half done.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import json
 import os
 import shutil
@@ -15,62 +16,68 @@ import sys
 import traceback
 from dataclasses import asdict
 from pathlib import Path
+from typing import NoReturn
 
 from nbdist import processes
 from nbdist.errors import Error
+from nbdist.head import keeping
 from nbdist.head.gate import Gate
 from nbdist.head.requests import internal_error
 from nbdist.head.state import Head
 from nbdist.messages import Call, Reply, resolve
 
-_KERNEL_CHECK_SECONDS = 0.5
-
 
 def main() -> None:
-    cluster_id, folder, kernel = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
+    cluster_id, folder, kernel, token = sys.argv[1:]
     processes.adopt_orphans()
-    processes.use_all_cpus_of(kernel)
+    processes.use_all_cpus_of(int(kernel))
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    try:
-        asyncio.new_event_loop().run_until_complete(_serve(cluster_id, folder, kernel))
-    except BaseException:
-        traceback.print_exc()
-        processes.kill_descendants()
-        os._exit(1)  # the folder stays, for the kernel to show our log
-    processes.kill_descendants()
-    processes.reap_children()
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(0)
+    keeping.take_driver(token, int(kernel))
+    asyncio.run(_live(cluster_id, Path(folder)))
 
 
-async def _serve(cluster_id: str, folder: Path, kernel: int) -> None:
+async def _live(cluster_id: str, folder: Path) -> NoReturn:
+    """Exits from in here, because collecting a ZeroMQ context with open sockets would hang."""
     head = Head(cluster_id, folder)
     gate = Gate()
+    status = 1
+    try:
+        try:
+            await _serve(head, gate)
+        finally:
+            await keeping.release(head)
+            head.fault = "The cluster was stopped."
+            head.drop_ranks()
+            await head.nodes.release()
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        processes.kill_descendants()
+        processes.reap_children()
+        if not status:  # otherwise the kernel shows our log first
+            shutil.rmtree(folder, ignore_errors=True)
+        os._exit(status)
+
+
+async def _serve(head: Head, gate: Gate) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, head.leaving.set)
-    print(json.dumps({"port": gate.listen("127.0.0.1"), "keys": asdict(gate.keys)}), flush=True)
+    with contextlib.suppress(BrokenPipeError):  # the kernel has died already
+        print(json.dumps({"port": gate.listen("127.0.0.1"), "keys": asdict(gate.keys)}), flush=True)
     os.dup2(2, 1)
-    jobs = [head.leaving.wait(), _outlive(kernel), _answer_requests(head, gate)]
+    jobs = [head.leaving.wait(), keeping.until_unwanted(head), _answer_requests(head, gate)]
     tasks = [head.nodes.receiving, *map(asyncio.ensure_future, jobs)]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        done.pop().result()
-    finally:
-        head.fault = "The cluster was stopped."
-        head.drop_ranks()
-        await head.nodes.release()
-
-
-async def _outlive(kernel: int) -> None:
-    # Not the end of a pipe: the kernel's own forked children would hold that open.
-    while os.getppid() == kernel:
-        await asyncio.sleep(_KERNEL_CHECK_SECONDS)
+    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    done.pop().result()
 
 
 async def _answer_requests(head: Head, gate: Gate) -> None:
-    async def answer(sender: bytes, call: Call) -> None:
+    async def answer(sender: bytes, request: tuple[str, Call]) -> None:
+        token, call = request
         try:
+            keeping.admit(head, token, call.function)
             gate.send(sender, Reply(call.id, await resolve(call.function)(head, **call.kwargs)))
         except Error as error:
             gate.send(sender, Reply(call.id, error=error))

@@ -3,32 +3,31 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbdist.errors import ClusterError, Error, Interrupted
+from nbdist.head import keeping
 from nbdist.head.operation import Operation
 from nbdist.head.state import Head
 from nbdist.head.status import status as status
 from nbdist.messages import resolve
 from nbdist.reports import Progress
 
-_FINISHED_KEPT = 2
+_numbers = itertools.count(1)
 _performing: set[asyncio.Task[None]] = set()
 
 
 async def begin(head: Head, function: str, kwargs: Mapping[str, Any], seconds: float) -> Progress:
     """Queue `await function(head, operation, **kwargs)`, and take a first look at it."""
-    operation = Operation(max(head.operations, default=0) + 1)
-    finished = [number for number, each in head.operations.items() if each.done]
-    for number in finished[:-_FINISHED_KEPT]:
-        del head.operations[number]
+    operation = Operation(next(_numbers))
     head.operations[operation.number] = operation
     task = asyncio.create_task(_perform(head, operation, function, kwargs))
     _performing.add(task)
     task.add_done_callback(_performing.discard)
-    return await operation.watch(0, seconds)
+    return await watch(head, operation.number, 0, seconds)
 
 
 async def _perform(
@@ -57,14 +56,20 @@ def internal_error(error: Exception) -> ClusterError:
 
 
 async def watch(head: Head, operation: int, seen: int, seconds: float) -> Progress:
-    return await head.operations[operation].watch(seen, seconds)
+    """An operation is forgotten once a live kernel has seen it end."""
+    progress = await head.operations[operation].watch(seen, seconds)
+    if progress.done and keeping.is_driven():
+        head.operations.pop(operation, None)
+    return progress
 
 
-async def interrupt(head: Head, operation: int | None = None) -> None:
-    """Interrupt one operation, or whichever runs."""
-    unfinished = [each for each in head.operations.values() if not each.done]
-    for each in [head.operations[operation]] if operation else unfinished[:1]:
-        each.interrupt()
+async def interrupt(head: Head, operation: int | None = None) -> bool:
+    """Interrupt one operation, or whichever runs. False if it has ended."""
+    for each in head.operations.values():
+        if not each.done and operation in (None, each.number):
+            each.interrupt()
+            return True
+    return False
 
 
 async def ask_ranks(

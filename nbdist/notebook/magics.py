@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from IPython.core.getipython import get_ipython
+
 from nbdist.cluster import session
 from nbdist.display.views import open_view
 from nbdist.errors import OptionError
-from nbdist.notebook import running_cell
+from nbdist.notebook import hints, routing, running_cell
+from nbdist.notebook.commands import COMMANDS
 from nbdist.options.cell import CELL_OPTIONS, CellOptions
 from nbdist.options.cluster import CLUSTER_OPTIONS
 from nbdist.options.parser import describe_options, read_arguments, split_line
-from nbdist.subcommands import Subcommands
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
-
-COMMANDS = Subcommands("nbdist.notebook.commands", "%nbdist")
 
 _CLUSTER_HELP = f"Cluster options:\n{describe_options(CLUSTER_OPTIONS)}"
 _DISTRIBUTED_HELP = f"""\
@@ -30,6 +30,12 @@ Cell options:
 {describe_options(CELL_OPTIONS)}
 
 {_CLUSTER_HELP}"""
+
+
+def _shell() -> InteractiveShell:
+    shell = get_ipython()
+    assert shell is not None
+    return shell
 
 
 def _nbdist_help() -> str:
@@ -54,20 +60,27 @@ def distributed(line: str, cell: str | None = None) -> None:
         )
     given, _ = read_arguments(argv, (*CELL_OPTIONS, *CLUSTER_OPTIONS))
     options = CellOptions(**{o.name: given.pop(o.name) for o in CELL_OPTIONS if o.name in given})
-    with open_view(owns_cell=running_cell.starts_with("%%distributed")) as view:
+    if options.background:
+        session.ensure(given, options).begin_cell(cell, options)
+        return
+    whole_cell = not running_cell.is_nested() and routing.is_for_ranks(running_cell.source() or "")
+    with open_view(owns_cell=whole_cell) as view, hints.suggesting_push(_shell().user_ns):
         session.ensure(given, options, view).run_cell(cell, options, view)
 
 
 distributed.__doc__ = _DISTRIBUTED_HELP
 
 
-class _NbdistMagic:
+def local(line: str, cell: str) -> None:
+    """Run this cell in the notebook's own kernel, even under %nbdist auto on."""
+    read_arguments(split_line(line), ())
+    _shell().run_cell(cell)
+
+
+class NbdistMagic:
     """An object, so that its help imports every command only when someone asks for it."""
 
     __name__ = "nbdist"
-
-    def __init__(self, shell: InteractiveShell) -> None:
-        self._shell = shell
 
     def __call__(self, line: str) -> Any:
         name, *argv = split_line(line) or ["--help"]
@@ -76,19 +89,8 @@ class _NbdistMagic:
         elif "--help" in argv:
             print(COMMANDS.help(name))
         else:
-            return COMMANDS.load(name).run(self._shell, argv)
+            return COMMANDS.load(name).run(_shell(), argv)
         return None
 
     def getdoc(self) -> str:
         return _nbdist_help()
-
-
-def load_ipython_extension(shell: InteractiveShell) -> None:
-    shell.register_magic_function(distributed, "line_cell")
-    shell.register_magic_function(_NbdistMagic(shell), "line")
-    running_cell.follow(shell)
-
-
-def unload_ipython_extension(shell: InteractiveShell) -> None:
-    """The cluster stays, so that %reload_ext costs no variables."""
-    running_cell.unfollow(shell)

@@ -2,39 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from IPython.core.interactiveshell import InteractiveShell
+from typing import Any
 
 _running: list[str] = []  # outermost first; a magic such as %%capture runs a cell inside a cell
 
 
-def follow(shell: InteractiveShell) -> None:
-    shell.events.register("pre_run_cell", _enter)
-    shell.events.register("post_run_cell", _leave)
+def source() -> str | None:
+    return _running[-1] if _running else None
 
 
-def unfollow(shell: InteractiveShell) -> None:
-    with contextlib.suppress(ValueError):
-        shell.events.unregister("pre_run_cell", _enter)
-        shell.events.unregister("post_run_cell", _leave)
-    _running.clear()
-
-
-def starts_with(magic: str) -> bool:
-    return len(_running) == 1 and _running[0].lstrip().startswith(magic)
+def is_nested() -> bool:
+    return len(_running) > 1
 
 
 def assigns_magic() -> bool:
     """Whether the cell has a line like `x = %nbdist …`."""
-    return bool(_running) and "=%nbdist" in _running[-1].replace(" ", "")
+    return "=%nbdist" in (source() or "").replace(" ", "")
 
 
-def _enter(info: Any) -> None:
+def enter(info: Any) -> None:
     _running.append(info.raw_cell)
 
 
-def _leave(result: Any) -> None:
+def leave(result: Any) -> None:
     del _running[-1:]
+
+
+def forget() -> None:
+    _running.clear()

@@ -19,7 +19,7 @@ from typing import NoReturn
 from nbdist.errors import ClusterError, Error
 from nbdist.messages import Call, Reply, resolve
 from nbdist.node import wire
-from nbdist.rank import execute, output, setup, shell
+from nbdist.rank import debugger, execute, output, progress_bars, prompts, setup, shell
 from nbdist.rank.tracebacks import format_exception
 
 _FLUSH_SECONDS = 0.2  # how long an unfinished line may stay unseen during a cell
@@ -27,6 +27,7 @@ _FLUSH_SECONDS = 0.2  # how long an unfinished line may stay unseen during a cel
 
 def prepare(scratch: str, import_path: list[str]) -> None:
     """In the template: all that the ranks have in common."""
+    progress_bars.use_text_bars()
     shell.create(scratch)
     setup.import_torch()
     execute.extend_import_path(import_path)
@@ -35,6 +36,8 @@ def prepare(scratch: str, import_path: list[str]) -> None:
 def serve(connection: int, pipe: int) -> NoReturn:
     output.capture(pipe)
     execute.handle_interrupts()
+    prompts.install()
+    debugger.install()
     _Rank(socket.socket(fileno=connection)).run()
 
 

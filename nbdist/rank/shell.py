@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import bdb
 import contextlib
 import json
+import re
 import sys
 from collections.abc import Coroutine
+from types import TracebackType
 from typing import Any
 
 from ipykernel.displayhook import ZMQShellDisplayHook
@@ -26,6 +29,8 @@ from traitlets.config import Config
 from nbdist.messages import Clear, Display
 from nbdist.rank import output
 from nbdist.rank.tracebacks import cell_name, format_exception
+
+_OUT_OF_MEMORY = re.compile("MemoryError|out of memory|can't allocate memory")
 
 
 class _Compiler(CachingCompiler):
@@ -84,6 +89,7 @@ class RankShell(ZMQInteractiveShell):
 
     serving_engine = False
     _source = ""  # of the running cell
+    failed_frames: TracebackType | None = None  # of the last cell, for a post-mortem
     _depth = 0
 
     def run_numbered_cell(self, code: str, number: int) -> BaseException | None:
@@ -91,9 +97,16 @@ class RankShell(ZMQInteractiveShell):
         compiler: Any = self.compile
         compiler.cell, compiler.pieces = number, 0
         self._source = code
-        result = self.run_cell(code)
+        self.failed_frames = None
+        try:
+            result = self.run_cell(code)
+        finally:
+            if isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb):
+                sys.settrace(None)  # the user stepped to the cell's end
         self.last_execution_result = None  # it would keep the traceback's frames alive
         error: BaseException | None = result.error_before_exec or result.error_in_exec
+        if result.error_in_exec and error and not _is_out_of_memory(error):
+            self.failed_frames = error.__traceback__
         return error
 
     def silences_value(self) -> bool:
@@ -152,6 +165,16 @@ class RankShell(ZMQInteractiveShell):
         return contextlib.nullcontext()  # IPython 9 would keep every printed line for good
 
 
+def _is_out_of_memory(error: BaseException) -> bool:
+    chain = (error, error.__cause__, error.__context__)
+    said = (text for each in chain if each for text in (type(each).__name__, *each.args))
+    return any(isinstance(text, str) and _OUT_OF_MEMORY.search(text) for text in said)
+
+
+def _notebook_only(line: str) -> None:
+    raise UsageError("%nbdist controls the ranks from the notebook. Give it a cell of its own.")
+
+
 def _print_page(shell: Any, data: Any, *args: Any, **kwargs: Any) -> None:
     print(data["text/plain"] if isinstance(data, dict) else data)
 
@@ -172,7 +195,7 @@ def create(scratch: str) -> None:
         compiler_class=_Compiler,
     )
     atexit.unregister(shell.atexit_operations)
-    shell.config.pop("IPKernelApp", None)  # or tqdm.auto would make widgets that no page can see
+    shell.register_magic_function(_notebook_only, "line", "nbdist")
     shell.run_numbered_cell("pass", 0)  # so that the first real cell imports nothing
 
 

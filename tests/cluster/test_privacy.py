@@ -11,7 +11,7 @@ from nbdist.ticket import Keys
 
 
 def processes_of(cluster):
-    head = psutil.Process(cluster._head.pid)
+    head = psutil.Process(cluster._head.process.pid)
     return [head, *head.children(recursive=True)]
 
 
@@ -30,7 +30,7 @@ def test_a_local_cluster_listens_on_loopback_only_and_shows_no_secret(cluster):
     folder = Path(cluster.status().logs)
     [controller] = folder.glob("controller-*")
     secrets = [
-        cluster._head._keys.secret,
+        cluster._head.process.keys.secret,
         ipp_adapter.read_connections(controller)[0]["curve_serverkey"],
     ]
     cluster.run("import os; environ = dict(os.environ)")
@@ -42,7 +42,7 @@ def test_a_local_cluster_listens_on_loopback_only_and_shows_no_secret(cluster):
 
 
 def test_a_client_without_the_keys_is_turned_away(cluster):
-    port, keys = cluster._head._port, cluster._head._keys
+    port, keys = cluster._head.process.port, cluster._head.process.keys
     public, secret = (key.decode() for key in zmq.curve_keypair())
 
     def answered(keys):
@@ -58,7 +58,7 @@ def test_a_client_without_the_keys_is_turned_away(cluster):
                     curve.connect(socket, "127.0.0.1", port, keys)
                 else:
                     socket.connect(f"tcp://127.0.0.1:{port}")
-                socket.send(pickle.dumps(Call(0, "nbdist.head.requests:interrupt", {})))
+                socket.send(pickle.dumps(("", Call(0, "nbdist.head.keeping:describe", {}))))
                 ready = zmq.select([socket, monitor], [], [], 60)[0]
                 socket.disable_monitor()
                 assert ready

@@ -1,4 +1,4 @@
-"""End the ranks and all that they started."""
+"""End the ranks and all that they started, or a kept cluster: stop [ID]"""
 
 from __future__ import annotations
 
@@ -12,7 +12,17 @@ if TYPE_CHECKING:
 
 
 def run(shell: InteractiveShell, argv: list[str]) -> None:
-    read_arguments(argv, ())
-    if cluster := session.current():
+    _, ids = read_arguments(argv, (), words=1)
+    cluster = session.current()
+    if ids and not (cluster and cluster.id == ids[0]):
+        from nbdist.cluster import kept
+
+        print(f"Stopped cluster {kept.stop(ids[0])}.")
+    elif not cluster:
+        print("No cluster is running.")
+    elif cluster.is_driven_elsewhere():
         cluster.stop()
-    print("Stopped." if cluster else "No cluster is running.")
+        print(f"Another kernel drives cluster {cluster.id}, so it was left running.")
+    else:
+        cluster.stop()
+        print("Stopped.")

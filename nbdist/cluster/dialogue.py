@@ -1,0 +1,87 @@
+"""Puts the ranks' prompts, from `input()` and pdb, to the user."""
+
+from __future__ import annotations
+
+import contextlib
+import getpass
+import threading
+import time
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from nbdist.cluster import interrupts
+from nbdist.cluster.link import HeadLink
+from nbdist.display.views import View
+from nbdist.errors import ClusterError
+from nbdist.messages import DEBUGGING, READING_INPUT, Question
+from nbdist.ranges import label
+
+# A rank that is being stepped through keeps its turn this long. Its step may be a collective that
+# needs the ranks that wait for their turn.
+_TURN_SECONDS = 1.5
+_ANSWER_SECONDS = 5
+
+
+class Dialogue:
+    def __init__(self, link: HeadLink, view: View, asked: interrupts.Interrupts) -> None:
+        self._link = link
+        self._view = view
+        self._interrupts = asked
+        self._inputs: Counter[int] = Counter()  # how many each rank has read
+        self._answers: dict[tuple[int, str], str | None] = {}
+        self._turn: tuple[int, float] = (-1, 0.0)  # whose, and until when
+
+    def serve(self, states: Mapping[int, str]) -> None:
+        waiting: dict[str, list[int]] = {READING_INPUT: [], DEBUGGING: []}
+        for rank in sorted(states):
+            waiting.get(states[rank], []).append(rank)
+        with contextlib.suppress(ClusterError):  # a rank has died, which the cell will report
+            for rank in waiting[READING_INPUT]:
+                self._read_input(rank)
+            holder, until = self._turn
+            if holder in waiting[DEBUGGING]:
+                self._debug(holder)
+            elif waiting[DEBUGGING] and time.monotonic() > until:
+                self._debug(waiting[DEBUGGING][0])
+
+    def _read_input(self, rank: int) -> None:
+        """Ranks that reach the same prompt share one answer."""
+        if self._interrupts.count or not (question := self._on(rank, "pending")):
+            return
+        key = (self._inputs[rank], question.prompt)
+        if key not in self._answers:
+            self._answers[key] = self._ask(question, question.prompt)
+        if not self._interrupts.count:
+            self._inputs[rank] += 1
+            self._on(rank, "answer", number=question.number, text=self._answers[key])
+
+    def _debug(self, rank: int) -> None:
+        if not (question := self._on(rank, "pending")):
+            return
+        command = self._ask(question, f"{label([rank])} {question.prompt}")
+        if not self._interrupts.count:
+            self._on(rank, "answer", number=question.number, text=command)
+            leaves = command is None or command.strip() in ("c", "cont", "continue", "q", "quit")
+            self._turn = (rank, 0.0 if leaves else time.monotonic() + _TURN_SECONDS)
+
+    def _ask(self, question: Question, prompt: str) -> str | None:
+        """The user's answer, or None where nobody can be asked."""
+        if threading.current_thread() is not threading.main_thread():
+            return None
+        self._view.show_live()
+        print(question.preface, end="", flush=True)
+        try:
+            with interrupts.raised():
+                return (getpass.getpass if question.secret else input)(prompt)
+        except KeyboardInterrupt:
+            self._interrupts.count += 1
+        except (EOFError, NotImplementedError, OSError):
+            pass
+        return None
+
+    def _on(self, rank: int, function: str, **kwargs: Any) -> Any:
+        request = {"function": f"nbdist.rank.prompts:{function}", "kwargs": kwargs, "ranks": [rank]}
+        return self._link.call_within(_ANSWER_SECONDS, "nbdist.head.requests:ask_ranks", **request)[
+            0
+        ]

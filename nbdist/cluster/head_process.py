@@ -1,0 +1,95 @@
+"""A head's process: one that this kernel starts, or a kept one that it finds."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+
+from nbdist import processes
+from nbdist.errors import StartError
+from nbdist.ticket import Keys
+
+_STOP_SECONDS = 30.0
+
+
+@dataclass
+class HeadProcess:
+    id: str
+    folder: str
+    pid: int
+    birth: str | None
+    port: int = 0
+    keys: Keys = Keys("", "", "")  # noqa: RUF009 (it is frozen)
+    child: subprocess.Popen[bytes] | None = None  # if this process started it
+
+    @classmethod
+    def start(cls, token: str) -> HeadProcess:
+        cluster_id = secrets.token_hex(4)
+        folder = ""
+        try:
+            folder = tempfile.mkdtemp(prefix=f"nbdist-{cluster_id}-")
+            arguments = (cluster_id, folder, str(os.getpid()), token)
+            with open(os.path.join(folder, "head.log"), "wb") as log:
+                # A session of its own keeps Jupyter's interrupts, which go to the group, from it.
+                child = subprocess.Popen(
+                    processes.python_command(sys.executable, "nbdist.head.main", *arguments),
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    cwd="/",
+                    start_new_session=True,
+                )
+        except OSError as error:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise StartError(
+                f"Cannot start the cluster's head: {error}.\n"
+                "It needs a little room in the temporary folder. TMPDIR chooses another."
+            ) from None
+        head = cls(cluster_id, folder, child.pid, processes.birth_of(child.pid), child=child)
+        assert child.stdout
+        with child.stdout as announcement:
+            line = announcement.readline()
+        if not line:
+            child.wait()
+            reason = head.death()
+            head.end()
+            raise StartError(reason)
+        address = json.loads(line)
+        head.port, head.keys = address["port"], Keys(**address["keys"])
+        return head
+
+    @property
+    def alive(self) -> bool:
+        if self.child:
+            return self.child.poll() is None
+        return processes.birth_of(self.pid) == self.birth
+
+    def death(self) -> str:
+        status = self.child.returncode if self.child else None
+        if status == 0:
+            return "The cluster was stopped from outside this notebook."
+        fact = f"The cluster's head {processes.describe_exit(status)}."
+        return processes.with_log(fact, processes.log_tail(os.path.join(self.folder, "head.log")))
+
+    def end(self) -> None:
+        """End the head, which ends all else, and wait until it has."""
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            if not self.alive:
+                break
+            if number == signal.SIGKILL:
+                processes.kill_descendants(self.pid)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+            deadline = time.monotonic() + _STOP_SECONDS
+            while self.alive and time.monotonic() < deadline:
+                time.sleep(0.005)
+        shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,0 +1,118 @@
+"""Clusters that outlive their kernel, seen from a kernel or a terminal."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from typing import Any
+
+from nbdist import records
+from nbdist.cluster.head_process import HeadProcess
+from nbdist.cluster.link import HeadLink
+from nbdist.display.status import table
+from nbdist.errors import ClusterError
+from nbdist.records import Record
+from nbdist.version import __version__
+
+_ANSWER_SECONDS = 10
+
+
+def keep(link: HeadLink, idle_limit: float) -> None:
+    head = link.process
+    record = Record(
+        id=head.id,
+        host=socket.gethostname(),
+        pid=head.pid,
+        birth=head.birth or "",
+        port=head.port,
+        keys=head.keys,
+        logs=head.folder,
+        folder=os.getcwd(),
+        version=__version__,
+    )
+    path = records.make_folder() / f"{head.id}.json"
+    link.call("nbdist.head.keeping:keep", idle_limit=idle_limit, path=path, record=record)
+
+
+def is_driven_elsewhere(link: HeadLink) -> bool:
+    with contextlib.suppress(ClusterError):
+        described = link.call_within(_ANSWER_SECONDS, "nbdist.head.keeping:describe")
+        return described["kernel_pid"] not in (None, os.getpid())
+    return False
+
+
+def attach(cluster_id: str | None) -> tuple[HeadLink, int | None, list[int]]:
+    """Take a cluster over. Gives its link, the kernel that loses it, and unwatched operations."""
+    record = records.find(cluster_id or _the_only_free_one())
+    if record.version != __version__:
+        raise ClusterError(
+            f"Cluster {record.id} runs nbdist {record.version}, and this is {__version__}.\n"
+            f"Attach from that version, or end it with: nbdist stop {record.id}"
+        )
+    link = HeadLink(_process(record))
+    loser, operations = link.call_within(
+        _ANSWER_SECONDS, "nbdist.head.keeping:attach", token=link.token, pid=os.getpid()
+    )
+    return link, loser, operations
+
+
+def _the_only_free_one() -> str:
+    clusters, complaints = survey()
+    if not clusters:
+        fix = "Start one with --keep, and it will outlive its kernel."
+        raise ClusterError("\n".join(["There is no kept cluster to attach to.", fix, *complaints]))
+    free = [each for each in clusters if each["kernel_pid"] in (None, os.getpid())]
+    if len(free) == 1:
+        return str(free[0]["id"])
+    fact = (
+        "There are several kept clusters." if free else "Another kernel drives each kept cluster."
+    )
+    raise ClusterError(f"{fact}\n{describe(clusters)}\nName the one to take: %nbdist attach ID")
+
+
+def stop(cluster_id: str) -> str:
+    """End a kept cluster, of any version, and give its whole id."""
+    record = records.find(cluster_id)
+    _process(record).end()
+    return record.id
+
+
+def survey() -> tuple[list[dict[str, Any]], list[str]]:
+    """What each kept cluster is doing, and a complaint for each record that cannot be read."""
+    found, complaints = records.read_all()
+    return [_look_at(record) for record in found], complaints
+
+
+def _look_at(record: Record) -> dict[str, Any]:
+    known = {"id": record.id, "host": record.host, "folder": record.folder}
+    unknown = {"ranks": None, "state": "unknown", "kernel_pid": None, "ends_in_s": None}
+    if record.is_here and record.version == __version__:
+        with (
+            contextlib.closing(HeadLink(_process(record))) as link,
+            contextlib.suppress(ClusterError),
+        ):
+            return known | dict(link.call_within(_ANSWER_SECONDS, "nbdist.head.keeping:describe"))
+    return known | unknown
+
+
+def describe(clusters: list[dict[str, Any]]) -> str:
+    if not clusters:
+        return "No kept cluster is running."
+    rows = [
+        [
+            each["id"],
+            each["host"],
+            each["ranks"] or "-",
+            each["state"],
+            each["kernel_pid"] or "-",
+            "-" if each["ends_in_s"] is None else f"{each['ends_in_s'] / 60:.1f} min",
+            each["folder"],
+        ]
+        for each in clusters
+    ]
+    return "\n".join(table(["id", "host", "ranks", "state", "kernel", "ends in", "folder"], rows))
+
+
+def _process(record: Record) -> HeadProcess:
+    return HeadProcess(record.id, record.logs, record.pid, record.birth, record.port, record.keys)

@@ -1,0 +1,99 @@
+"""Tab and Shift-Tab: our options on a magic's line, and the ranks' names in a distributed cell."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from nbdist.cluster import session
+from nbdist.errors import Error
+from nbdist.notebook import routing
+from nbdist.notebook.commands import COMMANDS
+from nbdist.options.cell import CELL_OPTIONS
+from nbdist.options.cluster import CLUSTER_OPTIONS
+from nbdist.options.parser import Option
+
+Matches = tuple[int, int, list[tuple[str, str]]]  # start, end, and each match with its type
+
+_WRAPPED = ("do_complete", "do_inspect")
+
+
+def install(kernel: Any) -> None:
+    plain_complete, plain_inspect = (getattr(kernel, name) for name in _WRAPPED)
+
+    def do_complete(code: str, cursor_pos: int | None) -> Any:
+        cursor = len(code) if cursor_pos is None else cursor_pos
+        found = _complete_option(code, cursor) or _ask_rank("complete", code, cursor)
+        if not found:
+            return plain_complete(code, cursor_pos)
+        start, end, matches = found
+        types = [{"start": start, "end": end, "text": t, "type": kind} for t, kind in matches]
+        return {
+            "status": "ok",
+            "matches": [text for text, _ in matches],
+            "cursor_start": start,
+            "cursor_end": end,
+            "metadata": {"_jupyter_types_experimental": types},
+        }
+
+    def do_inspect(code: str, cursor_pos: int, detail_level: int = 0, *more: Any, **kw: Any) -> Any:
+        data = _ask_rank("inspect", code, cursor_pos, detail_level=detail_level)
+        if data is None:
+            return plain_inspect(code, cursor_pos, detail_level, *more, **kw)
+        return {"status": "ok", "found": bool(data), "data": data, "metadata": {}}
+
+    kernel.do_complete, kernel.do_inspect = do_complete, do_inspect
+
+
+def uninstall(kernel: Any) -> None:
+    for name in _WRAPPED:
+        vars(kernel).pop(name, None)
+
+
+def _ask_rank(function: str, code: str, cursor: int, **more: Any) -> Any:
+    """Rank 0's answer, or None if the cursor is not in code for the ranks or none can answer."""
+    cluster = session.current()
+    if not cluster or not routing.is_for_ranks(code):
+        return None
+    if header := re.match(r"\s*%%distributed.*", code):
+        if cursor <= header.end():
+            return None
+        code = "#" * header.end() + code[header.end() :]  # the positions stay as they are
+    try:
+        kwargs = {"code": code, "cursor": cursor, **more}
+        return cluster.ask(f"nbdist.rank.introspection:{function}", kwargs, ranks=[0])[0]
+    except Error:
+        return None
+
+
+def _complete_option(code: str, cursor: int) -> Matches | None:
+    line = code[:cursor].rpartition("\n")[2]
+    if not (magic := re.match(r"\s*(%%distributed|%nbdist)\s", line)):
+        return None
+    *before, word = re.split(r"\s+", line[magic.end() :].lstrip())
+    if magic[1] == "%%distributed":
+        known = _options_after(before, (*CELL_OPTIONS, *CLUSTER_OPTIONS))
+    elif not before:
+        known = COMMANDS.names()
+    elif before[0] in ("push", "pull") and not word.startswith("-"):
+        return _complete_variable(before[0], word, cursor)
+    elif before[0] in COMMANDS.names():
+        known = _options_after(before, getattr(COMMANDS.load(before[0]), "OPTIONS", ()))
+    else:
+        known = []
+    matches = [(each, "keyword") for each in known if each.startswith(word)]
+    return (cursor - len(word), cursor, matches) if matches else None
+
+
+def _options_after(before: Sequence[str], options: Sequence[Option]) -> list[str]:
+    """The choices of the option just typed, or else all options."""
+    for each in options:
+        if before and before[-1] == each.flag and each.metavar and each.bare is None:
+            return [choice for choice in each.metavar.split("|") if choice.islower()]
+    return [each.flag for each in options]
+
+
+def _complete_variable(verb: str, word: str, cursor: int) -> Matches | None:
+    found = _ask_rank("complete", f"%%distributed\n{word}", len(f"%%distributed\n{word}"))
+    return (cursor - len(word), cursor, found[2]) if verb == "pull" and found else None
