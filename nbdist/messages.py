@@ -115,10 +115,8 @@ READING_INPUT, DEBUGGING = "waiting for input", "debugging"
 
 
 @dataclass(frozen=True)
-class State:
-    """The rank has stopped at a prompt, or is running again."""
-
-    name: str
+class State(Status):
+    """The rank has stopped at a prompt, or is running again. The text is its new state."""
 
 
 @dataclass(frozen=True)
@@ -142,7 +140,7 @@ class Answer:
     reply: bytes  # a pickled Reply, which the agent passes on unread
 
 
-RankEvent = Began | Text | Display | Clear | Status | State | Exited | Answer
+RankEvent = Began | Text | Display | Clear | Status | Exited | Answer
 
 
 # What ranks are given to do.

@@ -38,9 +38,9 @@ class Cell:
     idle: bool = False
     _clear_waits: bool = False
 
-    def take(self, message):
+    def take(self, message, own):
         kind, content = message["msg_type"], message["content"]
-        self.messages.append(message)
+        self.messages += [message] * own
         if kind == "status":
             self.idle = content["execution_state"] == "idle"
         elif kind == "clear_output":
@@ -80,6 +80,7 @@ class Kernel:
     def __init__(self, cwd=None, env=None):
         self.manager = KernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
         self.manager.start_kernel(cwd=cwd and str(cwd), env={**os.environ, **(env or {})})
+        self._cells = []
         self.client = self.manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(PATIENCE)
@@ -89,15 +90,19 @@ class Kernel:
         return psutil.Process(self.manager.provisioner.pid)
 
     def begin(self, code, **request):
-        return Cell(self.client.execute(code, stop_on_error=False, **request))
+        self._cells.append(Cell(self.client.execute(code, stop_on_error=False, **request)))
+        return self._cells[-1]
 
     def follow(self, cell, until):
         """Take in the cell's messages until `until(cell)` holds. The cell must not end before."""
         while not until(cell):
             assert not cell.idle, f"the cell ended first:\n{cell.text}"
             message = self.client.get_iopub_msg(timeout=PATIENCE)
-            if message["parent_header"].get("msg_id") == cell.id:
-                cell.take(message)
+            # Late updates too: a background cell's output goes on changing.
+            for each in self._cells[-20:]:
+                own = message["parent_header"].get("msg_id") == each.id
+                if own or message["msg_type"] == "update_display_data":
+                    each.take(message, own)
         return cell
 
     def finish(self, cell):

@@ -19,6 +19,7 @@ from nbdist.cluster.result import Result
 from nbdist.display.views import View, open_view
 from nbdist.errors import ClusterError, OptionError, RankError
 from nbdist.messages import Work
+from nbdist.options import presets
 from nbdist.options.cell import CELL_OPTIONS, CellOptions, check_ranks
 from nbdist.options.cluster import CLUSTER_OPTIONS, ClusterOptions
 from nbdist.options.parser import read_keywords
@@ -168,7 +169,7 @@ class Cluster(Repair):
         self.restart_with(read_keywords(options, CLUSTER_OPTIONS))
 
     def restart_with(self, given: Mapping[str, Any]) -> None:
-        changed = self.options.updated(given)
+        changed = presets.resolve(given, self.options)
         if not self._head.process.alive and not self.stopped:
             with interrupts.postponed():
                 self._head.close()

@@ -12,6 +12,7 @@ from nbdist.cluster import following
 from nbdist.cluster.cluster import Cluster
 from nbdist.display.views import View, open_view
 from nbdist.errors import ClusterError, OptionError
+from nbdist.options import presets
 from nbdist.options.cell import CellOptions
 from nbdist.options.cluster import CLUSTER_OPTIONS, ClusterOptions, spell_options
 from nbdist.options.parser import flag_of, read_keywords
@@ -99,13 +100,12 @@ def ensure(
 def _start_new(
     given: Mapping[str, Any], first_cell: CellOptions | None, view: View | None
 ) -> Cluster:
-    _started.append(
-        Cluster.launch(ClusterOptions().updated(given), first_cell or CellOptions(), view)
-    )
+    _started.append(Cluster.launch(presets.resolve(given), first_cell or CellOptions(), view))
     return _started[-1]
 
 
 def _refuse_differences(cluster: Cluster, given: Mapping[str, Any]) -> None:
+    given = presets.asked_of(cluster.options, given)
     asked = {name: v for name, v in given.items() if v != getattr(cluster.options, name)}
     if not asked:
         return

@@ -18,6 +18,7 @@ from nbdist.doctor.diagnosis import Diagnosis, Patient, diagnose
 from nbdist.doctor.facts import ANSWER_MARK, NodeFacts, installed_versions
 from nbdist.environment import inheritable
 from nbdist.errors import Error, OptionError
+from nbdist.options import presets
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.parser import read_arguments
 from nbdist.options.placement import DOCTOR_OPTIONS, request_of
@@ -38,7 +39,7 @@ def main(argv: list[str]) -> int:
 
 
 def diagnose_this_machine(given: Mapping[str, Any]) -> Diagnosis:
-    options = ClusterOptions().updated(given)
+    options = presets.resolve(given)
     facts = _examine_in_child(options)
     try:
         patient = Patient(facts, plan(facts.machine, request_of(options)))

@@ -10,7 +10,7 @@ from typing import Any
 
 from nbdist.display.topology import Topology
 from nbdist.node.hardware import read_machine
-from nbdist.options.cluster import ClusterOptions
+from nbdist.options import presets
 from nbdist.options.parser import read_arguments
 from nbdist.options.placement import TOPOLOGY_OPTIONS, request_of
 from nbdist.placement.layout import NodeLayout, planned_layout
@@ -34,7 +34,7 @@ def planned(given: Mapping[str, Any], machines: Sequence[Machine] = ()) -> Topol
     """The plan for the machine in --from, or else for these machines, or else for this one."""
     given = dict(given)
     source, cpus, target = (given.pop(name, None) for name in ("from", "cpus", "save"))
-    request = request_of(ClusterOptions().updated(given))
+    request = request_of(presets.resolve(given))
     if source:
         machines = [load_machine(os.path.expanduser(source))]
     machines = [_narrowed(machine, cpus) for machine in machines or [read_machine()]]

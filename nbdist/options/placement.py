@@ -12,7 +12,7 @@ def _cluster_options(*names: str) -> tuple[Option, ...]:
     return tuple(option for option in CLUSTER_OPTIONS if option.name in names)
 
 
-_PLACEMENT = _cluster_options("nproc", "device", "gpus", "bind", "threads")
+_PLACEMENT = _cluster_options("nproc", "device", "gpus", "bind", "threads", "preset")
 _JSON = Option("json", values.switch, "Print JSON alone.")
 
 TOPOLOGY_OPTIONS = (
