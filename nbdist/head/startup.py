@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from nbdist import processes
 from nbdist.environment import SOCKET_NAMES, torchrun_environment
-from nbdist.errors import ClusterError, Error, StartError
+from nbdist.errors import ClusterError, Error, OptionError, StartError
 from nbdist.head import backends, layout, network
 from nbdist.head.membership import Phase
 from nbdist.head.network import open_store
@@ -38,6 +38,8 @@ async def start(
     first_cell: CellOptions,
 ) -> None:
     """Start the ranks, in place of any that run."""
+    if options.dry_run:
+        raise OptionError("--dry-run cannot apply here, where ranks are needed.\nLeave it out.")
     same = all(getattr(options, name) == getattr(head.options, name) for name in _GROUNDS)
     if head.ranks.all and head.nodes.all and same:
         lay_out(head.nodes.machines, options, first_cell)  # a refusal here keeps the variables
