@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from nbdist import processes
-from nbdist.errors import ClusterError
+from nbdist.errors import ClusterError, fault_error
 from nbdist.head import deaths, replicas, startup
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank
@@ -25,9 +25,15 @@ Answers = Mapping[Rank, asyncio.Future[Any]]
 _FREE_EVERY_S = 0.03
 _PATIENCE_S = 1.0  # before a rank that has not stopped is reported
 _DOUBLE_TAP_S = 0.4  # an interrupt this soon after the first is a slip, and must cost nothing
-_ATTEMPTS = 3
+_ATTEMPTS = 6
+_ERRORS_IN_PLACE = 2
+_REBUILD_S = 300.0  # NCCL takes minutes to connect a large cluster
 
 emptied: weakref.WeakSet[Rank] = weakref.WeakSet()  # replaced, and not yet refilled
+
+
+class _BeginAgain(ClusterError):
+    """The user has interrupted an attempt."""
 
 
 async def heal_on_demand(head: Head, operation: Operation) -> str:
@@ -47,21 +53,7 @@ async def bring_back(
 async def heal(head: Head, operation: Operation, mid_step: bool = False) -> str:
     """Replace dead ranks and give every group new connections. Says what the user is left with."""
     before = list(head.ranks.all)
-    known: dict[int, Holdings] | None = None
-    error = stale = ""
-    for _ in range(_ATTEMPTS):
-        head.require_sound()
-        try:
-            holdings = await _release(head, operation)
-            known = known or holdings
-            await _replace_dead(head)
-            stale = await _rebuild(head, operation, known)
-            break
-        except ClusterError as failed:
-            error = str(failed)
-    else:
-        head.report_fault(processes.with_log("The process groups could not be rebuilt.", error))
-        head.require_sound()
+    stale = await _renew_groups(head, operation)
     head.ranks.call(head.ranks.all, "nbdist.rank.healing:drop_handles")
 
     empty = [rank.number for rank in head.ranks.all if rank not in before]
@@ -110,6 +102,31 @@ def common_plans(holdings: Mapping[int, Holdings]) -> list[GroupPlan]:
     return sorted(whole.values(), key=lambda plan: (not plan.default, plan))
 
 
+async def _renew_groups(head: Head, operation: Operation) -> str:
+    """Try in place, and then a new default group alone. Says why old handles are dead, if so."""
+    holdings: dict[int, Holdings] = {}
+    errors: list[str] = []
+    for _ in range(_ATTEMPTS):
+        try:
+            released = await _release(head, operation)
+            holdings = holdings or released  # later, ranks hold only what an attempt has left
+            await _replace_dead(head)
+            if len(errors) < _ERRORS_IN_PLACE:
+                return await _rebuild(head, operation, holdings)
+            head.ranks.call(head.ranks.all, "nbdist.rank.healing:drop_handles")
+            await _rebuild(head, operation, {})
+            return errors[0].strip().splitlines()[-1].rstrip(".")
+        except ClusterError as error:
+            head.require_sound()
+            if error is head.ranks.failed_with:
+                raise
+            if all(rank.alive for rank in head.ranks.all) and not isinstance(error, _BeginAgain):
+                errors.append(str(error))
+            last = str(error)
+    head.report_fault(processes.with_log("The process groups could not be rebuilt.", last))
+    raise fault_error(head.fault)
+
+
 async def _release(head: Head, operation: Operation) -> dict[int, Holdings]:
     living = [rank for rank in head.ranks.all if rank.alive]
     answers = head.ranks.call(living, "nbdist.rank.healing:release")
@@ -147,9 +164,11 @@ async def _rebuild(head: Head, operation: Operation, holdings: Mapping[int, Hold
             seen = operation.interrupts
         else:
             operation.say("Rebuilding the process groups. Interrupt to begin that again")
+        if not error and time.monotonic() - began > _REBUILD_S:
+            error = ClusterError(f"The ranks did not connect within {_REBUILD_S:g} s.")
         if error or operation.interrupts > seen:
             await _wait_for(head, operation, answers, "", {})
-            raise error or ClusterError("It was interrupted.")
+            raise error or _BeginAgain("It was interrupted.")
     operation.say("")
     reasons = [answer.result() for answer in answers.values()]
     if foreign:

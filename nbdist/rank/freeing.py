@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import socket
 import stat
-import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -28,7 +27,7 @@ def free(regardless: bool = False) -> None:
     global has_cut
     main = threading.main_thread()
     making = ledger.making.get(main.ident or 0)
-    top = sys._current_frames()[main.ident or 0]
+    top = stacks.top_frames()[main.ident or 0]
     on_gpu = recorder.may_be_busy("nccl") or nccl.is_connecting(stacks.frames_of(top))
     waiters = (native.tid_of(main), *native.threads_named(torch_symbols.AUTOGRAD_WORKER))
     held = top.f_code.co_filename == ledger.__file__ or any(map(torch_symbols.awaited_by, waiters))

@@ -64,7 +64,7 @@ def rebuild(plans: Sequence[GroupPlan], group_count: int, generation: int, backe
                 torch_private.transplant(group, old)
             except torch_private.CHANGED as error:
                 reason = groups.lacking(error)
-    for group in torch_private.groups():
+    for group in sorted(torch_private.groups(), key=lambda group: group.group_name):
         if not nccl.confirm(group, who.device):
             raise ClusterError(f"The new NCCL group {group.group_name} gave a wrong sum.")
     return reason

@@ -6,6 +6,7 @@ from __future__ import annotations
 import linecache
 import os
 import re
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from types import FrameType
 
@@ -25,6 +26,8 @@ SETTINGS = {
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
 }
 
+_WATCHDOG_ROUNDS_S = 0.3  # it notes what has finished ten times a second
+_LONGEST_QUEUE_S = 10.0
 _NEEDS_THE_GPU = re.compile(r"\.(item|cpu|tolist|numpy|synchronize)\(")
 _TORCH_WAITS = ("/torch/cuda/", "/torch/_tensor_str.py", "/torch/distributed/distributed_c10d.py")
 
@@ -90,6 +93,7 @@ def abort(groups: Iterable[dist.ProcessGroup]) -> None:
     found = (ledger.watched_backends(group).get("nccl") for group in groups)
     if backends := [backend for backend in found if backend is not None]:
         pinning.select_device()
+        _let_matched_work_finish()
         torch_private.abort_together(backends)
 
 
@@ -100,6 +104,15 @@ def confirm(group: dist.ProcessGroup, device: torch.device) -> bool:
     ones = torch.ones(1, device=device)
     dist.all_reduce(ones, group=group)
     return bool(ones.item() == group.size())
+
+
+def _let_matched_work_finish() -> None:
+    """The CPU runs steps ahead of the GPU, and an abort would garble every one in the queue."""
+    deadline, seen = time.monotonic() + _LONGEST_QUEUE_S, None
+    while recorder.may_be_busy("nccl") and time.monotonic() < deadline:
+        if seen == (seen := torch_private.recorder_status("nccl")):
+            return
+        time.sleep(_WATCHDOG_ROUNDS_S)
 
 
 def _channel(book: Book, route: Route, rank: int) -> str:

@@ -25,7 +25,7 @@ _DURING = (
 
 def main_stack() -> tuple[Frame, ...]:
     """The main thread's frames, outermost first, without ours. Empty between cells."""
-    frames = frames_of(sys._current_frames().get(threading.main_thread().ident or 0))
+    frames = frames_of(top_frames().get(threading.main_thread().ident or 0))
     first = next((i for i, frame in enumerate(frames) if is_users(frame)), len(frames))
     return tuple(
         Frame(
@@ -38,6 +38,13 @@ def main_stack() -> tuple[Frame, ...]:
         for frame in frames[first:]
         if not is_machinery(frame.f_code.co_filename)
     )
+
+
+def top_frames() -> dict[int, FrameType]:
+    """By thread. Our own frame would hold itself, and in that cycle the user's tensors."""
+    tops = sys._current_frames()
+    del tops[threading.get_ident()]
+    return tops
 
 
 def frames_of(frame: FrameType | None) -> list[FrameType]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -166,11 +165,11 @@ def _examine(rank: int, begun: dict[str, int]) -> RankState:
 
 def _threads() -> tuple[_Thread, list[_Thread]]:
     """The main thread, and the others that could communicate."""
-    tops = sys._current_frames()
+    tops = stacks.top_frames()
     threads = [
         _Thread(each.ident, native.tid_of(each), each.name, stacks.frames_of(tops[each.ident]))
         for each in threading.enumerate()
-        if each.ident in tops and each is not threading.current_thread()
+        if each.ident in tops
     ]
     main = next(each for each in threads if each.ident == threading.main_thread().ident)
     return main, [t for t in threads if t is not main and stacks.may_communicate(t.frames)]
