@@ -25,6 +25,7 @@ from nbdist.messages import (
     Exited,
     Outcome,
     RankEvent,
+    State,
     Status,
     Text,
     ToRanks,
@@ -178,6 +179,9 @@ class Ranks:
             if rank.work:
                 rank.work[2].set_state(rank.number, "died")
             _fail_calls(rank, rank.death())
+        elif isinstance(event, State):
+            if rank.work:
+                rank.work[2].set_state(rank.number, event.text)
         elif isinstance(event, Status):
             if rank.work:
                 rank.work[2].say(event.text)
