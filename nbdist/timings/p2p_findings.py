@@ -30,6 +30,11 @@ def notes(result: P2PResult) -> list[str]:
         "† The first call on a fresh group. The others are the first at their size. Latency is "
         "half of a ping-pong, and spread is its interquartile range. Payloads were checked."
     ]
+    if (fewest := min(row.rounds for row in result.rows)) < 100:
+        said.append(
+            f"Some figures rest on as few as {fewest} rounds, and below 100 p99 is the slowest "
+            "round. A larger --budget gives more."
+        )
     if any(row.shared_core for row in result.rows):
         said.append("* The two ranks share a core.")
     slow = {(each.backend, each.src, each.dst) for each in result.slow_links}
@@ -119,6 +124,9 @@ def _caveats(result: P2PResult) -> Iterator[str]:
             f"In {len(shared)} of {units.count(len(result.pairs), 'pair')} the two ranks share a "
             f"core (among ranks {ranks}), so those figures are the core's and not the link's."
         )
+    apart = [row for row in result.rows if not row.shared_core]
+    if 2 * sum(row.iqr_s > row.median_s for row in apart) >= len(apart) > 0:
+        yield "The times scatter by more than their median: something else is using the cores."
     if result.sampled:
         every = len(result.machine) * (len(result.machine) - 1)
         yield (

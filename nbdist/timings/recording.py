@@ -23,6 +23,7 @@ class Span(NamedTuple):
     end: float
     channel: str  # with `number`, the same on each rank that takes part; empty if unknown
     number: int
+    first: bool = False  # from its origin
     peer: int | None = None
 
 

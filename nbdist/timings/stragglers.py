@@ -23,6 +23,7 @@ class Wait(NamedTuple):
     start: float
     end: float
     origin: Origin
+    first: bool  # whether it was the first call from there
 
 
 @dataclass(frozen=True)
@@ -54,39 +55,46 @@ def waits(recordings: Sequence[Recording]) -> list[Wait]:
             # Ranks get a cell at slightly different times, which is nobody's fault.
             start, end = max(span.waits_from, began[culprit]), min(span.end, last.start)
             if start < end:
-                found.append(Wait(rank, culprit, start, end, span.origin))
+                found.append(Wait(rank, culprit, start, end, span.origin, span.first))
     return found
 
 
-def straggler(found: Sequence[Wait], traced_s: float, clock_error_s: float) -> Straggler | None:
-    """The rank that others waited for far more than for any other, if there is one.
+def culprits(found: Sequence[Wait], traced_s: float, clock_error_s: float) -> list[Straggler]:
+    """The one rank that others waited for far more than for any other, or the few that tie.
 
-    A rank is not blamed for the time in which it was itself kept waiting.
+    First calls are left out if they blur the picture, as when ranks import at different speeds.
     """
+    least = max(_LEAST_WAIT_S, _LEAST_SHARE * traced_s)
+    clear = [wait for wait in found if wait.end - wait.start > clock_error_s]
+    overall = _leaders(_blame(clear), least)
+    if len(overall) > 1:
+        steady = _leaders(_blame([wait for wait in clear if not wait.first]), least)
+        return steady if len(steady) == 1 else overall
+    return overall
+
+
+def _leaders(blamed: Sequence[Straggler], least: float) -> list[Straggler]:
+    if not blamed or max(blamed[0].waits_s.values()) < least:
+        return []
+    return [each for each in blamed if each.waited_s * _LEAD > blamed[0].waited_s]
+
+
+def _blame(found: Sequence[Wait]) -> list[Straggler]:
+    """The worst come first. A rank is not blamed for time in which it was itself kept waiting."""
     own: dict[int, list[Interval]] = defaultdict(list)
     caused: dict[int, dict[int, list[Interval]]] = defaultdict(lambda: defaultdict(list))
+    places: dict[int, dict[Origin, float]] = defaultdict(lambda: defaultdict(float))
     for wait in found:
         own[wait.rank].append((wait.start, wait.end))
         caused[wait.culprit][wait.rank].append((wait.start, wait.end))
-    blame = {}
+        places[wait.culprit][wait.origin] += wait.end - wait.start
+    blamed = []
     for culprit, by_rank in caused.items():
         excuses = _joined(own[culprit])
-        blame[culprit] = {
-            r: _outside(_joined(each), excuses) for r, each in sorted(by_rank.items())
-        }
-    ranked = sorted(blame, key=lambda rank: -sum(blame[rank].values()))
-    if not ranked:
-        return None
-    total, runner_up, *_ = *(sum(blame[rank].values()) for rank in ranked), 0.0
-    places: dict[Origin, float] = defaultdict(float)
-    theirs = [wait for wait in found if wait.culprit == ranked[0]]
-    for wait in theirs:
-        places[wait.origin] += wait.end - wait.start
-    least = max(_LEAST_WAIT_S, _LEAST_SHARE * traced_s)
-    doubt = clock_error_s * len(theirs)
-    if max(blame[ranked[0]].values()) < least or total - doubt < _LEAD * runner_up:
-        return None
-    return Straggler(ranked[0], blame[ranked[0]], max(places, key=places.__getitem__))
+        waited = {rank: _outside(_joined(each), excuses) for rank, each in sorted(by_rank.items())}
+        place = max(places[culprit], key=places[culprit].__getitem__)
+        blamed.append(Straggler(culprit, waited, place))
+    return sorted(blamed, key=lambda each: -each.waited_s)
 
 
 def _joined(intervals: Iterable[Interval]) -> list[Interval]:

@@ -74,9 +74,14 @@ class Trace(Presentable):
         return stragglers.waits(self.recordings)
 
     @cached_property
-    def straggler(self) -> stragglers.Straggler | None:
+    def culprits(self) -> list[stragglers.Straggler]:
+        """The ranks that others waited for most. There are several if none stands out."""
         kept_s = max(r.ended - (r.gap[1] - r.gap[0] if r.gap else 0) for r in self.recordings)
-        return stragglers.straggler(self.waits, kept_s, self.clock_error_s or 0.0)
+        return stragglers.culprits(self.waits, kept_s, self.clock_error_s or 0.0)
+
+    @property
+    def straggler(self) -> stragglers.Straggler | None:
+        return self.culprits[0] if len(self.culprits) == 1 else None
 
     def save(self, path: stored.PathLike) -> None:
         """Write JSON that ui.perfetto.dev opens. A name in .csv or .svg gives that instead."""
@@ -114,8 +119,11 @@ class Trace(Presentable):
         )
 
     def _finding(self) -> str:
+        if not self.culprits:
+            return "No rank kept the others waiting for long."
         if not (found := self.straggler):
-            return "No one rank kept the others waiting."
+            worst = (f"rank {each.rank} ({units.duration(each.waited_s)})" for each in self.culprits[:3])
+            return f"There is no one straggler. Others waited most for {' and '.join(worst)}."
         longest = units.duration(max(found.waits_s.values()))
         if len(found.waits_s) > 1:
             longest = f"up to {longest} each ({units.duration(found.waited_s)} in all)"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -35,12 +36,15 @@ class Layer:
     values: Mapping[Pair, float]
     spell: Callable[[float], str]
     alarms: Collection[Pair] = ()
+    falling: bool = False  # for a rate, so that dark is slow in every map
 
     @property
     def ends(self) -> tuple[float, float]:
+        """The values of the lightest colour and the darkest."""
         low, high = min(self.values.values()), max(self.values.values())
         widening = math.sqrt(max(1.0, _LEAST_SPAN * low / high))
-        return low / widening, high * widening
+        low, high = low / widening, high * widening
+        return (high, low) if self.falling else (low, high)
 
 
 def draw(
@@ -50,11 +54,11 @@ def draw(
     layer: Layer,
     nodes: Mapping[int, object],
     starred: Collection[Pair] = (),
-    name: str = "map",
+    name: str = "",
 ) -> float:
     """`nodes` has the node of each rank to show. Gives the bottom.
 
-    Shapes are marked with `name`, so that a script can show another layer in them.
+    With a `name`, shapes are marked so that a script can show another layer in them.
     """
     places = {rank: place for place, rank in enumerate(sorted(nodes))}
     cell = min(_LARGEST_CELL, _SIDE / len(places))
@@ -66,9 +70,13 @@ def draw(
     low, high = layer.ends
     gap = 1.0 if cell > 12 else 0.0
     mark = max(cell - gap, _SMALLEST_MARK)
+    dense: dict[str, list[str]] = defaultdict(list)  # small marks, as one path for each colour
     for pair, value in layer.values.items():
         corner = left + places[pair[1]] * cell + gap / 2, top + places[pair[0]] * cell + gap / 2
         colour, ink = RAMP[round(math.log(value / low) / math.log(high / low) * (len(RAMP) - 1))]
+        if not (name or gap):
+            dense[colour].append(f"M{corner[0]:.1f} {corner[1] + mark / 2:.1f}h{mark:.1f}")
+            continue
         tag = f"{name} {pair[0]} {pair[1]}"
         alarm = {"stroke": ALARM, "stroke_width": 2.5} if pair in layer.alarms else {}
         canvas.box(*corner, mark, mark, colour, data_cell=tag, **alarm)
@@ -78,6 +86,8 @@ def draw(
                 canvas.text(*at, word, ink, "middle", data_word=f"{tag} {line}")
         if pair in starred and cell >= 11:
             canvas.text(corner[0] + mark - 2, corner[1] + 10, "*", ink, "end", data_word=f"{tag} *")
+    for colour, path in dense.items():
+        canvas.add("path", d="".join(path), stroke=colour, stroke_width=mark)
 
     bar = top + side + 8
     length = max(side, 200)

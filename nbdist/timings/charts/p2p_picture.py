@@ -113,6 +113,7 @@ def _layer(result: P2PResult, view: View) -> heatmap.Layer:
         {(row.src, row.dst): value for row in rows if (value := getattr(row, measure))},
         units.rate if measure.endswith("gb_per_s") else units.duration,
         {(each.src, each.dst) for each in result.slow_links if each.backend == backend},
+        falling=measure.endswith("gb_per_s"),
     )
 
 

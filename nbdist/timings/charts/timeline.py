@@ -75,7 +75,8 @@ def _lanes(canvas: Canvas, top: float, trace: Trace) -> float:
         visible = [
             (start, end) for start, end in waited[recording.rank] if (end - start) * scale > 0.1
         ]
-        bars(visible, y + thickness * 0.875, thickness / 4, ALARM)
+        stripe = thickness / 4 if thickness > 10 else thickness
+        bars(visible, y + thickness - stripe / 2, stripe, ALARM)
 
     for mark in _marks(trace.seconds):
         x = _LEFT + mark * scale

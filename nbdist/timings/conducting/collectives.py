@@ -39,12 +39,13 @@ async def run(head: Head, operation: Operation, options: CollectiveOptions) -> C
 
     began = time.monotonic()
     visits = [(backend, op) for op in options.ops for backend in backends]
-    budget = Budget(options.seconds * len(backends), len(visits))
+    budgets = {backend: Budget(options.seconds, len(options.ops)) for backend in backends}
     rows = []
     for done, (backend, op) in enumerate(visits):
         operation.say(f"Timing {op} over {backend}: {done + 1} of {len(visits)}")
-        kwargs: dict[str, Any] = {"op": op, "sizes": sizes, "seconds": budget.next_share()}
-        by_rank = await step(head, operation, members, backend, "collective:measure", **kwargs)
+        with budgets[backend].share() as seconds:
+            kwargs: dict[str, Any] = {"op": op, "sizes": sizes, "seconds": seconds}
+            by_rank = await step(head, operation, members, backend, "collective:measure", **kwargs)
         for place, size in enumerate(sizes):
             if isinstance(by_rank[0], str):
                 rows.append(CollectiveRow(backend, op, len(members), size, unsupported=by_rank[0]))

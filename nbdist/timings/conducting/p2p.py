@@ -19,33 +19,35 @@ from nbdist.timings.p2p import P2PResult
 from nbdist.timings.rows import PairRow, SlowLink
 from nbdist.timings.suspects import Suspect
 
-_SIZES = (8, 2**10, 2**15, 2**20)
-_SIZES_ON_GPUS = (*_SIZES, 2**25)
+_SIZES = (8, 2**15, 2**20)
+_SIZES_FOR_FEW_PAIRS = (8, 2**10, 2**15, 2**18, 2**20, 2**22)
+_SIZE_FOR_GPUS = 2**25  # below this, NVLink is far from full
+_FEW_PAIRS = 12
 _PAIRS_PER_SECOND = 9  # of the budget: 9 ranks are timed in full by default
-_MOST_SECONDS_PER_SIZE = 0.5  # by default; more would only keep the user of two ranks waiting
+_MOST_SECONDS_PER_PAIR = 2.0  # by default; more would only keep the user of two ranks waiting
 _OSU_WINDOW = 64
 _WINDOW_BYTES = {"gloo": 2**22, "nccl": 2**30}
 _RETRIAL_S = 0.03
-_RETRIAL_SHARE = 0.3  # beyond the budget, for suspects after the worst few
+_RETRIAL_SHARE = 0.2  # beyond the budget, for suspects after the worst few
 _BUFFERS = 3  # one each way, and room to compare them
 
 
 async def run(head: Head, operation: Operation, options: P2POptions) -> P2PResult:
     setting = await look(head, operation, "p2p")
     backends = setting.backends(options.backend, head.backend)
-    sizes = options.sizes or (_SIZES_ON_GPUS if setting.on_gpus else _SIZES)
     ranks = len(setting.sites)
     if options.pairs:
         pairs = sampling.named_pairs(options.pairs, ranks)
     else:
         pairs = sampling.sample(setting.sites, backends, int(options.seconds * _PAIRS_PER_SECOND))
+    usual = _SIZES_FOR_FEW_PAIRS if len(pairs) <= _FEW_PAIRS else _SIZES
+    sizes = options.sizes or (*usual, *[_SIZE_FOR_GPUS] * setting.on_gpus)
     setting.check_room(pairs, max(sizes), _BUFFERS, backends)
 
     began = time.monotonic()
-    deadline = began + options.seconds * len(backends) * (1 + _RETRIAL_SHARE)
     timing = _Timing(head, operation, setting, options)
     await timing.sweep(pairs, backends, sizes)
-    slow, unsettled = await timing.retry_suspects(deadline)
+    slow, unsettled = await timing.retry_suspects(time.monotonic() + options.seconds * _RETRIAL_SHARE)
     return P2PResult(
         rows=tuple(sorted(timing.rows.values(), key=lambda row: backends.index(row.backend))),
         seconds=time.monotonic() - began,
@@ -71,15 +73,15 @@ class _Timing:
     ) -> None:
         # Backends take turns, so that a change in the machine's load falls on all alike.
         visits = [(backend, src, dst) for src, dst in pairs for backend in backends]
-        budget = Budget(self._options.seconds * len(backends), len(visits))
+        budgets = {backend: Budget(self._options.seconds, len(pairs)) for backend in backends}
+        most = self._options.budget or _MOST_SECONDS_PER_PAIR
         for done, (backend, src, dst) in enumerate(visits):
             self._operation.say(f"Timing {src} → {dst} over {backend}: {done + 1} of {len(visits)}")
-            seconds = budget.next_share()
-            if self._options.budget is None:
-                seconds = min(seconds, _MOST_SECONDS_PER_SIZE * len(sizes))
+            with budgets[backend].share(most) as seconds:
+                measured = await self._visit(backend, src, dst, sizes, seconds=seconds)
             ends = self._sites[src], self._sites[dst]
             link, shared = link_between(*ends, backend), share_a_core(*ends)
-            for fields in await self._visit(backend, src, dst, sizes, seconds=seconds):
+            for fields in measured:
                 row = PairRow(backend, src, dst, link=link, shared_core=shared, **fields)
                 self.rows[row.key] = row
 

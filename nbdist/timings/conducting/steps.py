@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import math
 import secrets
+import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from nbdist.errors import ClusterError, Interrupted, RankError
@@ -17,6 +20,7 @@ from nbdist.ranges import name_ranks
 from nbdist.timings.venue import Stopped, Venue, WrongData
 
 _MEASURING = "nbdist.timings.measuring"
+_LEAST_SHARE = 0.3  # of an even one: NCCL can spend a whole budget on connecting
 _GRACE_S = 3.0  # for a step to end by itself, before its connections are cut
 
 
@@ -85,17 +89,18 @@ class Budget:
     """Shares time among steps, and learns what each costs beyond the time that it is given."""
 
     def __init__(self, seconds: float, steps: int) -> None:
-        self._deadline = time.monotonic() + seconds
+        self._left = seconds
         self._steps = steps
-        self._last: tuple[float, float] | None = None  # when it began, and what it was given
+        self._least = _LEAST_SHARE * seconds / steps
         self._overruns: list[float] = []
 
-    def next_share(self) -> float:
-        now = time.monotonic()
-        if self._last:
-            self._overruns.append(max(0.0, now - self._last[0] - self._last[1]))
-        overrun = min(self._overruns[-5:], default=0.0)
-        share = max(0.0, (self._deadline - now) / self._steps - overrun)
+    @contextlib.contextmanager
+    def share(self, most: float = math.inf) -> Iterator[float]:
+        overrun = statistics.mean(self._overruns[-8:] or [0.0])
+        given = min(most, max(self._least, self._left / self._steps - overrun))
+        began = time.monotonic()
+        yield given
+        spent = time.monotonic() - began
+        self._overruns.append(spent - given)
+        self._left -= spent
         self._steps -= 1
-        self._last = (now, share)
-        return share

@@ -36,13 +36,11 @@ def measure(
     """For each size, this rank's first call and its later ones. Or why the backend cannot."""
 
     def sweep(meeting: Meeting) -> list[dict[str, Any]] | str:
-        deadline = time.perf_counter() + seconds
         meeting.connect(meeting.device.type)
         rows = []
-        for done, size in enumerate(sizes):
-            allowed = (deadline - time.perf_counter()) / (len(sizes) - done)
+        for size in sizes:
             try:
-                rows.append(_one_size(meeting, op, size, allowed))
+                rows.append(_one_size(meeting, op, size, seconds / len(sizes)))
             except RuntimeError as error:
                 if rows or not (
                     isinstance(error, NotImplementedError) or _LACKING.search(str(error))
@@ -76,7 +74,7 @@ def _one_size(meeting: Meeting, op: str, size: int, seconds: float) -> dict[str,
         return took
 
     first = checked_call()
-    samples = repeat(meeting, partial(run, queued), seconds - 2 * first, least=3)
+    samples = repeat(meeting, partial(run, queued), seconds, least=3)
     checked_call()
     return {"first": first, "samples": [sample / queued for sample in samples]}
 

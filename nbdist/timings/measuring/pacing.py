@@ -15,12 +15,14 @@ _LONGEST_BATCH_S = 0.25  # an interrupt takes effect between batches
 def repeat(meeting: Meeting, once: Callable[[], object], seconds: float, least: int) -> list[float]:
     """The time of each round but the first of a batch, in which the members fall into step."""
     samples: list[float] = []
-    deadline = time.perf_counter() + seconds
+    spent = 0.0
     batch = least
     while batch:
-        samples += _timed(once, batch + 1)[1:]
-        left = min(deadline - time.perf_counter(), _LONGEST_BATCH_S)
-        fitting = int(left * len(samples) / sum(samples)) - 1
+        new = _timed(once, batch + 1)[1:]
+        samples += new
+        spent += sum(new)
+        left = min(seconds - spent, _LONGEST_BATCH_S)
+        fitting = int(left * len(samples) / spent) - 1
         wanted = min(fitting, 8 * len(samples), _MOST_ROUNDS - len(samples))
         batch = int(min(meeting.share(max(wanted, 0))))
     return samples

@@ -17,7 +17,7 @@ from nbdist.timings.venue import Venue
 
 Fields = dict[str, Any]  # of a PairRow
 
-_SHARES = {"median_s": 0.5, "gb_per_s": 0.3, "both_ways_gb_per_s": 0.2}  # of a size's time
+_SHARES = {"median_s": 0.6, "gb_per_s": 0.25, "both_ways_gb_per_s": 0.15}  # of a size's time
 
 
 def measure(
@@ -30,17 +30,12 @@ def measure(
     measures = [only] if only else list(_SHARES)
 
     def sweep(meeting: Meeting) -> list[Fields]:
-        deadline = time.perf_counter() + seconds
         staged = carriers.needs_staging(meeting)
         connect_s = meeting.connect("cpu" if staged else meeting.device.type)
         rows: list[Fields] = []
         for size, window in windows.items():
-            # A large size needs more time for its few rounds, and gets what small ones leave.
-            weights = [1 + each / 2**19 for each in windows if each >= size]
-            share = max(weights[0] / sum(weights), 0.4 / len(weights))
             carrier = (Staged if staged else Direct)(meeting, size)
-            allowed = (deadline - time.perf_counter()) * share
-            fields = _one_size(meeting, carrier, window, allowed, measures)
+            fields = _one_size(meeting, carrier, window, seconds / len(windows), measures)
             rows.append({"bytes": size, "fresh": not rows, "connect_s": connect_s, **fields})
             del carrier
         return rows
@@ -81,7 +76,7 @@ def _latency(meeting: Meeting, carrier: Direct, seconds: float) -> Fields:
     carrier.check()
 
     carrier.copies.clear()
-    trips = repeat(meeting, ping_pong, seconds - first_trip, least=3)
+    trips = repeat(meeting, ping_pong, seconds, least=3)
     carrier.check()
     fields = latency_fields([trip / 2 for trip in trips])
     # Halving the first trip would hide half of what it costs to connect.
