@@ -151,6 +151,6 @@ def test_ddp_over_nccl_trains_on_after_a_hang_and_after_a_death(gpus):
 @pytest.mark.gpu
 def test_an_out_of_memory_error_does_not_pin_gpu_memory():
     with nbdist.start(nproc=1, device="cuda") as cluster:
-        code = "def step():\n    held = torch.ones(2**26, device=device); held.new_empty(2**40)\nstep()"
+        code = "def f():\n  x = torch.ones(2**26, device=device); x.new_empty(2**40)\nf()"
         assert "OutOfMemoryError" in failure(cluster, code)
         cluster.run("assert torch.cuda.memory_allocated() < 2**26")
