@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from nbdist.errors import ClusterError
 from nbdist.options.parser import read_keywords
 
 if TYPE_CHECKING:
     from nbdist.cluster.cluster import Cluster
     from nbdist.display.views import View
+    from nbdist.options.cell import CellOptions
     from nbdist.reports import Progress
     from nbdist.timings.collectives import CollectivesResult
     from nbdist.timings.options import SweepOptions
     from nbdist.timings.p2p import P2PResult
     from nbdist.timings.trace import Trace
+
+_CONDUCTING = "nbdist.timings.conducting"
 
 
 class Timing:
@@ -48,11 +54,28 @@ class Timing:
     @property
     def trace(self) -> Trace | None:
         """The trace of the latest cell that ran with --trace."""
-        found: Trace | None = self.request("nbdist.timings.conducting.trace:latest")
+        found: Trace | None = self.request(f"{_CONDUCTING}.trace:latest")
         return found
 
 
 def measure(
     cluster: Timing | Cluster, name: str, options: SweepOptions, view: View | None = None
 ) -> Any:
-    return cluster.perform(f"nbdist.timings.conducting.{name}:run", view, options=options).value
+    return cluster.perform(f"{_CONDUCTING}.{name}:run", view, options=options).value
+
+
+def runner(options: CellOptions) -> str:
+    """The head's function for a cell with these options."""
+    return f"{_CONDUCTING}.trace:run" if options.trace else "nbdist.head.cell:run"
+
+
+@contextlib.contextmanager
+def showing_trace(cluster: Timing, view: View, traced: bool = True) -> Iterator[None]:
+    """Have the view show the trace of the cell that it follows, however that cell ends."""
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ClusterError):  # the cell's own error says that the head is gone
+            latest = f"{_CONDUCTING}.trace:latest"
+            if traced and (trace := cluster.request(latest, operation=view.operation)):
+                view.exhibits.append(trace.bundle())

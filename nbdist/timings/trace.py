@@ -122,7 +122,9 @@ class Trace(Presentable):
         if not self.culprits:
             return "No rank kept the others waiting for long."
         if not (found := self.straggler):
-            worst = (f"rank {each.rank} ({units.duration(each.waited_s)})" for each in self.culprits[:3])
+            worst = (
+                f"rank {each.rank} ({units.duration(each.waited_s)})" for each in self.culprits[:3]
+            )
             return f"There is no one straggler. Others waited most for {' and '.join(worst)}."
         longest = units.duration(max(found.waits_s.values()))
         if len(found.waits_s) > 1:

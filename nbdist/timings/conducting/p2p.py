@@ -47,7 +47,9 @@ async def run(head: Head, operation: Operation, options: P2POptions) -> P2PResul
     began = time.monotonic()
     timing = _Timing(head, operation, setting, options)
     await timing.sweep(pairs, backends, sizes)
-    slow, unsettled = await timing.retry_suspects(time.monotonic() + options.seconds * _RETRIAL_SHARE)
+    slow, unsettled = await timing.retry_suspects(
+        time.monotonic() + options.seconds * _RETRIAL_SHARE
+    )
     return P2PResult(
         rows=tuple(sorted(timing.rows.values(), key=lambda row: backends.index(row.backend))),
         seconds=time.monotonic() - began,

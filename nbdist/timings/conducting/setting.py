@@ -76,6 +76,7 @@ class Setting:
 
 async def look(head: Head, operation: Operation, command: str) -> Setting:
     head.require_sound()
+    head.remind(operation)
     ranks = head.ranks.all
     if dead := [rank for rank in ranks if not rank.alive]:
         lines = [deaths.describe(dead), await recovery.heal(head, operation), "Nothing was timed."]
@@ -87,11 +88,11 @@ async def look(head: Head, operation: Operation, command: str) -> Setting:
     operation.say("Looking at the ranks")
     surveying = head.ranks.gather(ranks, "nbdist.timings.measuring.survey:survey")
     surveys = await operation.unless_interrupted(surveying, "Interrupted. Nothing was timed.")
-    sites = [_site(head, rank, survey) for rank, survey in zip(ranks, surveys, strict=True)]
+    sites = [_site(rank, survey) for rank, survey in zip(ranks, surveys, strict=True)]
     return Setting(sites, surveys)
 
 
-def _site(head: Head, rank: Rank, survey: Mapping[str, Any]) -> Site:
+def _site(rank: Rank, survey: Mapping[str, Any]) -> Site:
     machine = rank.node.machine
     assert machine
     cpus = survey["cpus"] or machine.allowed_cpus
@@ -100,7 +101,7 @@ def _site(head: Head, rank: Rank, survey: Mapping[str, Any]) -> Site:
     distances = zip(machine.numa, own.distances if own else (), strict=False)
     return Site(
         rank=rank.number,
-        node=head.nodes.all.index(rank.node),
+        node=rank.node.rank,
         host=rank.node.host,
         device=rank.device,
         device_name=survey["device_name"],

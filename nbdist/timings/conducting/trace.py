@@ -8,7 +8,6 @@ from collections import defaultdict
 
 from nbdist.errors import ClusterError
 from nbdist.head import cell
-from nbdist.head.nodes import Node
 from nbdist.head.operation import Operation
 from nbdist.head.state import Head
 from nbdist.head.watch import outcomes_of
@@ -31,7 +30,8 @@ async def run(
     """As `cell.run`. The trace is kept for `latest`, also when the cell fails or is interrupted."""
     head.require_sound()
     options.check_against(len(head.ranks.all))
-    _latest.clear()
+    for number in list(_latest)[:-1]:  # one stays, for a background cell that has yet to show it
+        del _latest[number]
     clocks = _Clocks()
     await clocks.compare(head, operation)
     most_spans = max(200, min(_SPANS_PER_RANK, _SPANS_IN_ALL // len(head.ranks.all)))
@@ -45,26 +45,26 @@ async def run(
 
 async def latest(head: Head, operation: int | None = None) -> Trace | None:
     """The last trace. With `operation`, only if that one made it."""
-    return next((trace for number, trace in _latest.items() if operation in (None, number)), None)
+    return _latest.get(max(_latest, default=0) if operation is None else operation)
 
 
 class _Clocks:
     """Ranks on one node read one clock. Each other node's is compared with the first's."""
 
     def __init__(self) -> None:
-        self.readings: dict[Node, list[ClockReading]] = defaultdict(list)
+        self.readings: dict[int, list[ClockReading]] = defaultdict(list)
         self.failure = ""
 
     async def compare(self, head: Head, operation: Operation) -> None:
         if operation.interrupts or self.failure or not all(rank.alive for rank in head.ranks.all):
             return
-        reference, *others = {rank.node: rank for rank in head.ranks.all}.values()
+        reference, *others = {rank.node.rank: rank for rank in head.ranks.all}.values()
         try:
             for rank in others:
                 operation.say("Comparing the nodes' clocks")
                 members = (rank.number, reference.number)
                 reading, _ = await step(head, operation, members, "gloo", "clocks:compare", "cpu")
-                self.readings[rank.node].append(reading)
+                self.readings[rank.node.rank].append(reading)
         except ClusterError as error:
             self.failure = str(error)
         finally:
@@ -78,12 +78,13 @@ async def _collect(head: Head, operation: Operation, clocks: _Clocks) -> None:
     if not recorded:
         return
     await clocks.compare(head, operation)
-    unread = len(clocks.readings) < len({rank.node for rank in head.ranks.all}) - 1
+    unread = len(clocks.readings) < len({rank.node.rank for rank in head.ranks.all}) - 1
     if unread:  # the ranks began the cell at about one time, which will have to do
         recordings = [aligned(each, (), each.began) for each in recorded.values()]
     else:
         moved = [
-            aligned(each, clocks.readings.get(rank.node, ())) for rank, each in recorded.items()
+            aligned(each, clocks.readings.get(rank.node.rank, ()))
+            for rank, each in recorded.items()
         ]
         zero = min(each.began for each in moved)
         recordings = [aligned(each, (), zero) for each in moved]

@@ -131,7 +131,15 @@ class TraceLog:
                 total.later_s += end - start
                 total.longest_s = max(total.longest_s, end - start)
             span = Span(
-                call.origin, call.size, start, waits_from, end, call.channel, call.number, call.first, call.peer
+                call.origin,
+                call.size,
+                start,
+                waits_from,
+                end,
+                call.channel,
+                call.number,
+                call.first,
+                call.peer,
             )
             (self._earliest if self._timed < self._half else self._latest).append(span)
             self._timed += 1
