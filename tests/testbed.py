@@ -3,9 +3,12 @@
 Import the fixture where it is needed: `from testbed import slurm`.
 """
 
+import contextlib
 import functools
 import os
+import re
 import shlex
+import socket
 import subprocess
 from pathlib import Path
 
@@ -36,6 +39,55 @@ class Testbed:
     def jobs(self):
         """The state of each job that is queued or running, by id."""
         return dict(map(str.split, self.run("squeue", "-h", "-o", "%i %T").splitlines()))
+
+    def jobs_of(self, cluster_id):
+        """The ids of the jobs that a cluster has submitted and that are not yet gone."""
+        return self.run("squeue", "-h", "-o", "%i", f"--name=nbdist-{cluster_id}").split()
+
+    def job(self, job_id):
+        """What Slurm records of a job."""
+        record = self.run("scontrol", "--oneliner", "show", "job", job_id)
+        return dict(re.findall(r"(\S+?)=(.*?)(?= \S+=|$)", record))
+
+    @contextlib.contextmanager
+    def allocation(self, *arguments):
+        """A running job of the user's own. Gives its id."""
+        said = subprocess.run(
+            ["salloc", "--no-shell", *arguments], capture_output=True, text=True, check=True
+        )
+        job = re.search(r"Granted job allocation (\d+)", said.stderr)[1]
+        try:
+            yield job
+        finally:
+            self.run("scancel", "--quiet", job)
+
+    def on(self, host, *command):
+        """The command that runs another on a node, outside Slurm."""
+        slurmd = Path(os.environ["SLURM_CONF"]).with_name(f"{host}.pid").read_text().strip()
+        return ["nsenter", f"--target={slurmd}", "--net", "--mount", "--uts", *map(str, command)]
+
+    def address(self, host):
+        return socket.gethostbyname(host)
+
+    @contextlib.contextmanager
+    def unplugged(self, host):
+        """The node's processes live on, but nothing reaches or leaves it."""
+        cable = f"slurmtb{host.removeprefix('node')}"
+        self.run("ip", "link", "set", cable, "down")
+        try:
+            yield
+        finally:
+            self.run("ip", "link", "set", cable, "up")
+            self.start_node(host)
+
+    @contextlib.contextmanager
+    def stopped(self, host):
+        """As in a power cut."""
+        self.stop_node(host)
+        try:
+            yield
+        finally:
+            self.start_node(host)
 
     def stop_node(self, host):
         self.run(SCRIPT, "stop-node", host.removeprefix("node"))

@@ -1,0 +1,64 @@
+"""Starts a cluster with the external launcher, and runs `nbdist join` for it."""
+
+import contextlib
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+from kernels import PATIENCE, wait_until
+
+import nbdist
+
+JOIN = (sys.executable, "-m", "nbdist", "join")
+
+
+class Joining:
+    """The start runs on another thread, since it returns only when the nodes have come."""
+
+    def __init__(self, folder, **options):
+        self.file = folder / "join.json"
+        self.command = (*JOIN, str(self.file))
+        self._processes = []
+        self._thread = ThreadPoolExecutor(1)
+        options = {"start_timeout": PATIENCE, **options}
+        self._start = self._thread.submit(nbdist.start, join_file=self.file, **options)
+        wait_until(lambda: self.file.exists() or self._start.done(), "the join file")
+
+    @property
+    def cluster(self):
+        return self._start.result(PATIENCE)
+
+    def run(self, *command, **more):
+        said = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        self._processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, **said, **more))
+        return self._processes[-1]
+
+    def join(self, *arguments, **more):
+        """Join by hand on this machine, and wait until the head has let it in."""
+        process = self.run(*self.command, *arguments, **more)
+        line = process.stdout.readline()
+        assert "joined" in line, line
+        return process
+
+    def refused(self, *command, **more):
+        """What a join says that must fail."""
+        process = self.run(*command, **more)
+        said = process.communicate(timeout=PATIENCE)[0]
+        assert process.returncode == 1, said
+        return said
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self._start.done() and not self._start.exception():
+            self.cluster.stop()
+        for process in self._processes:
+            with contextlib.suppress(psutil.Error):
+                psutil.Process(process.pid).resume()
+            process.terminate()
+            process.wait()
+        with contextlib.suppress(nbdist.Error):
+            self._start.result().stop()
+        self._thread.shutdown()
