@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nbdist.cluster import following, interrupts, transfer
+from nbdist.cluster import following, interrupts, timing, transfer
 from nbdist.cluster.following import Job
 from nbdist.cluster.interrupts import Interrupts
 from nbdist.cluster.link import HeadLink
 from nbdist.cluster.origin import import_path, origin
+from nbdist.cluster.rehearsal import rehearse
 from nbdist.cluster.repair import Repair
 from nbdist.cluster.result import Result
 from nbdist.display.views import View, open_view
@@ -32,7 +33,7 @@ _RUN = "nbdist.head.cell:run"
 _ASK_SECONDS = 3.0
 
 
-class Cluster(Repair):
+class Cluster(Repair, timing.Timing):
     """Live ranks that keep their variables from one `run` to the next. See `nbdist.start`."""
 
     def __init__(self, link: HeadLink, options: ClusterOptions) -> None:
@@ -75,23 +76,28 @@ class Cluster(Repair):
 
     def run_cell(self, code: str, options: CellOptions, view: View | None = None) -> Result:
         work = Work(code=code, import_path=import_path())
-        with self._noting_failures():
-            return _result(self.perform(_RUN, view, work=work, options=options))
+        with (
+            contextlib.nullcontext(view) if view else open_view() as shown,
+            timing.showing_trace(self, shown, options.trace),
+            self._noting_failures(),
+        ):
+            return _result(self.perform(timing.runner(options), shown, work=work, options=options))
 
     def begin_cell(self, code: str, options: CellOptions) -> Job:
         options.check_against(self.world_size)
         work = Work(code=code, import_path=import_path())
         with interrupts.postponed():
-            progress = following.begin(self._head, _RUN, {"work": work, "options": options}, 0)
-            return self.follow_in_background(progress)
+            kwargs = {"work": work, "options": options}
+            progress = following.begin(self._head, timing.runner(options), kwargs, 0)
+            return self.follow_in_background(progress, options.trace)
 
-    def follow_in_background(self, progress: Progress) -> Job:
+    def follow_in_background(self, progress: Progress, traced: bool = False) -> Job:
         """Show an operation in the calling cell, while the kernel goes on to others."""
         view = open_view(background=True)
         view.cluster = self
 
         def see_through() -> Result:
-            with view, self._noting_failures():
+            with view, timing.showing_trace(self, view, traced), self._noting_failures():
                 return _result(following.follow(self._head, progress, view, Interrupts(), False))
 
         self._jobs = [job for job in self._jobs if not job.done]
@@ -144,8 +150,9 @@ class Cluster(Repair):
             errors="replace"
         )
 
-    def status(self) -> ClusterStatus:
-        status: ClusterStatus = self.request("nbdist.head.requests:status")
+    def status(self, detailed: bool = False) -> ClusterStatus:
+        """A detailed one also asks Slurm afresh, and lists the ports that are open."""
+        status: ClusterStatus = self.request("nbdist.head.status:status", detailed=detailed)
         return status
 
     @property
@@ -170,6 +177,9 @@ class Cluster(Repair):
 
     def restart_with(self, given: Mapping[str, Any]) -> None:
         changed = presets.resolve(given, self.options)
+        if changed.dry_run:
+            rehearse(changed)
+            return
         if not self._head.process.alive and not self.stopped:
             with interrupts.postponed():
                 self._head.close()
@@ -179,6 +189,10 @@ class Cluster(Repair):
             job.interrupt()
         self._jobs = []
         self._start(changed, CellOptions(), None)
+
+    def resize(self) -> str:
+        """Take in the nodes that wait. The ranks that there are keep their variables."""
+        return str(self.perform("nbdist.head.resize:resize").value)
 
     def stop(self) -> None:
         """End the ranks and all that they started. Stopping twice is harmless.

@@ -6,10 +6,11 @@ import math
 import sys
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, overload
 
 from nbdist.cluster import following
 from nbdist.cluster.cluster import Cluster
+from nbdist.cluster.rehearsal import rehearse
 from nbdist.display.views import View, open_view
 from nbdist.errors import ClusterError, OptionError
 from nbdist.options import presets
@@ -21,13 +22,19 @@ _started: list[Cluster] = []
 _starting = threading.RLock()  # the panel starts clusters from a thread
 
 
-def start(**options: Any) -> Cluster:
+@overload
+def start(*, dry_run: Literal[True], **options: Any) -> None: ...  # type: ignore[overload-overlap]
+@overload
+def start(**options: Any) -> Cluster: ...
+def start(**options: Any) -> Cluster | None:
     """Start ranks. The options are those of `%nbdist start`, with underscores: `start(nproc=4)`.
 
     A notebook has one cluster. There, this gives the running one if it has these options, and a
     `with` block leaves that one running. In a script, each call starts a cluster of its own.
     """
     given = read_keywords(options, CLUSTER_OPTIONS)
+    if rehearsed(given):
+        return None
     ipython = sys.modules.get("IPython")
     if not (ipython and ipython.get_ipython()):
         return _start_new(given, None, None)
@@ -84,6 +91,15 @@ def require() -> Cluster:
     if running := current():
         return running
     raise ClusterError("No cluster is running.\nStart one with %nbdist start or %%distributed.")
+
+
+def rehearsed(given: Mapping[str, Any]) -> bool:
+    """If these options ask for a dry run, show it. Then nothing else is to be done."""
+    if current() and not given.get("dry_run"):
+        return False
+    if (options := presets.resolve(given)).dry_run:
+        rehearse(options)
+    return options.dry_run
 
 
 def ensure(

@@ -85,7 +85,7 @@ def test_a_dead_rank_is_replaced_on_its_node(ranks):
 
 def test_the_client_reaches_every_rank_and_status_lists_exactly_the_open_ports(ranks):
     assert ranks.client[:].pull("rank", block=True) == [0, 1, 2, 3]
-    status = ranks.request("nbdist.head.requests:status", detailed=True)
+    status = ranks.status(detailed=True)
     actual = really_open(status)
     listed = {(at.address, at.port, at.pid) for at in status.listening}
     assert {(address, port) for address, port, _ in listed} == actual.keys()
@@ -99,7 +99,7 @@ def test_a_client_without_the_secret_gets_nothing_in_or_out(ranks, tmp_path):
         def __reduce__(self):
             return open, (str(tmp_path / "ran"), "w")
 
-    status = ranks.request("nbdist.head.requests:status", detailed=True)
+    status = ranks.status(detailed=True)
     gates = [at for at in status.listening if at.process == "head" and ":" not in at.address]
     assert len(gates) >= 2
     with zmq.Context() as context:
@@ -118,7 +118,7 @@ def test_a_client_without_the_secret_gets_nothing_in_or_out(ranks, tmp_path):
 
 
 def test_stop_leaves_no_process(ranks):
-    status = ranks.request("nbdist.head.requests:status", detailed=True)
+    status = ranks.status(detailed=True)
     processes = family(status)
     ranks.stop()
     wait_until(lambda: all(map(is_gone, processes)), "the processes to end", 15)

@@ -13,4 +13,4 @@ if TYPE_CHECKING:
 
 def run(shell: InteractiveShell, argv: list[str]) -> None:
     read_arguments(argv, ())
-    print(session.require().perform("nbdist.head.resize:resize").value)
+    print(session.require().resize())

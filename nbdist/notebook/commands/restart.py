@@ -19,6 +19,7 @@ def run(shell: InteractiveShell, argv: list[str]) -> None:
     given, _ = read_arguments(argv, OPTIONS)
     if cluster := session.current():
         cluster.restart_with(given)
-        print(f"Restarted {headline(cluster.status())}.")
-    else:
+        if not given.get("dry_run"):
+            print(f"Restarted {headline(cluster.status())}.")
+    elif not session.rehearsed(given):
         print(f"Started {headline(session.ensure(given).status())}.")

@@ -18,6 +18,8 @@ OPTIONS = CLUSTER_OPTIONS
 
 def run(shell: InteractiveShell, argv: list[str]) -> None:
     given, _ = read_arguments(argv, OPTIONS)
+    if session.rehearsed(given):
+        return
     verb = "Already running:" if session.current() else "Started"
     status = session.ensure(given).status()
     if status.fault:

@@ -15,4 +15,4 @@ if TYPE_CHECKING:
 def run(shell: InteractiveShell, argv: list[str]) -> None:
     read_arguments(argv, ())
     cluster = session.current()
-    print(describe(cluster.status()) if cluster else "No cluster is running.")
+    print(describe(cluster.status(detailed=True)) if cluster else "No cluster is running.")

@@ -1,14 +1,13 @@
-"""--dry-run."""
+"""--dry-run: what a start would run."""
 
 from __future__ import annotations
 
 import secrets
 from pathlib import Path
 
+from nbdist.cluster.origin import origin
 from nbdist.errors import StartError
-from nbdist.launch import launcher_for
 from nbdist.options.cluster import ClusterOptions
-from nbdist.reports import Origin
 
 
 class _Printer:
@@ -19,7 +18,8 @@ class _Printer:
         raise StartError(reason)
 
 
-def show(options: ClusterOptions, origin: Origin) -> None:
-    """Print what a start would run."""
-    commands = launcher_for(options, origin, secrets.token_hex(4), Path(), _Printer()).describe()
-    print(f"Dry run: nothing was launched.\n{commands}")
+def rehearse(options: ClusterOptions) -> None:
+    from nbdist.launch import launcher_for
+
+    launcher = launcher_for(options, origin(), secrets.token_hex(4), Path(), _Printer())
+    print(f"Dry run: nothing was launched.\n{launcher.describe()}")
