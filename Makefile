@@ -19,8 +19,10 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/has-bench  ## measure nbdist beside its peers
-	$(BIN)/python benchmarks/peers.py $(ARGS)
+# In an environment of its own, because one of the peers changes JupyterLab.
+bench:  ## measure nbdist beside its peers
+	$(MAKE) VENV=.venv-bench .venv-bench/has-bench
+	.venv-bench/bin/python benchmarks/peers.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

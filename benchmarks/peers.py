@@ -1,0 +1,98 @@
+"""nbdist beside ipyparallel's %%px, jupyter-distributed and torchrun, on eight CPU ranks.
+
+    python benchmarks/peers.py [--rounds N]
+
+The contestants take turns in each round, and the table gives medians over the rounds.
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import contestants
+import psutil
+from contestants import ALL_REDUCE, Running, pss_mib, timed
+
+RANKS = 8
+PRINTING = "import os; pid = os.getpid()\nfor i in range(20_000): print(pid, i)"
+START, MEMORY, EMPTY, FLOOD, IDLE = (
+    "start to first all_reduce (s)",
+    "memory, PSS of the tree (MiB)",
+    "empty cell (ms)",
+    "8 x 20,000 printed lines (s)",
+    "idle (% of a core)",
+)
+RESTART, MANY = "restart to an all_reduce (s)", "start of 64 ranks (s)"
+
+
+def idle_percent(processes: list[psutil.Process], seconds: float = 5) -> float:
+    def used() -> float:
+        # The scheduler's own count, because clock ticks are too coarse for this.
+        threads = (f"/proc/{p.pid}/task/{t.id}/schedstat" for p in processes for t in p.threads())
+        return sum(int(Path(path).read_text().split()[0]) for path in threads) / 1e9
+
+    before = used()
+    time.sleep(seconds)
+    return 100 * (used() - before) / seconds
+
+
+def in_a_kernel(running: Running) -> dict[str, float]:
+    return {
+        START: running.start_s,
+        MEMORY: pss_mib(running.processes()),
+        EMPTY: 1000 * statistics.median(running.time("pass") for _ in range(40)),
+        IDLE: idle_percent(running.processes()),
+        FLOOD: statistics.median(running.time(PRINTING) for _ in range(3)),
+    }
+
+
+def one_round() -> dict[str, dict[str, float]]:
+    results = {}
+    with contestants.nbdist(RANKS) as running:
+        results["nbdist"] = in_a_kernel(running)
+        again = ("%nbdist restart", running.header + ALL_REDUCE.format(ranks=RANKS))
+        restarts = [timed(running.kernel, *again) for _ in range(3)]
+        results["nbdist"][RESTART] = statistics.median(restarts)
+    with contestants.nbdist(64) as running:
+        results["nbdist"][MANY] = running.start_s
+    with contestants.ipyparallel(RANKS) as running:
+        results["ipyparallel"] = in_a_kernel(running)
+    with contestants.jupyter_distributed(RANKS) as running:
+        results["jupyter-distributed"] = in_a_kernel(running)
+    with contestants.torchrun(RANKS) as (start_s, process):
+        launcher = psutil.Process(process.pid)
+        memory = pss_mib([launcher, *launcher.children(recursive=True)])
+        results["torchrun"] = {START: start_s, MEMORY: memory}
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    samples = defaultdict(lambda: defaultdict(list))
+    for _ in range(parser.parse_args().rounds):
+        for name, figures in one_round().items():
+            for measure, value in figures.items():
+                samples[measure][name].append(value)
+    medians = {
+        measure: {name: statistics.median(values) for name, values in by_name.items()}
+        for measure, by_name in samples.items()
+    }
+    names = list(medians[START])
+    print(f"| | {' | '.join(names)} | best peer / nbdist |\n{'| --- ' * (len(names) + 2)}|")
+    for measure, row in medians.items():
+        # A peer has no quick restart and no run at 64 ranks: both stand against its start of 8.
+        rivals = medians[START] if measure in (RESTART, MANY) else row
+        best = min(value for name, value in rivals.items() if name != "nbdist")
+        cells = [
+            f"{row[name]:.{0 if row[name] > 99 else 2}f}" if name in row else "" for name in names
+        ]
+        print(f"| {measure} | {' | '.join(cells)} | {best / row['nbdist']:.1f} |")
+
+
+if __name__ == "__main__":
+    main()
