@@ -6,12 +6,14 @@ from nbdist.cli import COMMANDS as TERMINAL
 from nbdist.notebook.commands import COMMANDS as NOTEBOOK
 from nbdist.options.cell import CELL_OPTIONS
 from nbdist.options.cluster import CLUSTER_OPTIONS
+from nbdist.options.parser import describe_options
 
 PAGE = Path(__file__).with_name("reference.md")
 
 
 def option_table(options):
-    cells = [(f"`{each.usage}`", each.help) for each in options]
+    usages = [describe_options([each]).splitlines()[0].strip() for each in options]
+    cells = [(f"`{usage}`", each.help) for usage, each in zip(usages, options, strict=True)]
     rows = [" | ".join(cell.replace("|", r"\|") for cell in row) for row in cells]
     return "\n".join(f"| {row} |" for row in ["option | meaning", "--- | ---", *rows])
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     )
     from nbdist.identity import Context, context
     from nbdist.notebook.extension import load_ipython_extension, unload_ipython_extension
+    from nbdist.timings.stored import load_timings
 
 __all__ = [
     "Cluster",
@@ -44,6 +45,7 @@ __all__ = [
     "context",
     "current",
     "load_ipython_extension",
+    "load_timings",
     "start",
     "unload_ipython_extension",
 ]
@@ -58,6 +60,7 @@ _HOMES = {
     "context": "identity",
     "current": "cluster.session",
     "load_ipython_extension": "notebook.extension",
+    "load_timings": "timings.stored",
     "start": "cluster.session",
     "unload_ipython_extension": "notebook.extension",
 }

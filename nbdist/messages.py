@@ -47,12 +47,6 @@ class ToRanks:
 
 
 @dataclass(frozen=True)
-class Hello:
-    host: str
-    pid: int
-
-
-@dataclass(frozen=True)
 class FromRanks:
     events: list[tuple[int, RankEvent]]  # by slot, each rank's in the order that they happened
 

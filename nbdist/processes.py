@@ -44,9 +44,9 @@ def signal_on_parent_death(number: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, number)
 
 
-def adopt_orphans() -> None:
+def adopt_orphans(adopt: bool = True) -> None:
     """Keep descendants that lose their parent, daemons too, below this process."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    _prctl(_PR_SET_CHILD_SUBREAPER, adopt)
 
 
 def use_all_cpus_of(pid: int) -> None:

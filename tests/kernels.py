@@ -81,7 +81,13 @@ class Kernel:
     def __init__(self, cwd=None, env=None, module=None):
         self.manager = KernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
         if module:
-            self.manager.kernel_spec.argv = [sys.executable, "-m", module, "-f", "{connection_file}"]
+            self.manager.kernel_spec.argv = [
+                sys.executable,
+                "-m",
+                module,
+                "-f",
+                "{connection_file}",
+            ]
         self.manager.start_kernel(cwd=cwd and str(cwd), env={**os.environ, **(env or {})})
         self._cells = []
         self.client = self.manager.client()

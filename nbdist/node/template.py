@@ -181,6 +181,7 @@ def _print_without_our_frames(error: BaseException) -> None:
 
 
 def _leave(scratch: str) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it comes again for each of the agent's threads
     processes.kill_descendants()
     processes.reap_children()
     shutil.rmtree(scratch, ignore_errors=True)

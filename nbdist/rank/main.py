@@ -19,7 +19,16 @@ from typing import NoReturn
 from nbdist.errors import ClusterError, Error
 from nbdist.messages import Call, Reply, resolve
 from nbdist.node import wire
-from nbdist.rank import debugger, execute, output, progress_bars, prompts, setup, shell
+from nbdist.rank import (
+    class_sources,
+    debugger,
+    execute,
+    output,
+    progress_bars,
+    prompts,
+    setup,
+    shell,
+)
 from nbdist.rank.tracebacks import format_exception
 
 _FLUSH_SECONDS = 0.2  # how long an unfinished line may stay unseen during a cell
@@ -28,6 +37,7 @@ _FLUSH_SECONDS = 0.2  # how long an unfinished line may stay unseen during a cel
 def prepare(scratch: str, import_path: list[str]) -> None:
     """In the template: all that the ranks have in common."""
     progress_bars.use_text_bars()
+    class_sources.install()
     shell.create(scratch)
     setup.import_torch()
     execute.extend_import_path(import_path)

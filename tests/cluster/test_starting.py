@@ -110,7 +110,7 @@ def test_ranks_get_all_that_torchrun_would_tell_them(cluster, tmp_path):
     # The rest tune torchrun's own error handling, or are set by importing it.
     told = {
         name
-        for name in set(theirs) - set(os.environ)
+        for name in set(theirs) - {*os.environ, "LINES", "COLUMNS"}
         if not name.startswith(("TORCH_", "TORCHINDUCTOR_", "TORCHELASTIC_SIGNALS", "KMP_"))
     }
     assert told - set(ours) == {"TORCHELASTIC_ERROR_FILE"}

@@ -7,6 +7,8 @@ import os
 import subprocess
 from collections.abc import Mapping
 
+from nbdist import processes
+
 # It reads job ids until its input ends. The name finds a job whose id had not been learnt, and the
 # later rounds one that salloc was still submitting, or that a busy controller did not cancel.
 _SCRIPT = """\
@@ -31,6 +33,7 @@ class Guard:
     def __init__(self, job_name: str, environ: Mapping[str, str]) -> None:
         reading, self._writing = os.pipe()
         # It leaves our family, because Jupyter ends a kernel by killing all that is below it.
+        processes.adopt_orphans(False)
         try:
             subprocess.run(
                 ["sh", "-c", _SCRIPT, "nbdist-guard", job_name, str(os.getuid())],
@@ -42,6 +45,7 @@ class Guard:
                 start_new_session=True,
             )
         finally:
+            processes.adopt_orphans()
             os.close(reading)
 
     def cover(self, job: str) -> None:
