@@ -69,8 +69,6 @@ async def run(
                 await recovery.heal(head, operation)
             raise error
     if stop is None:
-        stop = await _review(watch)
-    if stop is None:
         return await _conclude(head, operation, watch)
     raise await _recover(head, operation, watch, stop)
 
@@ -79,38 +77,28 @@ async def _supervise(
     head: Head, operation: Operation, watch: Watch, timeout: float | None
 ) -> _Stop | None:
     """Wait until every rank has ended the cell, or there is a reason to stop it."""
-    finished = asyncio.create_task(asyncio.wait(watch.answers.values()))
-    hung = asyncio.create_task(watch.until_hung_or_dead())
+    over = asyncio.create_task(watch.until_over())
     interrupted = asyncio.create_task(operation.next_interrupt())
     try:
         await asyncio.wait(
-            [finished, hung, interrupted], timeout=timeout, return_when=asyncio.FIRST_COMPLETED
+            [over, interrupted], timeout=timeout, return_when=asyncio.FIRST_COMPLETED
         )
-        failures = watch.failures()
-        if hung.done() and (verdict := hung.result()):
+        failures, by_user = watch.failures(), interrupted.done()
+        if over.done() and (verdict := over.result()):
             return _Stop(wording.describe_verdict(verdict), hung=True, failures=failures)
         if head.fault or watch.has_lost_a_rank():
             return _Stop(failures=failures)
-        if finished.done() and not interrupted.done():
+        if over.done() and not by_user:
             return None
-        by_user = interrupted.done()
     finally:
-        for task in (finished, hung, interrupted):
-            task.cancel()
+        over.cancel()
+        interrupted.cancel()
         watch.clear_status()
 
     running = [rank for rank in watch.answers if rank.work]
     who = name_ranks(rank.number for rank in running or watch.answers)
     headline = f"Interrupted {who}." if by_user else f"Timed out after {timeout:g} s on {who}."
     return _Stop(headline, by_user, False, failures, await stacks.gather(head, running, 0.3))
-
-
-async def _review(watch: Watch) -> _Stop | None:
-    """Every rank has ended the cell. Has it left anything that would spoil the next one?"""
-    failures = watch.failures()
-    if verdict := await watch.leftovers():
-        return _Stop(wording.describe_verdict(verdict), hung=True, failures=failures)
-    return _Stop(failures=failures) if watch.has_lost_a_rank() else None
 
 
 async def _conclude(head: Head, operation: Operation, watch: Watch) -> dict[int, Outcome]:
@@ -135,7 +123,8 @@ async def _conclude(head: Head, operation: Operation, watch: Watch) -> dict[int,
 async def _recover(head: Head, operation: Operation, watch: Watch, stop: _Stop) -> BaseException:
     """Bring every rank back, heal the groups, and word the cell's error."""
     everyone = list(head.ranks.all)
-    killed = await recovery.bring_back(head, operation, watch.answers, stop.headline)
+    so_far = deaths.describe([rank for rank in everyone if not rank.alive]) or stop.headline
+    killed = await recovery.bring_back(head, operation, watch.answers, so_far)
     dead = [rank for rank in everyone if not rank.alive and rank not in killed]
     failures, lines = dict(stop.failures), [stop.headline]
     if dead:

@@ -44,9 +44,13 @@ def judge(before: States, after: States) -> Verdict | None:
         for state in states.values()
         if (found := _stuck(state, states, inert) or _doomed(state, states))
     ]
-    if not stuck and all(state.phase in FINISHED for state in states.values()):
-        stuck = [found for state in states.values() if (found := _abandoned(state, states))]
-    return Verdict(tuple(stuck), states) if stuck else None
+    if stuck:
+        return Verdict(tuple(stuck), states)
+    if before.keys() == after.keys() and all(
+        state.phase in FINISHED for state in (*before.values(), *after.values())
+    ):
+        stuck = [found for state in after.values() if (found := _abandoned(state, after, states))]
+    return Verdict(tuple(stuck), after) if stuck else None
 
 
 def awaited(state: RankState, states: States) -> tuple[int, ...]:
@@ -163,13 +167,13 @@ def _present(operation: Operation, states: States) -> Iterable[int]:
     return (rank for rank in operation.members if rank in states)
 
 
-def _abandoned(state: RankState, states: States) -> Stuck | None:
+def _abandoned(state: RankState, states: States, steady: States) -> Stuck | None:
     """A collective left over when the cell has ended. It would pair with one of the next cell."""
     for operation in state.latest:
         absent = [
             rank
             for rank in _absent(operation, states)
-            if not operation.background or _is_done(states[rank])
+            if not operation.background or _is_done(steady[rank])
         ]
         if culprits := absent or _clashing(operation, states):
             return Stuck(state.rank, operation, tuple(culprits))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -15,8 +14,9 @@ from nbdist.head import wording
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank
 from nbdist.head.state import Head
-from nbdist.head.verdict import BLOCKED, States, Verdict, judge
+from nbdist.head.verdict import BLOCKED, FINISHED, States, Verdict, judge
 from nbdist.messages import Outcome
+from nbdist.ranges import name_ranks
 from nbdist.waits import Phase, RankState, Tally
 
 T = TypeVar("T")
@@ -26,7 +26,6 @@ WATCH_HOOK = "nbdist.rank.witness:watching"
 _CALM_S = 0.4
 _ALERT_S = 0.06  # between probes after a rank has ended or begun to wait
 _ANSWER_S = 0.3  # a rank that takes longer counts as running in this round
-_LAST_ANSWER_S = 5.0  # after the cell, when there is no next round
 _ROUNDS_FOR_LATECOMERS = 4
 _WORTH_SAYING_S = 1.0
 
@@ -49,17 +48,20 @@ class Watch:
         self._said = ""
         self._of_excluded: list[Tally] = []
         self._alert_rounds = 0
-        self._news = asyncio.Event()
+        self._news: asyncio.Future[None] = asyncio.Future()  # done when a rank has ended
+        self._all_ended = asyncio.gather(*answers.values(), return_exceptions=True)
         for answer in answers.values():
-            answer.add_done_callback(lambda _: self._news.set())
+            answer.add_done_callback(self._note_end)
 
-    async def until_hung_or_dead(self) -> Verdict | None:
-        """Gives None when a rank has died. Otherwise it returns only with a verdict."""
+    async def until_over(self) -> Verdict | None:
+        """Until the ranks hang, one is lost, or all have ended the cell."""
         before: States = {}
         while True:
             await self._pause()
             if self.has_lost_a_rank():
                 return None
+            if self._all_ended.done():
+                return await self._leftovers()
             after = await self._probe(_ANSWER_S)
             if verdict := judge(before, after):
                 return await self._complete(verdict, after)
@@ -70,18 +72,28 @@ class Watch:
             self._show_waits(after)
             before = after
 
-    async def leftovers(self) -> Verdict | None:
+    async def _leftovers(self) -> Verdict | None:
         """When all have ended: a verdict on collectives that only some of them began."""
         if not self.communicated() and not self.any_broken():
             return None
         excluded = [rank for rank in self._head.ranks.all if rank not in self.answers]
         counted = self._head.ranks.call(excluded, "nbdist.rank.witness:tally", side=True)
-        if counted:
-            await asyncio.wait(counted.values(), timeout=_LAST_ANSWER_S)
-            self._of_excluded = list(outcomes_of(counted).values())
+        await self._wait_for_all(counted)
+        self._of_excluded = list(outcomes_of(counted).values())
         if not _suspicious(self._tallies()):
             return None
-        return judge(await self._probe(_LAST_ANSWER_S), await self._probe(_LAST_ANSWER_S))
+        # However long it takes: without the answers, the next cell might add up the wrong tensors.
+        rounds: list[States] = []
+        while len(rounds) < 2:
+            await self._wait_for_all(self._probes)
+            states = await self._probe(None)
+            if self.has_lost_a_rank():
+                return None
+            if all(state.phase in FINISHED for state in states.values()):
+                rounds.append(states)
+            else:
+                await asyncio.sleep(_ALERT_S)
+        return judge(*rounds)
 
     def level_group_counts(self) -> None:
         """torch names groups by a counter, which `new_group` under --ranks puts out of step."""
@@ -122,36 +134,56 @@ class Watch:
         outcomes = outcomes_of(self.answers).values()
         return [*(outcome.reports[WATCH_HOOK] for outcome in outcomes), *self._of_excluded]
 
+    def _note_end(self, _: object) -> None:
+        if not self._news.done():
+            self._news.set_result(None)
+
     async def _pause(self) -> None:
         if not self._alert_rounds:
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._news.wait(), _CALM_S)
-        if self._news.is_set():
-            self._news.clear()
-            self._alert_rounds = 4
-        if self._alert_rounds and not self.has_lost_a_rank():
+            await asyncio.wait([self._news], timeout=_CALM_S)
+        if self._news.done():
+            self._news = asyncio.Future()
+            self._alert_rounds = _ROUNDS_FOR_LATECOMERS
+        if self._alert_rounds and not self._all_ended.done() and not self.has_lost_a_rank():
             self._alert_rounds -= 1
-            await asyncio.sleep(_ALERT_S)
+            await asyncio.wait([self._all_ended], timeout=_ALERT_S)
 
-    async def _probe(self, seconds: float) -> dict[int, RankState]:
+    async def _probe(self, seconds: float | None) -> dict[int, RankState]:
         ranks = self._head.ranks.all
         ended = outcomes_of(self.answers)  # before asking, so that no answer is older than the end
         free = [rank for rank in ranks if rank not in self._probes or self._probes[rank].done()]
         asked = self._head.ranks.call(free, "nbdist.rank.witness:probe", side=True)
         self._probes.update(asked)
-        if asked:
-            await asyncio.wait(asked.values(), timeout=seconds)
+        if seconds is None:
+            await self._wait_for_all(asked)
+        elif asked:
+            answered = asyncio.gather(*asked.values(), return_exceptions=True)
+            either = [answered, self._all_ended]
+            await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         states = {rank.number: RankState(rank.number) for rank in ranks}
+        for rank, answer in asked.items():
+            if rank.alive and answer.done() and (error := answer.exception()):
+                reason = str(error).strip().splitlines()[-1]
+                return self._go_blind(f"probing rank {rank.number} failed ({reason})")
         for rank, state in outcomes_of(asked).items():
             if state.blind:
-                self._operation.note(f"Hangs go unnoticed: {state.blind}.", warning=True)
-                return {}
+                return self._go_blind(state.blind)
             if state.idle and rank not in self.answers:
                 state = replace(state, phase=Phase.EXCLUDED)
             elif state.idle and rank in ended:
                 state = _after(state, ended[rank].failure)
             states[rank.number] = state
         return states
+
+    def _go_blind(self, reason: str) -> dict[int, RankState]:
+        if not self.has_lost_a_rank():
+            self._operation.note(f"Hangs go unnoticed: {reason}.", warning=True)
+        return {}
+
+    async def _wait_for_all(self, asked: Mapping[Rank, asyncio.Future[T]]) -> None:
+        while late := [rank for rank, answer in asked.items() if not answer.done()]:
+            if (await asyncio.wait([asked[rank] for rank in late], timeout=_WORTH_SAYING_S))[1]:
+                self._operation.say(f"Waiting for {name_ranks(r.number for r in late)} to answer")
 
     def _show_waits(self, states: States) -> None:
         now = time.monotonic()

@@ -213,6 +213,8 @@ def _posting(verb: str, any_peer: bool = False) -> Callable[[Any], Callable[...,
                 _remember(work, [entry])
             return work
 
+        # By this name pybind11 tells a subclass's call of its base from a call of an override.
+        post.__code__ = post.__code__.replace(co_name=original.__name__)
         return post
 
     return wrap

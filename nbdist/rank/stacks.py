@@ -61,17 +61,6 @@ def is_users(frame: FrameType) -> bool:
     return is_cell(file) or not (file.startswith(("<", *_libraries())) or is_machinery(file))
 
 
-def may_communicate(frames: Sequence[FrameType]) -> bool:
-    """Whether a thread runs the user's code or torch.distributed, or is due to.
-
-    Progress bars, data loaders, loggers and idle pool workers do neither.
-    """
-    if any(is_users(each) or "/torch/distributed/" in each.f_code.co_filename for each in frames):
-        return True
-    runs = (each for each in frames if each.f_code is threading.Timer.run.__code__)
-    return any(runs)
-
-
 def place(frames: Sequence[FrameType]) -> str:
     """The line of the running cell, and the user's function that it has led to elsewhere."""
     users = [frame for frame in frames if is_users(frame)]

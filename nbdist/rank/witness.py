@@ -28,10 +28,14 @@ from nbdist.rank import (
 )
 from nbdist.rank.ledger import ANY_PEER, Book, Post, Route
 from nbdist.rank.recorder import Reading
+from nbdist.rank.threads import may_communicate
 from nbdist.waits import Operation, Phase, RankState, Tally
 
 Readings = Mapping[tuple[Book, str], Reading]
 
+_MOST_FAILURES = 20  # in a row
+
+_failures = 0
 _in_cell = False
 _last_counts: dict[str, int] = {}
 _cached: tuple[object, Readings] = (None, {})
@@ -43,6 +47,9 @@ class _Thread:
     tid: int
     name: str
     frames: list[FrameType]
+
+    def may_communicate(self) -> bool:
+        return may_communicate(self.frames, native.is_asleep(self.tid))
 
 
 @contextmanager
@@ -76,7 +83,7 @@ def tally() -> Tally:
 
 def probe() -> RankState:
     """On the side thread. While collectives go by it only counts, which costs microseconds."""
-    global _last_counts
+    global _last_counts, _failures
     rank = context().rank
     if reason := _why_blind():
         return RankState(rank, blind=reason)
@@ -85,8 +92,13 @@ def probe() -> RankState:
         counts, _last_counts = _last_counts, _begun(rank)
         if counts != _last_counts and _in_cell and not gloo.stopped_by:
             return RankState(rank, begun=_last_counts, activity=time.monotonic_ns())
-        return _examine(rank, _last_counts)
-    except (KeyError, RuntimeError):  # the main thread is making or destroying a group
+        state = _examine(rank, _last_counts)
+        _failures = 0
+        return state
+    except (KeyError, RuntimeError) as error:  # a thread is making or destroying a group
+        _failures += 1
+        if _failures > _MOST_FAILURES:
+            return RankState(rank, blind=f"the ranks cannot be probed ({error!r})")
         return RankState(rank, activity=time.monotonic_ns())
     except torch_private.CHANGED as error:
         return RankState(rank, blind=groups.lacking(error))
@@ -144,7 +156,7 @@ def _examine(rank: int, begun: dict[str, int]) -> RankState:
         state, begun=begun, latest=tuple(latest), traffic=traffic, overflowed=gloo.overflowed()
     )
     if not in_cell:
-        live = [main, *others] if stacks.may_communicate(main.frames) else others
+        live = [main, *others] if main.may_communicate() else others
         return replace(state, idle=True, threads=tuple(thread.name for thread in live))
 
     waiter = _joined(main, others) or main
@@ -172,7 +184,7 @@ def _threads() -> tuple[_Thread, list[_Thread]]:
         if each.ident in tops
     ]
     main = next(each for each in threads if each.ident == threading.main_thread().ident)
-    return main, [t for t in threads if t is not main and stacks.may_communicate(t.frames)]
+    return main, [t for t in threads if t is not main and t.may_communicate()]
 
 
 def _may_be_waiting(thread: _Thread) -> bool:

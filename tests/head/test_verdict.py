@@ -222,6 +222,14 @@ def test_a_collective_left_over_at_the_end_gets_a_verdict_unless_threads_will_fi
     assert not left_over(replace(ALL_REDUCE, background=True))
 
 
+def test_a_collective_left_over_is_found_while_other_threads_keep_the_ranks_busy():
+    def states(count):
+        began = RankState(0, Phase.ENDED, latest=(ALL_REDUCE,), begun={"world": 1, "logs": count})
+        return {0: began, **{r: RankState(r, Phase.ENDED, begun={"logs": count}) for r in (1, 2)}}
+
+    assert judge(states(5), states(6))
+
+
 def test_waits_on_a_slow_rank_say_who_for_whom_and_how_long():
     states = {0: waiting(0, ALL_REDUCE), 1: RankState(1, where="line 2"), 2: waiting(2, ALL_REDUCE)}
     assert describe_waits(states, {0: 12.2, 2: 11.0}) == (

@@ -84,6 +84,13 @@ HANGS = {
         "if rank == 0: dist.barrier()",
         "Rank 0 waits in barrier (line 4)",
     ),
+    "a monitor thread of the user's": (
+        "import threading, time\n"
+        "def beat():\n    while True: time.sleep(0.1)\n"
+        "threading.Thread(target=beat, daemon=True).start()\n"
+        "if rank == 0: dist.barrier()",
+        "Rank 0 waits in barrier (line 5)",
+    ),
     "tensors of different sizes": (
         "dist.all_reduce(torch.ones(40 if rank == 1 else 400))",
         "Rank 1 passed float32[40] to all_reduce (line 1).",
@@ -222,6 +229,20 @@ def test_a_thread_may_join_after_its_rank_has_ended_the_cell(cluster, gate):
         "threading.Thread(target=late, name='late').start() if rank == 1 else dist.barrier()"
     )
     assert "its thread late is still running" in run_until_waited(cluster, code, gate.touch)
+
+
+def test_a_checkpoint_saved_in_the_background_is_left_alone(cluster, tmp_path):
+    cluster.run(
+        "import torch.distributed.checkpoint as dcp, threading\n"
+        "go = threading.Event()\n"
+        "class Late(dcp.FileSystemWriter):\n"
+        "    def prepare_local_plan(self, plan):\n"
+        "        if rank == 1: go.wait()\n"
+        "        return super().prepare_local_plan(plan)\n"
+        f"saving = dcp.async_save({{'x': torch.ones(9)}}, storage_writer=Late({str(tmp_path)!r}))"
+    )
+    cluster.run("import time; time.sleep(0.5)")
+    cluster.run("go.set(); saving.result()")
 
 
 def test_a_wait_with_its_own_timeout_is_left_to_run_out(cluster):
