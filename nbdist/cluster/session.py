@@ -23,7 +23,7 @@ _starting = threading.RLock()  # the panel starts clusters from a thread
 
 
 @overload
-def start(*, dry_run: Literal[True], **options: Any) -> None: ...  # type: ignore[overload-overlap]
+def start(*, dry_run: Literal[True], **options: Any) -> None: ...
 @overload
 def start(**options: Any) -> Cluster: ...
 def start(**options: Any) -> Cluster | None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
+import math
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -83,8 +85,8 @@ class Job:
             with contextlib.suppress(Unanswered):
                 await self.refresh()
             if self.info:
-                if never := reasons.never_starts(self.info):
-                    raise StartError(never)
+                if reasons.never_starts(self.info):
+                    raise StartError(reasons.never_starts(await self._sharpened(self.info)))
                 on_waiting(reasons.waiting(self.info))
         if not self.id and salloc.exit.result():
             partitions: list[str] = []
@@ -134,6 +136,18 @@ class Job:
         except StartError:
             return False
         return True
+
+    async def _sharpened(self, info: JobInfo) -> JobInfo:
+        """Until the scheduler's next round, too much time shows only as PartitionConfig."""
+        with contextlib.suppress(Unanswered):
+            limit = await asyncio.to_thread(self._slurm.time_limit, info.partition)
+            if (
+                limit
+                and (info.seconds_left or math.inf) > limit
+                and info.reason == "PartitionConfig"
+            ):
+                return dataclasses.replace(info, reason="PartitionTimeLimit")
+        return info
 
     def _read_id(self) -> str:
         if not self.id and self._salloc:

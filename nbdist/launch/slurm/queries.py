@@ -116,6 +116,9 @@ class Slurm:
     def partitions(self) -> list[str]:
         return list(dict.fromkeys(self.run("sinfo", "-h", "--format=%R").split()))
 
+    def time_limit(self, partition: str) -> float | None:
+        return parse_duration(self.run("sinfo", "-h", "-p", partition, "--format=%l").strip())
+
     def shapes(self, partition: str | None) -> list[Shape]:
         """The kinds of node in some partitions, or in the default one."""
         partition = partition or self.environ.get("SALLOC_PARTITION")
