@@ -69,7 +69,7 @@ class Dialogue:
         """The user's answer, or None where nobody can be asked."""
         if threading.current_thread() is not threading.main_thread():
             return None
-        self._view.show_live()
+        self._view.make_way_for_prompt()
         print(question.preface, end="", flush=True)
         try:
             with interrupts.raised():

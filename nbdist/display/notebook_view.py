@@ -59,6 +59,7 @@ class NotebookView(View):
         self._widget_place: _Place | None = None
         self._text_place: _Place | None = None
         self._next_draw = self._next_text = 0.0
+        self._widget_due = _WIDGET_SECONDS
         if background:
             if self._front_end is not FrontEnd.TEXT:
                 self._widget_place = _Place()
@@ -68,7 +69,7 @@ class NotebookView(View):
         began = time.monotonic()
         if began < self._next_draw:
             return
-        self._fold.update(self.outputs)
+        self._fold.update(self.outputs, began)
         if self._front_end is FrontEnd.TEXT:
             sent = self._show_text({"text/plain": self._live_text(_LIVE_LINES)})
         else:
@@ -76,6 +77,11 @@ class NotebookView(View):
         # Folding many ranks takes time, of which the kernel spends a fifth at most.
         busy = time.monotonic() - began
         self._next_draw = began + max(_REDRAW_SECONDS, 5 * busy, min(3, sent / _BYTES_PER_SECOND))
+
+    def make_way_for_prompt(self) -> None:
+        self._owns_cell = False  # the dialogue stays in the cell
+        self._next_draw = self._next_text = self._widget_due = 0.0
+        self.show_live()
 
     def show_record(self) -> None:
         parts = self._record()
@@ -111,7 +117,7 @@ class NotebookView(View):
 
     def _show_widget(self) -> int:
         if self._widget is None:
-            if self.age < _WIDGET_SECONDS:
+            if self.age < self._widget_due:
                 return 0
             from nbdist.display.widgets.cell import CellWidget
 

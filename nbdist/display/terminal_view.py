@@ -32,10 +32,7 @@ class TerminalView(View):
             self._waiting_since = self._waiting_since or self.age
             even = len(new) == len(self.states) and len(set(map(len, new.values()))) == 1
             if even or self.age - self._waiting_since > _WAIT_FOR_OTHERS_SECONDS:
-                self._print(new)
-                self._waiting_since = None
-                for rank, output in self.outputs.items():
-                    self._printed[rank] = output
+                self._print_new_lines()
         if len(self.notes) > self._notes_printed:
             self._print({})
         if sys.stderr.isatty() and not self._background:  # else the prompt has the last line
@@ -44,6 +41,9 @@ class TerminalView(View):
             print(self.status, file=sys.stderr, flush=True)
             self._status_printed, self._status_at = self.status, self.age
 
+    def make_way_for_prompt(self) -> None:
+        self._print_new_lines()
+
     def show_record(self) -> None:
         self._print({rank: items_of(output) for rank, output in self.earlier.items()})
         self._print({r: [*self._unprinted(r), *o.unfinished] for r, o in self.outputs.items()})
@@ -51,6 +51,10 @@ class TerminalView(View):
             print(exhibit["text/plain"], flush=True)
         if self._background and self.error:
             print("\n".join(self.error_lines()), file=sys.stderr, flush=True)
+
+    def _print_new_lines(self) -> None:
+        self._print({rank: self._unprinted(rank) for rank in self.outputs})
+        self._printed, self._waiting_since = dict(self.outputs), None
 
     def _status_is_due(self) -> bool:
         return self.age - self._status_at > max(_SLOW_SECONDS, self._status_at)

@@ -68,6 +68,10 @@ class View(ABC):
         if self.age > QUIET_SECONDS:
             self.show_live()
 
+    def make_way_for_prompt(self) -> None:
+        """Show all that has been said, at once: the kernel is about to wait for the user."""
+        self.show_live()
+
     def error_lines(self) -> list[str]:
         """What ended the `with` block, for a view whose thread has no cell to raise it in."""
         if self.error is None:

@@ -90,18 +90,18 @@ def test_the_record_has_a_bounded_number_of_pictures():
 def test_live_output_ends_with_the_newest_lines_and_the_progress_bars():
     live = LiveFold()
     bar = Output(unfinished=lines(["50%"]))
-    live.update({0: bar, 1: Output(), 2: Output(lines("abc"))})
-    live.update({0: bar, 1: Output(lines(["late"])), 2: Output(lines("abc"))})
+    live.update({0: bar, 1: Output(), 2: Output(lines("abc"))}, now=0)
+    live.update({0: bar, 1: Output(lines(["late"])), 2: Output(lines("abc"))}, now=5)
     assert [row.item.text for row in live.rows] == ["a", "b", "c", "late", "50%"]
 
 
 @given(st.lists(st.lists(st.tuples(st.integers(0, 3), st.sampled_from(["a\n", "b\n", "\rc"])))))
 def test_live_output_keeps_each_ranks_order(looks):
     live, transcripts = LiveFold(), [Transcript() for _ in range(4)]
-    for look in looks:
+    for number, look in enumerate(looks):
         for rank, text in look:
             transcripts[rank].add(Text("stdout", text))
         outputs = {rank: each.output() for rank, each in enumerate(transcripts)}
-        live.update(outputs)
+        live.update(outputs, now=number / 2)
         for rank, output in outputs.items():
             assert own(live.rows, rank) == output.entries

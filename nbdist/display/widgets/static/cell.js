@@ -3,10 +3,9 @@
 function cellView(store) {
   const age = () => store.state.age + (performance.now() - store.receivedAt) / 1000;
 
-  /** How long a rank has waited, or else how long it has worked on the cell. */
+  /** How long a rank has been in the cell. The clock stops when it leaves. */
   function secondsOf({ state, began, since }) {
-    if (kindOf(state) === "waiting") return age() - since;
-    return (kindOf(state) === "running" ? age() : since) - began;
+    return (["done", "failed"].includes(kindOf(state)) ? since : age()) - began;
   }
 
   const notes = el(".notes");

@@ -1,0 +1,109 @@
+"""What the panel shows of one cluster. It asks the head and the agents, never a busy rank."""
+
+from __future__ import annotations
+
+import base64
+import time
+from typing import Any
+
+from nbdist.cluster.cluster import Cluster
+from nbdist.display.status import headline
+from nbdist.display.topology import Topology
+from nbdist.errors import Error
+from nbdist.notebook.panel.log_tails import LogTails
+from nbdist.placement.layout import observed_layout
+from nbdist.ranges import format_ranges
+from nbdist.reports import ClusterStatus, RankStatus
+from nbdist.usage import Usage
+
+
+class Readings:
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.timings = ""
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop what goes stale while nobody looks."""
+        self.state: dict[str, Any] = {
+            "cluster": {"headline": "", "fault": ""},
+            "ranks": [],
+            "seats": [],
+            "figures": None,
+            "topology": None,
+        }
+        self.logs = LogTails()
+        self.stacks: dict[str, str] | None = None
+        self._used: dict[int, Usage] = {}
+        self._drawn: object = None
+
+    def look(self) -> None:
+        try:
+            status = self.cluster.status()
+        except Error as error:
+            about = {**self.state["cluster"], "fault": str(error)}
+            ranks = [{**rank, "state": "dead"} for rank in self.state["ranks"]]
+            self.state = {**self.state, "cluster": about, "ranks": ranks, "figures": None}
+            return
+        self.logs.look(status.logs, [rank.rank for rank in status.ranks])
+        self.state = {
+            **self.state,
+            "cluster": _about(status),
+            "ranks": [{"rank": r.rank, "host": r.host, "state": r.state} for r in status.ranks],
+            "seats": [_seat(rank, status) for rank in status.ranks],
+        }
+        self._draw_topology(status)
+        try:
+            used: dict[int, Usage] = self.cluster.request("nbdist.head.usage:sample")
+        except Error:
+            return
+        figures = {rank: _figures(now, self._used.get(rank)) for rank, now in used.items()}
+        self._used = used
+        self.state = {**self.state, "figures": {"at": time.monotonic(), "ranks": figures}}
+
+    def look_at_stacks(self) -> None:
+        try:
+            text = self.cluster.stacks()
+        except Error as error:
+            text = str(error)
+        self.stacks = {"text": text, "at": time.strftime("%H:%M:%S")}
+
+    def _draw_topology(self, status: ClusterStatus) -> None:
+        seats = [(rank.rank, rank.node_rank, rank.seat, rank.observed) for rank in status.ranks]
+        if seats == self._drawn or not (seats and all(rank.observed for rank in status.ranks)):
+            return
+        layouts = []
+        for place, node in enumerate(status.nodes):
+            if own := [(r, seat, seen) for r, at, seat, seen in seats if at == place and seen]:
+                layouts.append(observed_layout(node.host, node.machine, node.plan, own))
+        topology = Topology(layouts, True, "As the ranks reported it when they started.")
+        image = base64.b64encode(topology._repr_svg_().encode()).decode()
+        self.state = {**self.state, "topology": {"svg": image, "text": repr(topology)}}
+        self._drawn = seats
+
+
+def _about(status: ClusterStatus) -> dict[str, Any]:
+    left = [job.seconds_left for job in status.jobs if job.seconds_left is not None]
+    return {
+        "headline": headline(status),
+        "fault": status.fault,
+        "outage": status.outage,
+        "secondsLeft": int(min(left)) if left else None,
+        "waitingNodes": status.waiting,
+    }
+
+
+def _seat(rank: RankStatus, status: ClusterStatus) -> dict[str, Any]:
+    name = None
+    if rank.seat.gpu is not None and rank.node_rank < len(status.nodes):
+        name = status.nodes[rank.node_rank].machine.visible_gpus[rank.seat.gpu].name
+    cpus = (rank.observed or rank.seat).cpus
+    return {"pid": rank.pid, "device": rank.device, "gpu": name, "cpus": format_ranges(cpus)}
+
+
+def _figures(now: Usage, before: Usage | None) -> list[int | None]:
+    """CPU in percent of one core, memory, GPU use in percent, its memory, and its capacity."""
+    cpu = None
+    if before and before.pid == now.pid and now.clock > before.clock:
+        cpu = round(100 * (now.cpu_seconds - before.cpu_seconds) / (now.clock - before.clock))
+    return [cpu, now.memory, now.gpu.percent, now.gpu.memory, now.gpu.capacity]
