@@ -103,7 +103,7 @@ class Holdings:
 
     plans: tuple[GroupPlan, ...]
     group_count: int
-    foreign: bool = False  # the user made them with other rank numbers
+    foreign: str = ""  # why they cannot be made again
 
 
 @dataclass(frozen=True)

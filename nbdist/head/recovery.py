@@ -146,7 +146,7 @@ async def _replace_dead(head: Head) -> None:
 
 async def _rebuild(head: Head, operation: Operation, holdings: Mapping[int, Holdings]) -> str:
     """Gives the reason why old handles are dead, if they are."""
-    foreign = any(each.foreign for each in holdings.values())
+    foreign = next((each.foreign for each in holdings.values() if each.foreign), "")
     plans = [] if foreign else common_plans(holdings)
     head.generation += 1
     kwargs = {
@@ -171,9 +171,7 @@ async def _rebuild(head: Head, operation: Operation, holdings: Mapping[int, Hold
             raise error or _BeginAgain("It was interrupted.")
     operation.say("")
     reasons = [answer.result() for answer in answers.values()]
-    if foreign:
-        return "your own default group numbered its ranks differently from the cluster"
-    return next(filter(None, reasons), "")
+    return next(filter(None, [foreign, *reasons]), "")
 
 
 async def _wait_for(
@@ -209,6 +207,8 @@ async def _wait_for(
         elif reported and operation.interrupts > seen:
             killed += late
             await asyncio.gather(*map(head.ranks.kill, late))
+    if being_freed:  # one that came late would cut the new groups
+        killed += await _wait_for(head, operation, being_freed, headline)
     operation.say("")
     head.require_sound()
     return killed

@@ -193,7 +193,9 @@ class Watch:
             identity = (waits, states[rank].where, states[rank].begun)
             earlier = self._waiting_since.get(rank)
             since[rank] = earlier if earlier and earlier[0] == identity else (identity, now)
-        self._waiting_since = since
+        # One missed answer does not begin the count again.
+        silent = {r: at for r, at in self._waiting_since.items() if states.get(r) == RankState(r)}
+        self._waiting_since = {**silent, **since}
         seconds = {rank: now - at for rank, (_, at) in since.items() if now - at >= _WORTH_SAYING_S}
         for number in (each.number for each in self.answers if each.work):
             self._show_state(number, states[number] if number in seconds else None)

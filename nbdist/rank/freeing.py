@@ -28,25 +28,28 @@ def free(regardless: bool = False) -> None:
     main = threading.main_thread()
     making = ledger.making.get(main.ident or 0)
     top = stacks.top_frames()[main.ident or 0]
-    on_gpu = recorder.may_be_busy("nccl") or nccl.is_connecting(stacks.frames_of(top))
+    on_gpu = recorder.may_be_busy("nccl")
+    with suppress(*torch_private.CHANGED):
+        on_gpu = on_gpu or nccl.is_connecting(stacks.frames_of(top))
     waiters = (native.tid_of(main), *native.threads_named(torch_symbols.AUTOGRAD_WORKER))
     held = top.f_code.co_filename == ledger.__file__ or any(map(torch_symbols.awaited_by, waiters))
-    if not (regardless or making or on_gpu or held or gloo.stopped_by):
+    in_store = _peer_port(native.polls(native.tid_of(main))) == int(os.environ["MASTER_PORT"])
+    if not (regardless or making or on_gpu or held or in_store or gloo.stopped_by):
         return
     has_cut = True
-    if making:
-        _hang_up_on_store(making.store)
-    elif (regardless or on_gpu) and (groups := torch_private.groups()):
-        _hang_up_on_store(torch_private.group_store(groups[0]))
+    if regardless or making or on_gpu or in_store:
+        # Ranks that are making a group or a communicator wait there for each other's addresses.
+        own = ledger.innermost(making.store) if making else None
+        _hang_up(own.port if isinstance(own, dist.TCPStore) else int(os.environ["MASTER_PORT"]))
     disconnect()
 
 
 def disconnect() -> None:
     """End all of this rank's communication, so that whatever waits for it fails."""
-    groups = torch_private.groups()
-    nccl.abort(groups)
     gloo.cut()
     with suppress(*torch_private.CHANGED):
+        groups = torch_private.groups()
+        nccl.abort(groups)
         gloo.wake(map(native.tid_of, threading.enumerate()), groups)
 
 
@@ -59,19 +62,21 @@ def unmute() -> None:
             _real_stderr = None
 
 
-def _hang_up_on_store(store: dist.Store) -> None:
-    """Ranks that are making a group wait for each other's addresses in the store."""
-    store = ledger.innermost(store)
-    if not isinstance(store, dist.TCPStore):
-        return
+def _hang_up(port: int) -> None:
     _mute()
     for link in Path("/proc/self/fd").glob("*"):
-        with suppress(OSError):
-            if stat.S_ISSOCK(link.stat().st_mode):
-                with gloo.borrow(os.dup(int(link.name))) as connection:
-                    is_tcp = connection.family in (socket.AF_INET, socket.AF_INET6)
-                    if is_tcp and connection.getpeername()[1] == store.port:
-                        connection.shutdown(socket.SHUT_RDWR)
+        if _peer_port(int(link.name)) == port:
+            with suppress(OSError), gloo.borrow(os.dup(int(link.name))) as connection:
+                connection.shutdown(socket.SHUT_RDWR)
+
+
+def _peer_port(descriptor: int | None) -> int | None:
+    with suppress(OSError, OverflowError):
+        if descriptor is not None and stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+            with gloo.borrow(os.dup(descriptor)) as connection:
+                if connection.family in (socket.AF_INET, socket.AF_INET6):
+                    return int(connection.getpeername()[1])
+    return None
 
 
 def _mute() -> None:

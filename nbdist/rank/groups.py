@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
@@ -22,7 +24,7 @@ _prepared = False
 
 def prepare() -> None:
     """Before the first group is made, by us or by the user."""
-    global _prepared, unwatchable
+    global _prepared
     if _prepared:
         return
     _prepared = True
@@ -32,9 +34,17 @@ def prepare() -> None:
     nccl.apply_settings()
     ledger.begin_generation(0)
     gloo.survive_size_mismatch()
-    try:
-        ledger.install()
+    with watchable():
         scripts.install()
+        ledger.install()
+
+
+@contextmanager
+def watchable() -> Iterator[None]:
+    """A private name that has changed in here costs the watch, and nothing else."""
+    global unwatchable
+    try:
+        yield
     except torch_private.CHANGED as error:
         unwatchable = lacking(error)
 
@@ -78,10 +88,12 @@ def create_default(plan: GroupPlan, store: dist.Store) -> None:
     )
 
 
-def numbered_otherwise() -> bool:
-    """Whether the user has made a default group in which this rank has another number."""
+def why_foreign() -> str:
+    """Why the groups can be neither watched nor healed in place. Empty if they can."""
     world = dist.group.WORLD
-    return world is not None and world.rank() != context().rank
+    if world is not None and world.rank() != context().rank:
+        return "your default group numbers its ranks differently from the cluster"
+    return unwatchable
 
 
 def lacking(error: Exception) -> str:

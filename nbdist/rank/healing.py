@@ -6,6 +6,7 @@ new group's connections into the handle that its models, meshes and variables al
 
 from __future__ import annotations
 
+import inspect
 import threading
 import time
 from collections.abc import Sequence
@@ -27,8 +28,21 @@ _retired: list[object] = []
 def release() -> Holdings:
     """Close all connections and forget the groups. Says what there was."""
     freeing.unmute()
+    try:
+        return _release()
+    except torch_private.CHANGED as error:
+        gloo.cut()
+        if dist.is_initialized():
+            inspect.unwrap(dist.destroy_process_group)()  # past the wrapper that only hides it
+        return Holdings((), 0, groups.lacking(error))
+    finally:
+        ledger.reset()
+        freeing.has_cut = False
+
+
+def _release() -> Holdings:
     held = {torch_private.plan_of(group): group for group in torch_private.groups()}
-    holdings = Holdings(tuple(held), torch_private.group_count(), groups.numbered_otherwise())
+    holdings = Holdings(tuple(held), torch_private.group_count(), groups.why_foreign())
     backends: list[object] = []
     for plan, group in held.items():
         _handles.setdefault((plan.name, plan.members), group)
@@ -38,8 +52,6 @@ def release() -> Holdings:
     else:
         gloo.abandon(backends)
     torch_private.forget_groups()
-    ledger.reset()
-    freeing.has_cut = False
     return holdings
 
 
@@ -55,8 +67,14 @@ def rebuild(plans: Sequence[GroupPlan], group_count: int, generation: int, backe
         elif dist.is_initialized():
             device = who.device if plan.bound else None
             torch_private.make_subgroup(plan, dist.PrefixStore(str(index), store), device)
-    skip_group_names(group_count)
+    try:
+        return _adopt(group_count)
+    except torch_private.CHANGED as error:
+        return groups.lacking(error)
 
+
+def _adopt(group_count: int) -> str:
+    skip_group_names(group_count)
     reason = ""
     for group in torch_private.groups():
         if (old := _handles.get((group.group_name, torch_private.members(group)))) is not None:
@@ -65,7 +83,7 @@ def rebuild(plans: Sequence[GroupPlan], group_count: int, generation: int, backe
             except torch_private.CHANGED as error:
                 reason = groups.lacking(error)
     for group in sorted(torch_private.groups(), key=lambda group: group.group_name):
-        if not nccl.confirm(group, who.device):
+        if not nccl.confirm(group, context().device):
             raise ClusterError(f"The new NCCL group {group.group_name} gave a wrong sum.")
     return reason
 

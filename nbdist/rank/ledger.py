@@ -285,6 +285,8 @@ def _shutdown(original: Any) -> Callable[..., Any]:
 
 def _make_group(original: Any) -> Callable[..., Any]:
     def make_group(*args: Any, **kwargs: Any) -> Any:
+        if len(args) < 6:  # another torch, whose new_group then gets no verdict
+            return original(*args, **kwargs)
         size, rank, ranks, backend, store, name = args[:6]
         members = tuple(ranks or range(size))
         key = _key(name, members)

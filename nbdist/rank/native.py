@@ -21,7 +21,12 @@ from pathlib import Path
 WORD = 8
 _OBJECT_REACH = 512  # how far into an object its locks may lie
 _TASKS = Path("/proc/self/task")
-_FUTEX = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(os.uname().machine)
+# The numbers of the system calls futex, poll and ppoll.
+_FUTEX, *_POLLS = {
+    "x86_64": ("202", "7", "271"),
+    "aarch64": ("98", "73"),
+    "ppc64le": ("221", "167", "281"),
+}.get(os.uname().machine, ("",))
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,14 @@ def sleeps_on(tid: int, types: re.Pattern[str]) -> Object | None:
             # Otherwise the lock belongs to a plain neighbour on the heap.
             inside = futex < found.address + _libc().malloc_usable_size(found.address)
             return found if inside else None
+    return None
+
+
+def polls(tid: int) -> int | None:
+    """The descriptor that a thread waits for, if it polls just one."""
+    fields = _about(tid, "syscall").split()
+    if len(fields) > 2 and fields[0] in _POLLS and fields[2] == "0x1":
+        return next((word & 0xFFFFFFFF for word in words(int(fields[1], 16), 1)), None)
     return None
 
 

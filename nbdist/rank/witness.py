@@ -57,27 +57,30 @@ def watching() -> Iterator[Tally]:
     """The hook around every cell. It counts a little at each end, and nothing in between."""
     global _in_cell
     groups.prepare()
-    tally = Tally()
-    ledger.closed.clear()
-    scripts.begin_cell()
-    before = _progress()
+    tally, before = Tally(communicated=True), None
+    with groups.watchable():
+        ledger.closed.clear()
+        scripts.begin_cell()
+        before = _progress()
     _in_cell = True
     try:
         yield tally
     finally:
         _in_cell = False
         freeing.unmute()
-        scripts.end_cell()
-        tally.communicated = _progress() != before
-        if not _why_blind():
-            _count(tally)
+        with groups.watchable():
+            scripts.end_cell()
+            if not groups.why_foreign():
+                tally.communicated = _progress() != before
+                _count(tally)
 
 
 def tally() -> Tally:
     """The counts of a rank that was left out of the cell."""
     counted = Tally()
-    if not _why_blind():
-        _count(counted)
+    with groups.watchable():
+        if not groups.why_foreign():
+            _count(counted)
     return counted
 
 
@@ -85,7 +88,7 @@ def probe() -> RankState:
     """On the side thread. While collectives go by it only counts, which costs microseconds."""
     global _last_counts, _failures
     rank = context().rank
-    if reason := _why_blind():
+    if reason := groups.why_foreign():
         return RankState(rank, blind=reason)
     try:
         pinning.select_device()  # the recorder queries CUDA events
@@ -104,15 +107,7 @@ def probe() -> RankState:
         return RankState(rank, blind=groups.lacking(error))
 
 
-def _why_blind() -> str:
-    if groups.numbered_otherwise():
-        return "the process group numbers its ranks differently from the cluster"
-    return groups.unwatchable
-
-
 def _progress() -> object:
-    if groups.unwatchable:
-        return time.monotonic_ns()
     return _begun(0), [sum(book.posted.values()) for book in list(ledger.books.values())]
 
 

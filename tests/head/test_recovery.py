@@ -169,6 +169,27 @@ def test_a_timeout_frees_ranks_in_the_middle_of_large_transfers(cluster, seconds
     assert_sums_are_right(cluster)
 
 
+def test_a_timeout_frees_a_rank_that_waits_on_the_store(cluster):
+    code = "dist.group.WORLD.get_group_store().get('never set')"
+    assert HEALED in failure(cluster, code, timeout=0.5)
+    assert_sums_are_right(cluster)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "dist.ProcessGroup._device_types",
+        "torch._C._distributed_c10d.Backend._get_sequence_number_for_group",
+    ],
+)
+def test_a_torch_that_cannot_be_watched_still_runs_cells_and_is_freed(cluster, name):
+    cluster.run(f"kept = 1; del {name}")
+    assert_sums_are_right(cluster)
+    assert "Your variables are intact" in failure(cluster, "if rank: dist.barrier()", timeout=1)
+    assert cluster.pull("kept") == [1, 1, 1]
+    assert_sums_are_right(cluster)
+
+
 def test_a_group_of_the_users_own_is_watched_and_healed(cluster):
     cluster.restart(backend="none")
     assert "in init_process_group" in failure(cluster, "if rank: dist.init_process_group('gloo')")
