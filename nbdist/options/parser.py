@@ -104,12 +104,15 @@ def read_keywords(keywords: Mapping[str, Any], options: Sequence[Option]) -> dic
 def read_value(found: Option, value: Any, spelling: str) -> Any:
     """Check one option's value. A refusal calls the option by this spelling."""
     try:
-        return found.read(value, spelling)
+        checked = found.read(value, spelling)
     except OptionError:
         texts = [each for each in values.several(value) if isinstance(each, str)]
         if character := first_pasted("".join(texts)):
             raise pasted_error(character, f"The value of {spelling} contains") from None
         raise
+    if isinstance(checked, str) and "\u00a0" in checked:  # no shell takes it for a space
+        raise pasted_error("\u00a0", f"The value of {spelling} contains")
+    return checked
 
 
 def read_arguments(

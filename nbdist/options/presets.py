@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbdist.errors import OptionError
-from nbdist.options import preset_file
+from nbdist.options import launching, preset_file
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.parser import flag_of
 from nbdist.options.preset_file import PresetFile
@@ -103,7 +103,7 @@ def _combine(layers: Sequence[_Layer]) -> ClusterOptions:
 
 def _displaced(chosen: Mapping[str, Any], given: Mapping[str, Any]) -> set[str]:
     """Earlier options that cannot stand beside these."""
-    gone = set()
+    gone = launching.displaced_by(given)
     if given.get("device") == "cpu":
         gone.add("gpus")
     if given.get("gpus") and chosen.get("device") == "cpu":

@@ -65,6 +65,9 @@ def test_variables_add_up_and_each_keeps_its_source(project):
 def test_a_flag_displaces_what_cannot_stand_beside_it(project):
     project.write_text(CLEAN)
     assert resolve({"preset": "big", "device": "cpu"}).gpus is None
+    project.write_text('partition = "gpu"\ntime = 01:30:00\nnnodes = "1:2"\nlast-call = 5')
+    assert resolve({}).time == "01:30:00"
+    assert resolve({"launcher": "local"}).given() == {"launcher": "local"}
 
 
 def test_a_restart_keeps_flags_unless_a_new_preset_sets_them(project):
@@ -132,6 +135,7 @@ def test_a_file_saved_another_way_reads_as_a_clean_one(project, saved):
         ("format = 2", ["format 2", "Upgrade"]),
         ("\nbackend = \u201cgloo\u201d", ["Line 2", "LEFT DOUBLE QUOTATION MARK"]),
         ("nproc\u00a0= 2", ["NO-BREAK SPACE"]),
+        ('setup = "module\u00a0load"', ["setup", "NO-BREAK SPACE"]),
         ('gpus = "0\u20133"', ["gpus", "EN DASH"]),
         ("# caf\udce9", ["Line 1 is not UTF-8"]),
         ('device = "cpu"\ngpus = 0', ["--gpus comes from"]),
