@@ -1,13 +1,34 @@
-"""`nbdist.context()`: which rank this process is."""
+"""`nbdist.context()`: which rank this process is, under nbdist or any other launcher."""
 
 from __future__ import annotations
 
+import json
 import os
+import re
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from nbdist.errors import Error
+
 if TYPE_CHECKING:
     import torch
+
+# Tells a rank's children what torchrun's variables leave out.
+_INHERITED = "NBDIST_CONTEXT"
+
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's batch, external and interactive steps
+
+# Rank, local rank, world size and local world size. In this order, because torchrun may run under
+# any of the others, and mpirun under Slurm.
+_VARIABLES = {
+    "torchrun": ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    "openmpi": tuple(
+        f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "LOCAL_RANK", "SIZE", "LOCAL_SIZE")
+    ),
+    "mpich": ("PMI_RANK", "MPI_LOCALRANKID", "PMI_SIZE", "MPI_LOCALNRANKS"),
+}
 
 
 @dataclass(frozen=True)
@@ -16,16 +37,26 @@ class Context:
     local_rank: int
     world_size: int
     local_world_size: int
-    node_rank: int
-    device_name: str
-    backend: str | None  # None where nbdist made no process group
-    source: str  # "nbdist" on a rank, else "alone"
+    node_rank: int | None  # None on several nodes whose launcher does not number them, as MPI
+    device_name: str  # empty where the launcher chose no device
+    backend: str | None  # None where there is no process group of nbdist's or, elsewhere, torch's
+    source: str  # "nbdist", "torchrun", "openmpi", "mpich", "slurm" or "alone"
 
     @property
     def device(self) -> torch.device:
+        """The device that nbdist gave the rank. Elsewhere the local rank's GPU, or the CPU."""
         import torch
 
-        return torch.device(self.device_name)
+        if self.device_name:
+            return torch.device(self.device_name)
+        gpus = torch.cuda.device_count()
+        if 1 < gpus <= self.local_rank:
+            raise Error(
+                f"Local rank {self.local_rank} has no GPU: this node has {gpus}, and {self.source} "
+                f"started {self.local_world_size} ranks on it.\nStart at most {gpus} on each node."
+            )
+        # A launcher may show each task only its own GPU.
+        return torch.device(f"cuda:{min(self.local_rank, gpus - 1)}" if gpus else "cpu")
 
 
 _adopted: Context | None = None
@@ -34,12 +65,71 @@ _adopted: Context | None = None
 def adopt(device: str, backend: str | None) -> Context:
     """On a rank whose environment has just been set: remember what it says."""
     global _adopted
-    names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK")
-    rank, local_rank, size, local_size, node_rank = (int(os.environ[name]) for name in names)
-    _adopted = Context(rank, local_rank, size, local_size, node_rank, device, backend, "nbdist")
+    os.environ[_INHERITED] = json.dumps([os.environ["TORCHELASTIC_RUN_ID"], device, backend])
+    _adopted = _read(os.environ)
     return _adopted
 
 
+def on_rank() -> bool:
+    return _adopted is not None
+
+
 def context() -> Context:
-    """The rank, sizes, device and backend of the calling process."""
-    return _adopted or Context(0, 0, 1, 1, 0, "cpu", None, "alone")
+    """The rank, sizes, device and backend of the calling process, and the `source` of them."""
+    return _adopted or _read(os.environ)
+
+
+def _read(environ: Mapping[str, str]) -> Context:
+    for source, names in _VARIABLES.items():
+        if names[0] in environ and names[1] in environ:
+            rank, local_rank, size, local_size = (_number(environ, name) for name in names)
+            node_rank = 0 if size == local_size else None
+            if source == "torchrun" and "GROUP_RANK" in environ:
+                node_rank = _number(environ, "GROUP_RANK")
+            numbers = (rank, local_rank, size, local_size, node_rank)
+            run, device, backend = json.loads(environ.get(_INHERITED, '["", "", null]'))
+            if run == environ.get("TORCHELASTIC_RUN_ID"):  # not a torchrun that a cell started
+                return Context(*numbers, device, backend, "nbdist")
+            return Context(*numbers, "", _backend(), source)
+    # A batch script has a job's task count too, but is one process.
+    if "SLURM_STEP_ID" in environ and _number(environ, "SLURM_STEP_ID") < _FIRST_SPECIAL_STEP:
+        rank, local_rank, size, node = (
+            _number(environ, f"SLURM_{name}")
+            for name in ("PROCID", "LOCALID", "STEP_NUM_TASKS", "NODEID")
+        )
+        local_size = _tasks_on(node, environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+        return Context(rank, local_rank, size, local_size, node, "", _backend(), "slurm")
+    if "RANK" in environ and "WORLD_SIZE" in environ and _number(environ, "WORLD_SIZE") > 1:
+        _number(environ, "LOCAL_RANK")  # raises: a rank of something must not pass for alone
+    return Context(0, 0, 1, 1, 0, "", _backend(), "alone")
+
+
+def _number(environ: Mapping[str, str], name: str) -> int:
+    value = environ.get(name)
+    if value is None or not re.fullmatch(r"\s*[0-9]{1,18}\s*", value):
+        found = "not set" if value is None else f"{value!r}, not a number"
+        raise Error(
+            f"Cannot tell which rank this is: {name} is {found}.\n"
+            "Set it beside the launcher's other variables, or unset those."
+        )
+    return int(value)
+
+
+def _tasks_on(node: int, layout: str) -> int:
+    """A node's count in a list such as `2(x3),1`."""
+    passed = 0
+    for tasks, repeats in re.findall(r"([0-9]+)(?:\(x([0-9]+)\))?", layout):
+        passed += int(repeats or 1)
+        if node < passed:
+            return int(tasks)
+    raise Error(
+        f"Cannot tell how many ranks node {node} has: SLURM_STEP_TASKS_PER_NODE is {layout!r}.\n"
+        "Start the script with srun, or unset SLURM_STEP_ID."
+    )
+
+
+def _backend() -> str | None:
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_available() and dist.is_initialized():
+        return str(dist.get_backend())
+    return None
