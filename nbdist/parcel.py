@@ -1,38 +1,63 @@
-"""Values packed for a push or a pull: a pickle, and the large buffers that it refers to.
-
-Tensors travel as raw bytes, so that every dtype works and none is tied to the sender's GPU. torch
-is imported only to unpack one.
-"""
+"""Values packed for a push or a pull: a pickle, and the large buffers that it refers to."""
 
 from __future__ import annotations
 
-import ctypes
-import io
+import contextlib
+import mmap
 import pickle
-import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import cloudpickle
-
+from nbdist import pickling
 from nbdist.errors import TransferError
-from nbdist.identity import context
 
 CHUNK = 4 * 2**20  # larger parcels travel in pieces of this size
+MOST_BYTES = 16 * 2**30  # to or from one rank
 
-Manifest = Mapping[str, Sequence[bytearray | int]]  # for each name: a part itself, or its size
+
+class Apart(NamedTuple):
+    """A part that the manifest has no room for."""
+
+    size: int
+    is_storage: bool
+
+
+Manifest = Mapping[str, Sequence[bytearray | Apart]]  # the parts of each name
 Piece = tuple[int, int, int]  # a part, and a start and an end in it
 
-_RANK_NAMES = ("torch", "dist", "rank", "local_rank", "world_size", "device")
+
+def pack(values: Mapping[str, Any], gather: bool = True) -> tuple[Manifest, list[memoryview]]:
+    """A manifest that fits one message, and in order the parts that it has no room for.
+
+    Without `gather`, a DTensor raises `pickling.Sharded`.
+    """
+    room, allowed = CHUNK, MOST_BYTES
+    manifest: dict[str, list[bytearray | Apart]] = {name: [] for name in values}
+    large = []
+    for name, value in values.items():
+        for part in _pack_one(name, value, allowed, gather):
+            allowed -= len(part)
+            if len(part) <= room:
+                room -= len(part)
+                manifest[name].append(bytearray(part))
+            else:
+                manifest[name].append(Apart(len(part), pickling.is_storage(part.obj)))
+                large.append(part)
+    return manifest, large
 
 
-def _pack_one(name: str, value: Any) -> list[memoryview]:
-    """The pickle, then its buffers, which are views of the value's own memory."""
-    file = io.BytesIO()
-    buffers: list[pickle.PickleBuffer] = []
+def _pack_one(name: str, value: Any, allowed: int, gather: bool) -> list[memoryview]:
     try:
-        _Pickler(file, buffers).dump(value)
-        return [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
+        return pickling.dump(value, allowed, gather)
+    except pickling.Sharded:
+        raise
+    except pickling.TooLarge:
+        raise TransferError(
+            f"{name} is too large: one push or pull carries at most {MOST_BYTES // 2**30} GiB for "
+            "each rank.\nSave it to a file, and load that on the other side."
+        ) from None
+    except TransferError as error:
+        raise TransferError(f"{name} {error}") from None
     except Exception as error:
         raise TransferError(
             f"{name} ({type(value).__name__}) cannot be copied to another process: "
@@ -41,32 +66,44 @@ def _pack_one(name: str, value: Any) -> list[memoryview]:
         ) from None
 
 
-def pack(values: Mapping[str, Any]) -> tuple[Manifest, list[memoryview]]:
-    """A manifest that fits one message, and in order the parts that it has no room for."""
-    room = CHUNK
-    manifest: dict[str, list[bytearray | int]] = {name: [] for name in values}
-    large = []
-    for name, value in values.items():
-        for part in _pack_one(name, value):
-            if len(part) <= room:
-                room -= len(part)
-                manifest[name].append(bytearray(part))
-            else:
-                manifest[name].append(len(part))
-                large.append(part)
-    return manifest, large
+def apart(manifest: Manifest) -> list[Apart]:
+    return [part for parts in manifest.values() for part in parts if isinstance(part, Apart)]
 
 
-def sizes(manifest: Manifest) -> list[int]:
-    """The sizes of the parts that travel apart."""
-    return [part for parts in manifest.values() for part in parts if isinstance(part, int)]
+def require_memory(parts: Sequence[Apart], copies: int, fix: str) -> None:
+    """Refuse what would bring this machine's out-of-memory killer."""
+    import psutil
+
+    needed, free = copies * sum(part.size for part in parts), psutil.virtual_memory().available
+    if needed > free:
+        raise TransferError(
+            f"The values need {needed / 2**30:.1f} GiB on a machine that has "
+            f"{free / 2**30:.1f} GiB free.\n{fix}"
+        )
 
 
-def chunks(sizes: Sequence[int]) -> Iterator[list[Piece]]:
-    """Cuts parts of these sizes into messages, each filled to CHUNK bytes."""
+def make_room(parts: Sequence[Apart]) -> list[Any]:
+    """Memory for the parts, which the unpacked values keep as their own."""
+    return [
+        pickling.new_storage(size) if is_storage else _new_buffer(size)
+        for size, is_storage in parts
+    ]
+
+
+def _new_buffer(size: int) -> Any:
+    if size < CHUNK:
+        return bytearray(size)
+    buffer = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        buffer.madvise(mmap.MADV_HUGEPAGE)  # most of a copy's time would go to page faults
+    return buffer
+
+
+def chunks(parts: Sequence[Apart], most: int) -> Iterator[list[Piece]]:
+    """Cuts the parts into chunks, each filled to this many bytes."""
     chunk: list[Piece] = []
-    room = CHUNK
-    for part, size in enumerate(sizes):
+    room = most
+    for part, (size, _) in enumerate(parts):
         start = 0
         while start < size:
             end = min(size, start + room)
@@ -75,27 +112,27 @@ def chunks(sizes: Sequence[int]) -> Iterator[list[Piece]]:
             start = end
             if not room:
                 yield chunk
-                chunk, room = [], CHUNK
+                chunk, room = [], most
     if chunk:
         yield chunk
 
 
-def read_chunk(parts: Sequence[memoryview], chunk: Sequence[Piece]) -> bytes:
-    return b"".join(parts[part][start:end] for part, start, end in chunk)
+def pieces(parts: Sequence[Any], chunk: Sequence[Piece]) -> list[memoryview]:
+    return [memoryview(parts[part]).cast("B")[start:end] for part, start, end in chunk]
 
 
-def write_chunk(parts: Sequence[bytearray], chunk: Sequence[Piece], data: bytes) -> None:
+def fill(pieces: Sequence[memoryview], data: bytes) -> None:
     rest = memoryview(data)
-    for part, start, end in chunk:
-        memoryview(parts[part])[start:end], rest = rest[: end - start], rest[end - start :]
+    for piece in pieces:
+        piece[:], rest = rest[: len(piece)], rest[len(piece) :]
 
 
-def unpack(manifest: Manifest, large: list[bytearray]) -> dict[str, Any]:
+def unpack(manifest: Manifest, large: list[Any]) -> dict[str, Any]:
     """The values by name. Empties `large` as it goes, to free the memory."""
     large.reverse()
     values = {}
     for name, parts in manifest.items():
-        data, *buffers = (large.pop() if isinstance(part, int) else part for part in parts)
+        data, *buffers = (large.pop() if isinstance(part, Apart) else part for part in parts)
         try:
             values[name] = pickle.loads(data, buffers=buffers)
         except Exception as error:
@@ -108,76 +145,3 @@ def unpack(manifest: Manifest, large: list[bytearray]) -> dict[str, Any]:
 
 def _brief(error: Exception) -> str:
     return str(error).partition("\n")[0][:300].rstrip(".")
-
-
-class _CellGlobals(dict[str, Any]):
-    """The globals of a function from a cell: what it brought along, then the receiver's names."""
-
-    def __missing__(self, name: str) -> Any:
-        return vars(sys.modules["__main__"])[name]
-
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        super().update(*args, **kwargs)
-        if context().source == "nbdist":
-            for name in _RANK_NAMES:
-                self.pop(name, None)
-
-
-class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, buffers: list[pickle.PickleBuffer]) -> None:
-        super().__init__(file, protocol=5, buffer_callback=buffers.append)
-        self.globals_ref[id(vars(sys.modules["__main__"]))] = _CellGlobals(__name__="__main__")
-
-    def reducer_override(self, value: Any) -> Any:
-        torch = sys.modules.get("torch")
-        if torch and isinstance(value, torch.UntypedStorage):
-            return _reduce_storage(value)
-        if torch and isinstance(value, torch.Tensor) and not value.is_meta:
-            if type(value) is torch.Tensor and _is_dense(value, torch):
-                return _reduce_tensor(value)
-            # A Parameter and a sparse tensor reduce to dense ones, which come back here.
-            if value.device.type != "cpu" and not isinstance(value, torch.nn.Parameter):
-                return value.cpu().__reduce_ex__(5)
-        return super().reducer_override(value)
-
-
-def _is_dense(tensor: Any, torch: Any) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
-
-
-def _reduce_tensor(tensor: Any) -> tuple[Any, ...]:
-    data = tensor.detach().resolve_conj().resolve_neg()
-    if 2 * data.numel() * data.element_size() < data.untyped_storage().nbytes():
-        data = data.clone()  # a small view must not bring all of a large tensor
-    layout = (data.storage_offset(), tuple(data.shape), data.stride())
-    arguments = (data.untyped_storage(), data.dtype, layout, tensor.requires_grad)
-    return _rebuild_tensor, arguments, vars(tensor) or None, None, None, _set_attributes
-
-
-def _reduce_storage(storage: Any) -> tuple[Any, ...]:
-    on_cpu = storage.cpu()
-    memory: Any = (ctypes.c_ubyte * on_cpu.nbytes()).from_address(on_cpu.data_ptr())
-    memory.owner = on_cpu
-    data = pickle.PickleBuffer(memory) if on_cpu.nbytes() else b""
-    return _rebuild_storage, (data, storage.device.type != "cpu")
-
-
-def _rebuild_storage(data: Any, from_gpu: bool) -> Any:
-    import torch
-
-    if not len(data):
-        return torch.UntypedStorage(0)
-    device = context().device if from_gpu and context().source == "nbdist" else "cpu"
-    # A copy, because a storage over someone else's buffer cannot be resized.
-    return torch.frombuffer(data, dtype=torch.uint8).to(device, copy=True).untyped_storage()
-
-
-def _rebuild_tensor(storage: Any, dtype: Any, layout: Any, requires_grad: bool) -> Any:
-    import torch
-
-    empty = torch.empty(0, dtype=dtype, device=storage.device)
-    return empty.set_(storage, *layout).requires_grad_(requires_grad)
-
-
-def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
-    vars(tensor).update(attributes)

@@ -13,11 +13,15 @@ from nbdist.errors import ClusterError, OptionError, RankError, TransferError
 from nbdist.options import values
 from nbdist.options.cell import check_ranks
 from nbdist.ranges import LARGEST, name_ranks
+from nbdist.window import Window
 
 if TYPE_CHECKING:
     from nbdist.cluster.cluster import Cluster
+    from nbdist.parcel import Manifest
 
 read_rank = values.whole_number(0, LARGEST)
+
+_WINDOW_BYTES = 32 * 2**20
 
 
 def push(cluster: Cluster, variables: Mapping[str, Any]) -> None:
@@ -25,12 +29,17 @@ def push(cluster: Cluster, variables: Mapping[str, Any]) -> None:
 
     check_names(variables, "push")
     manifest, large = parcel.pack(variables)
-    sizes = parcel.sizes(manifest)
     with _transfer(cluster, "push to") as transfer:
-        if sizes:
-            transfer.ask("make_room", None, sizes=sizes)
-        for chunk in transfer.counting("Pushing", list(parcel.chunks(sizes))):
-            transfer.ask("receive", None, chunk=chunk, data=parcel.read_chunk(large, chunk))
+        if parts := parcel.apart(manifest):
+            transfer.ask("make_room", None, parts=parts)
+            window = transfer.window_to(None)
+            chunks = list(parcel.chunks(parts, _WINDOW_BYTES if window else parcel.CHUNK))
+            for chunk in transfer.counting("Pushing", chunks):
+                pieces = parcel.pieces(large, chunk)
+                if window:
+                    window.write(pieces)
+                data = None if window else b"".join(pieces)
+                transfer.ask("receive", None, chunk=chunk, data=data)
         transfer.run("assign", None, manifest=manifest)
 
 
@@ -42,17 +51,32 @@ def pull(cluster: Cluster, names: Sequence[str], rank: int | None) -> list[Any]:
     chosen = None if rank is None else (read_rank(rank, "--rank"),)
     if chosen:
         check_ranks(chosen, cluster.world_size, "--rank")
-    by_rank = []
     with _transfer(cluster, "pull from") as transfer:
-        manifests = transfer.run("offer", chosen, names=names)
-        for number, manifest in zip(chosen or range(len(manifests)), manifests, strict=True):
-            sizes = parcel.sizes(manifest)
-            large = [bytearray(size) for size in sizes]
-            title = f"Pulling from rank {number}"
-            for chunk in transfer.counting(title, list(parcel.chunks(sizes))):
-                parcel.write_chunk(large, chunk, *transfer.ask("fetch", [number], chunk=chunk))
-            by_rank.append(parcel.unpack(manifest, large))
+        manifests = transfer.run("offer", chosen, names=names, gather=not chosen)
+        if chosen and manifests == [None]:
+            together = transfer.run("offer_together", None, names=names, giver=chosen[0])
+            manifests = [together[chosen[0]]]
+        if parts := [part for manifest in manifests for part in parcel.apart(manifest)]:
+            parcel.require_memory(parts, 1, "Pull less at a time, or one rank's with --rank.")
+        numbered = zip(chosen or range(len(manifests)), manifests, strict=True)
+        by_rank = [_fetch(transfer, number, manifest) for number, manifest in numbered]
     return [by_rank[0][name] if chosen else [each[name] for each in by_rank] for name in names]
+
+
+def _fetch(transfer: _Transfer, rank: int, manifest: Manifest) -> dict[str, Any]:
+    from nbdist import parcel
+
+    parts = parcel.apart(manifest)
+    large = parcel.make_room(parts)
+    window = transfer.window_to([rank]) if parts else None
+    chunks = list(parcel.chunks(parts, _WINDOW_BYTES if window else parcel.CHUNK))
+    for chunk in transfer.counting(f"Pulling from rank {rank}", chunks):
+        (data,) = transfer.ask("fetch", [rank], chunk=chunk)
+        if window:
+            window.read_into(parcel.pieces(large, chunk))
+        else:
+            parcel.fill(parcel.pieces(large, chunk), data)
+    return parcel.unpack(manifest, large)
 
 
 def check_names(names: Collection[object], verb: str) -> None:
@@ -71,7 +95,8 @@ class _Transfer:
         self._cluster = cluster
         self._view = view
         self._id = secrets.token_hex(8)
-        self.used_chunks = False
+        self._window: Window | None = None
+        self.ranks_hold_parts = False
 
     def run(self, step: str, ranks: Sequence[int] | None, **kwargs: Any) -> list[Any]:
         """A step that runs the user's pickling code, and so can be interrupted."""
@@ -81,7 +106,7 @@ class _Transfer:
         )
 
     def ask(self, step: str, ranks: Sequence[int] | None, **kwargs: Any) -> list[Any]:
-        self.used_chunks = True
+        self.ranks_hold_parts = True
         answers: list[Any] = self._cluster.request(
             "nbdist.head.requests:ask_ranks",
             function=f"nbdist.rank.transfer:{step}",
@@ -89,6 +114,20 @@ class _Transfer:
             ranks=ranks,
         )
         return answers
+
+    def window_to(self, ranks: Sequence[int] | None) -> Window | None:
+        """Memory shared with these ranks, if all of them are on this machine."""
+        self._window = self._window or Window.create(f"nbdist-{self._id}")
+        if self._window and all(self.ask("open_window", ranks, address=self._window.address)):
+            return self._window
+        return None
+
+    def close(self) -> None:
+        if self._window:
+            self._window.close()
+        if self.ranks_hold_parts:
+            with contextlib.suppress(ClusterError):
+                self.ask("discard", None)
 
     def counting(self, title: str, chunks: Sequence[Any]) -> Iterator[Any]:
         for index, chunk in enumerate(chunks):
@@ -103,12 +142,10 @@ def _transfer(cluster: Cluster, verb: str) -> Iterator[_Transfer]:
         try:
             yield transfer
         except BaseException as error:
-            transfer.used_chunks = True  # some ranks may hold an offer
+            transfer.ranks_hold_parts = True  # some ranks may hold an offer
             if isinstance(error, RankError) and error.failures:
                 said = (f"Cannot {verb} {name_ranks(f.ranks)}. {f.message}" for f in error.failures)
                 raise TransferError("\n".join(said)) from None
             raise
         finally:
-            if transfer.used_chunks:
-                with contextlib.suppress(ClusterError):
-                    transfer.ask("discard", None)
+            transfer.close()

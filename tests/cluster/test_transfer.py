@@ -1,10 +1,15 @@
+import os
 import threading
+import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
 import nbdist
+from nbdist.display.views import View, redirected
 
 DTYPES = [
     getattr(torch, name)
@@ -61,8 +66,16 @@ def test_shared_memory_stays_shared_and_a_small_view_travels_alone(cluster):
     assert cluster.pull("y", rank=0) == (1000, 8)
 
 
-def test_large_values_arrive_whole_and_writable(cluster):
-    array = np.random.default_rng(0).random(1_500_000)
+@pytest.fixture(params=["same machine", "another machine"])
+def either_way(request, cluster):
+    if request.param == "another machine":  # where the kernel's /proc entry is something else
+        cluster.run("import os; os.readlink = lambda path: '/dev/null'")
+    return cluster
+
+
+def test_large_values_arrive_whole_and_writable(either_way):
+    cluster = either_way
+    array = np.random.default_rng(0).random(5_000_000)
     many = [torch.full((300_000,), float(i)) for i in range(9)]
     cluster.push(array=array, many=many)
     cluster.run("array += rank")
@@ -70,6 +83,7 @@ def test_large_values_arrive_whole_and_writable(cluster):
     assert all(np.array_equal(arrays[rank], array + rank) for rank in range(3))
     assert all(torch.equal(back, sent) for back, sent in zip(manies[2], many, strict=True))
     assert arrays[0].flags.writeable
+    cluster.run("many[-1].resize_(400_000)")
 
 
 def test_what_cannot_be_pushed_is_named_and_nothing_changes(cluster):
@@ -100,3 +114,111 @@ def test_what_cannot_be_pulled_or_rebuilt_gives_a_short_error(cluster):
     with pytest.raises(nbdist.TransferError, match="fragile arrived but cannot be rebuilt"):
         cluster.pull("fragile")
     assert cluster.pull("rank") == [0, 1, 2]
+
+
+def test_an_instance_of_a_cells_class_and_a_state_dict_can_be_pulled(cluster):
+    cluster.run(
+        "class Net(torch.nn.Linear):\n"
+        "    def forward(self, x): return torch.relu(super().forward(x)) + 1\n"
+        "net = Net(3, 2)\n"
+        "state, y = net.state_dict(), net(torch.ones(3))"
+    )
+    net, state, y = cluster.pull("net", "state", "y", rank=1)
+    assert type(net).__name__ == "Net"
+    assert torch.equal(net(torch.ones(3)), y)
+    assert list(state) == ["weight", "bias"]
+    assert torch.equal(state["weight"], net.weight)
+
+
+SHARDED = """
+from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
+def sharded(ranks, rows):
+    mesh = DeviceMesh(device.type, ranks)
+    return distribute_tensor(torch.arange(2.0 * rows).view(rows, 2), mesh, [Shard(0)])
+state = {"uneven": sharded(list(range(world_size)), 7), "rank": rank}
+"""
+
+
+def test_a_dtensor_is_pulled_whole(cluster):
+    cluster.run(SHARDED + "pair = sharded([0, 1], 4)")
+    whole = torch.arange(14.0).view(7, 2)
+    states = [*cluster.pull("state"), cluster.pull("state", rank=1)]
+    assert [state["rank"] for state in states] == [0, 1, 2, 1]
+    for state in states:
+        assert type(state["uneven"]) is torch.Tensor
+        assert torch.equal(state["uneven"], whole)
+    assert torch.equal(cluster.pull("pair", rank=0), whole[:4])
+    with pytest.raises(nbdist.TransferError, match="pair holds a DTensor whose mesh leaves"):
+        cluster.pull("pair", rank=2)
+
+
+class Watching(View):
+    def __init__(self):
+        super().__init__()
+        self.said = []
+
+    def say(self, status):
+        self.said.append(status)
+
+    def show_live(self): ...
+
+    def show_record(self): ...
+
+
+def peak_bytes(pid):
+    with open(f"/proc/{pid}/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024
+
+
+def test_a_large_push_shows_progress_and_is_never_held_whole_on_its_way(either_way):
+    array = np.ones(96 * 2**20, np.uint8)
+    agent = psutil.Process(either_way.status().ranks[0].pid).parent().parent()
+    relays = [agent.pid, agent.ppid()]
+    before, descriptors = sum(map(peak_bytes, relays)), set(os.listdir("/proc/self/fd"))
+    view = Watching()
+    tracemalloc.start()
+    try:
+        with redirected(view):
+            either_way.push(array=array)
+        grown = tracemalloc.get_traced_memory()[1] + sum(map(peak_bytes, relays)) - before
+    finally:
+        tracemalloc.stop()
+    assert grown < array.nbytes
+    assert {"Pushing: 0%", "Pushing: 33%", "Pushing: 67%"} <= set(view.said)
+    assert set(os.listdir("/proc/self/fd")) <= descriptors
+    either_way.run("assert array.all()")
+
+
+def test_what_is_too_large_is_refused_before_it_is_read(cluster, tmp_path):
+    size = 17 * 2**30
+    sparse = np.asarray(np.memmap(tmp_path / "sparse", np.uint8, "w+", shape=size))
+    for huge in (sparse, torch.from_numpy(sparse)):
+        with pytest.raises(nbdist.TransferError, match=r"huge is too large: .* 16 GiB"):
+            cluster.push(huge=huge)
+    cluster.run(f"huge = torch.from_file('{tmp_path}/sparse', True, {size}, dtype=torch.uint8)")
+    with pytest.raises(nbdist.TransferError, match="huge is too large"):
+        cluster.pull("huge", rank=0)
+
+
+def test_what_the_memory_cannot_hold_is_refused(cluster, monkeypatch):
+    scarce = SimpleNamespace(available=20 * 2**20)
+    array = np.ones(2**20)  # 8 MiB
+    cluster.push(array=array, scarce=scarce)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: scarce)
+    with pytest.raises(nbdist.TransferError, match="one rank's with --rank"):
+        cluster.pull("array")
+    assert cluster.pull("array", rank=0).all()
+    cluster.run("import psutil; psutil.virtual_memory = lambda: scarce")
+    with pytest.raises(nbdist.TransferError, match="Each rank gets a copy"):
+        cluster.push(array=array)
+
+
+@pytest.mark.gpu(count=2)
+def test_gpu_tensors_come_to_the_cpu_and_go_to_each_ranks_own_gpu():
+    with nbdist.start(nproc=2, device="cuda") as cluster:
+        cluster.run(SHARDED + "large = torch.full((2**21,), rank, device=device)")
+        large, state = cluster.pull("large", "state", rank=1)
+        assert torch.equal(large, torch.ones(2**21, dtype=torch.int64))
+        assert torch.equal(state["uneven"], torch.arange(14.0).view(7, 2))
+        cluster.push(large=large.cuda(), small=torch.ones(2).cuda(), host=large)
+        cluster.run("assert large.device == small.device == device and host.is_cpu and large.all()")

@@ -1,0 +1,55 @@
+"""Memory that the kernel shares with ranks on its own machine, for the chunks of a transfer.
+
+It spares them two encrypted hops. It has no name in any folder, so nothing can be left behind, and
+only processes of the same user can open it.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Address(NamedTuple):
+    path: str
+    name: str
+
+
+class Window:
+    def __init__(self, descriptor: int, name: str) -> None:
+        self._file = open(descriptor, "r+b", buffering=0)  # noqa: SIM115
+        self.address = Address(f"/proc/{os.getpid()}/fd/{descriptor}", name)
+
+    @classmethod
+    def create(cls, name: str) -> Window | None:
+        """None where the system has no such memory."""
+        try:
+            return cls(os.memfd_create(name), name)
+        except (AttributeError, OSError):
+            return None
+
+    @classmethod
+    def open(cls, address: Address) -> Window | None:
+        """None on another machine or in another container, where the path means something else."""
+        try:
+            if os.readlink(address.path) == f"/memfd:{address.name} (deleted)":
+                return cls(os.open(address.path, os.O_RDWR), address.name)
+        except OSError:
+            pass
+        return None
+
+    def write(self, pieces: Sequence[memoryview]) -> None:
+        self._file.seek(0)
+        for piece in pieces:
+            while piece:
+                piece = piece[self._file.write(piece) :]
+
+    def read_into(self, pieces: Sequence[memoryview]) -> None:
+        self._file.seek(0)
+        for piece in pieces:
+            if self._file.readinto(piece) != len(piece):
+                raise EOFError("The shared memory holds less than was sent.")
+
+    def close(self) -> None:
+        self._file.close()
