@@ -7,6 +7,8 @@ import os
 import random
 import sys
 from collections.abc import Mapping
+from multiprocessing import reduction
+from typing import Any
 
 from nbdist import identity
 from nbdist.placement.plan import Seat
@@ -14,7 +16,17 @@ from nbdist.rank import pinning, shell
 
 
 def import_torch() -> None:
+    """In the template, before any module of --preload."""
+    # Lightning takes a prompt to mean that it must fork ranks of its own.
+    vars(sys).pop("ps1", None)
+    reduction.dump = _dump_process
     import nbdist.rank.witness  # noqa: F401
+
+
+def _dump_process(*args: Any, **kwargs: Any) -> None:
+    from nbdist.rank import children
+
+    children.dump(*args, **kwargs)
 
 
 def take_seat(seat: Seat, threads: int | None) -> str:
@@ -27,6 +39,7 @@ def take_seat(seat: Seat, threads: int | None) -> str:
     torch.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
+    sys.argv[1:] = []  # the template's, which a script's argparse would refuse
     os.environ.setdefault("PYTHONUNBUFFERED", "1")  # for the rank's subprocesses
     shell.current().user_ns.update(torch=torch, dist=torch.distributed, device=device)
     gc.enable()
