@@ -1,0 +1,47 @@
+"""Turn a saved notebook's distributed cells into a script for torchrun: export NOTEBOOK.
+
+Cluster options given here win over the notebook's. What cannot be carried over is listed.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from nbdist.errors import OptionError
+from nbdist.options import values
+from nbdist.options.cluster import CLUSTER_OPTIONS
+from nbdist.options.parser import Option, read_arguments
+
+OPTIONS = (
+    Option(
+        "o", values.text, "The script. Default: the notebook's name with .py.", "FILE", ("output",)
+    ),
+    Option("sbatch", values.text, "Also write a job script that runs it under Slurm.", "FILE"),
+    Option("json", values.switch, "Print JSON alone."),
+    *(each for each in CLUSTER_OPTIONS if each.name != "dry_run"),
+)
+
+
+def main(argv: list[str]) -> int:
+    from nbdist.export.files import export
+
+    given, words = read_arguments(argv, OPTIONS, words=1)
+    if not words:
+        raise OptionError("Nothing to export.\nName a notebook: export NOTEBOOK.ipynb -o train.py.")
+    script, job, as_json = (given.pop(name, None) for name in ("o", "sbatch", "json"))
+    script = script or f"{os.path.splitext(words[0])[0]}.py"
+    notes = export(_path(words[0]), _path(script), _path(job) if job else None, given)
+    if as_json:
+        print(json.dumps({"format": 1, "script": script, "sbatch": job, "notes": notes}))
+        return 0
+    print(f"Wrote {script} and {job}." if job else f"Wrote {script}.", flush=True)
+    if notes:
+        print("Not carried over:", *notes, sep="\n  ", file=sys.stderr)
+    return 0
+
+
+def _path(name: str) -> Path:
+    return Path(os.path.expanduser(name))

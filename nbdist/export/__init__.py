@@ -1,0 +1,1 @@
+"""From a notebook to a script for torchrun, and a job script for sbatch. No cell is run."""

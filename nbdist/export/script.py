@@ -1,0 +1,139 @@
+"""The text of the script for torchrun."""
+
+from __future__ import annotations
+
+import ast
+import re
+import shlex
+import sys
+import textwrap
+from collections.abc import Sequence
+
+from nbdist.export import plain
+from nbdist.export.program import Step
+from nbdist.options.cluster import ClusterOptions
+
+CARRIED = ("nproc", "backend", "device", "gpus", "threads", "env", "preload", "preset")
+
+_FUTURE = re.compile(r"^from __future__ import [\w, ]+$\n?", re.M)
+# From Python 3.14 on, workers are started by forkserver unless the code says otherwise.
+_SPAWNS = r"\b(spawn|forkserver)\b" + ("|num_workers" if sys.version_info >= (3, 14) else "")
+
+
+def script_text(
+    steps: Sequence[Step], options: ClusterOptions, name: str, imports_from_folder: bool
+) -> str:
+    """Adds to the steps' notes what their code loses."""
+    has_group = options.backend != "none"
+    codes = [_plain_code(step, has_group) for step in steps]
+    everything = "\n".join(codes)
+    body = _body(steps, [_FUTURE.sub("", code) for code in codes], has_group)
+    ranks = options.nproc or len(options.gpus or ()) or (2 if options.device == "cpu" else "auto")
+    sections = [
+        plain.commented(f"torchrun --standalone --nproc-per-node {ranks} {shlex.quote(name)}"),
+        "\n".join(dict.fromkeys(line.strip() for line in _FUTURE.findall(everything))),
+        *_imports(options, everything, imports_from_folder),
+        _identity(options),
+        _group(options),
+        *_stand_ins(everything),
+        *body,
+        "\nif dist.is_initialized():\n    dist.destroy_process_group()",
+    ]
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _plain_code(step: Step, has_group: bool) -> str:
+    try:
+        code = plain.translate(step.code, has_group, step.notes.append)
+    except SyntaxError as error:
+        step.notes.append(f"The cell is not valid in a script ({error.msg}), and is left out.")
+        return plain.commented(step.code)
+    if re.search(r"\.end_training\(", code) and has_group:
+        step.notes.append("In a script, end_training() ends the process group for good.")
+    return code
+
+
+def _body(steps: Sequence[Step], codes: Sequence[str], has_group: bool) -> list[str]:
+    trees = [ast.parse(code) for code in codes]
+    rebinds_rank = any("rank" in step.pushed for step in steps) or any(
+        isinstance(node, ast.Name) and node.id == "rank" and not isinstance(node.ctx, ast.Load)
+        for tree in trees
+        for node in ast.walk(tree)
+    )
+    rank = 'int(os.environ["RANK"])' if rebinds_rank else "rank"
+    always_has_group = has_group and not any(".end_training(" in code for code in codes)
+    barrier = (
+        "dist.barrier()" if always_has_group else "if dist.is_initialized():\n    dist.barrier()"
+    )
+    sections, heading, follows_code = [], "", False
+    for step, code, tree in zip(steps, codes, trees, strict=True):
+        heading = step.heading or heading
+        if not (code or step.pushed or step.notes):
+            continue
+        lines = [plain.commented(f"%% Cell {step.cell}{f': {heading}' if heading else ''}")]
+        for note in step.notes:
+            lines.append(plain.commented(textwrap.fill(f"Not carried over: {note}", 96)))
+        lines += [f"{name} = {value}" for name, value in step.pushed.items()]
+        if tree.body and follows_code:  # no rank begins a cell before all have ended the last
+            lines.append(barrier)
+        if tree.body and step.ranks:
+            chosen = f"== {step.ranks[0]}" if len(step.ranks) == 1 else f"in {step.ranks}"
+            code = f"if {rank} {chosen}:\n{plain.indented(code)}"
+        sections.append("\n" + "\n".join(filter(None, [*lines, code])))
+        heading, follows_code = "", follows_code or bool(tree.body)
+    return sections
+
+
+def _imports(options: ClusterOptions, code: str, from_folder: bool) -> list[str]:
+    standard = ["os", *["subprocess"] * ("subprocess.run(" in code), *["sys"] * from_folder]
+    early = [f"os.environ[{name!r}] = {value!r}" for name, value in options.env.items()]
+    if from_folder:
+        early.append("sys.path.insert(0, os.getcwd())  # as in the notebook")
+    modules = ["torch", "torch.distributed as dist", *options.preload]
+    return [
+        "\n".join(f"import {name}" for name in standard),
+        "\n".join(early),
+        "\n".join(f"import {name}" for name in modules),
+    ]
+
+
+def _identity(options: ClusterOptions) -> str:
+    lines = [f'{n} = int(os.environ["{n.upper()}"])' for n in ("rank", "local_rank", "world_size")]
+    index = f"{list(options.gpus)}[local_rank]" if options.gpus else "local_rank"
+    gpu, cpu = f'torch.device("cuda", {index})', 'torch.device("cpu")'
+    if options.device == "cpu":
+        lines.append(f"device = {cpu}")
+    elif options.device == "cuda" or options.gpus:
+        lines += [f"device = {gpu}", "torch.cuda.set_device(device)"]
+    else:
+        lines.append(f"device = {gpu} if torch.cuda.is_available() else {cpu}")
+        lines.append('if device.type == "cuda":\n    torch.cuda.set_device(device)')
+    if options.threads:
+        lines.append(f"torch.set_num_threads({options.threads})")
+    return "\n".join(lines)
+
+
+def _group(options: ClusterOptions) -> str:
+    backend = "gloo" if (options.backend, options.device) == ("auto", "cpu") else options.backend
+    if backend == "none":
+        return ""
+    if backend != "auto":
+        return f'dist.init_process_group("{backend}"{", device_id=device" * ("nccl" in backend)})'
+    return (
+        'if device.type == "cuda":\n'
+        '    dist.init_process_group("cpu:gloo,cuda:nccl", device_id=device)\n'
+        'else:\n    dist.init_process_group("gloo")'
+    )
+
+
+def _stand_ins(code: str) -> list[str]:
+    """For what a cell has without asking."""
+    found = []
+    if re.search(r"(?<![\w.])display\(", code):
+        found.append("display = print")
+    if re.search(_SPAWNS, code):
+        found.append(
+            "# Or each spawned worker would run this whole script again.\n"
+            "from nbdist.rank.children import spare_the_script\n\nspare_the_script()"
+        )
+    return found
