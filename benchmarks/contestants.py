@@ -84,7 +84,7 @@ def ipyparallel(ranks: int) -> Iterator[Running]:
 
 @contextlib.contextmanager
 def jupyter_distributed(ranks: int) -> Iterator[Running]:
-    """It is a kernel, so its clock starts at the launch, less what a plain kernel's launch takes."""
+    """It is a kernel, so its clock starts at the launch, less that of a plain kernel."""
     began = time.perf_counter()
     with Kernel():
         plain_launch = time.perf_counter() - began

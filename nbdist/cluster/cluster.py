@@ -188,7 +188,14 @@ class Cluster(Repair, timing.Timing):
         for job in reversed(self._jobs):
             job.interrupt()
         self._jobs = []
-        self._start(changed, CellOptions(), None)
+        try:
+            self._start(changed, CellOptions(), None)
+        except KeyboardInterrupt:
+            # With no ranks left, only a job that may have queued for hours is worth holding on to.
+            with contextlib.suppress(ClusterError):
+                if (status := self.status()).fault and status.launcher != "slurm":
+                    self.stop()
+            raise
 
     def resize(self) -> str:
         """Take in the nodes that wait. The ranks that there are keep their variables."""

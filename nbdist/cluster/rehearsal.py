@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from nbdist.cluster.origin import origin
@@ -10,16 +12,19 @@ from nbdist.errors import StartError
 from nbdist.options.cluster import ClusterOptions
 
 
+@dataclass
 class _Printer:
+    say: Callable[[str], None]
+
     def announce(self, text: str, warning: bool = False, now_or_never: bool = False) -> None:
-        print(text)
+        self.say(text)
 
     def report_fault(self, reason: str) -> None:
         raise StartError(reason)
 
 
-def rehearse(options: ClusterOptions) -> None:
+def rehearse(options: ClusterOptions, say: Callable[[str], None] = print) -> None:
     from nbdist.launch import launcher_for
 
-    launcher = launcher_for(options, origin(), secrets.token_hex(4), Path(), _Printer())
-    print(f"Dry run: nothing was launched.\n{launcher.describe()}")
+    launcher = launcher_for(options, origin(), secrets.token_hex(4), Path(), _Printer(say))
+    say(f"Dry run: nothing was launched.\n{launcher.describe()}")

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbdist.errors import ClusterError, Error, Interrupted
-from nbdist.head import keeping
+from nbdist.head import keeping, logs
 from nbdist.head.operation import Operation
 from nbdist.head.state import Head
 from nbdist.head.status import status as status
@@ -41,9 +41,12 @@ async def _perform(
         else:
             await head.turn.acquire()
         try:
-            operation.finish(await resolve(function)(head, operation, **kwargs))
+            value = await resolve(function)(head, operation, **kwargs)
         finally:
             head.turn.release()
+            if trouble := logs.take_trouble():
+                operation.note(trouble, warning=True)
+        operation.finish(value)
     except (Error, Interrupted) as error:
         operation.finish(error=error)
     except Exception as error:

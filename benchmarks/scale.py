@@ -1,0 +1,117 @@
+"""How nbdist grows with the ranks: real ones up to 80, and simulated ones up to 1,024.
+
+    python benchmarks/scale.py [real|simulated]
+
+The simulation runs the real head code and the real folding in one process. Only the agents and
+ranks are made up, and answer at once, so it gives the CPU time of the head and the kernel.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import pickle
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import contestants
+
+from nbdist import waits
+from nbdist.display.folding import fold, items_of
+from nbdist.head import cell
+from nbdist.head.agents import Node
+from nbdist.head.operation import Operation
+from nbdist.head.ranks import Rank
+from nbdist.head.state import Head
+from nbdist.head.watch import WATCH_HOOK
+from nbdist.hello import Hello
+from nbdist.messages import Answer, Began, Outcome, Reply, Text, Work
+from nbdist.options.cell import CellOptions
+from nbdist.placement.plan import Seat
+
+WAIT_SECONDS = 3
+
+
+def real() -> None:
+    print("| ranks | start (s) | empty cell (ms) | kernel (MiB) | whole tree (MiB) |")
+    for ranks in (8, 16, 32, 64, 80):
+        with contestants.nbdist(ranks) as running:
+            empty = 1000 * statistics.median(running.time("pass") for _ in range(20))
+            kernel = running.kernel.process.memory_info().rss / 2**20
+            tree = contestants.pss_mib(running.processes())
+            print(f"| {ranks} | {running.start_s:.1f} | {empty:.0f} | {kernel:.0f} | {tree:.0f} |")
+
+
+class MadeUpRanks:
+    """The cell's code is the number of lines that each prints, or "wait"."""
+
+    def __init__(self, head: Head, count: int) -> None:
+        self.head, self.count, self.own_time = head, count, 0.0
+        self.loop = asyncio.get_running_loop()
+        nodes = [Node(b"%d" % n, Hello(f"n{n}", 0, "", "", ""), True) for n in range(count // 8)]
+        head.nodes.all, head.nodes.send = nodes, self.receive
+        for number in range(count):
+            rank = Rank(number, number, nodes[number // 8], Seat(number % 8, None, 0, (0,), 1))
+            head.ranks.all.append(rank)
+            head.ranks._by_slot[number] = rank
+
+    def receive(self, node: Node, message) -> None:
+        began = time.process_time()
+        call = pickle.loads(message.call)
+        for slot in message.slots:
+            for delay, event in self.events(slot, call):
+                self.loop.call_later(delay, self.head.ranks.on_event, slot, event)
+        self.own_time += time.process_time() - began
+
+    def events(self, rank: int, call):
+        def answer(value):
+            return Answer(pickle.dumps(Reply(call.id, value)))
+
+        if call.function.endswith(":probe"):  # all but rank 0 wait in an all_reduce
+            waited = (waits.Operation("all_reduce", tuple(range(self.count)), "0", 1),)
+            state = waits.RankState(rank, waits.Phase.WAITING, waited, waited, {"0": 1})
+            return [(0, answer(state if rank else waits.RankState(0)))]
+        code = call.kwargs["work"].code
+        lines = 0 if code == "wait" else int(code)
+        text = "".join(f"rank {rank} line {line}\n" for line in range(lines))
+        done = answer(Outcome(reports={WATCH_HOOK: waits.Tally()}))
+        printed = [(1e-6, Text("stdout", text))] if lines else []
+        return [(0, Began()), *printed, (WAIT_SECONDS if code == "wait" else 1e-3, done)]
+
+    async def cost(self, code: str) -> tuple[float, float, float]:
+        """CPU seconds in the head and in the kernel, and the cell's wall time."""
+        operation, self.own_time = Operation(1), 0.0
+        began, wall = time.process_time(), time.perf_counter()
+        await cell.run(self.head, operation, Work(code=code), CellOptions())
+        operation.finish()
+        sent = pickle.dumps(await operation.watch(0, 0))
+        ended, wall = time.process_time(), time.perf_counter() - wall
+        fold({rank: items_of(each) for rank, each in pickle.loads(sent).outputs.items()})
+        return ended - began - self.own_time, time.process_time() - ended, wall
+
+
+async def simulated(kept: list[Head]) -> None:
+    print(
+        "| ranks | empty cell, head (ms) | 100 distinct lines each, head (ms) "
+        "| the same, kernel (ms) | all but one waiting, head (% of a core) |"
+    )
+    for count in (64, 256, 512, 1024):
+        with tempfile.TemporaryDirectory() as folder:
+            kept.append(Head("simulated", Path(folder)))
+            ranks = MadeUpRanks(kept[-1], count)
+            empty = min([(await ranks.cost("0"))[0] for _ in range(3)])
+            head, kernel, _ = await ranks.cost("100")
+            watching, _, wall = await ranks.cost("wait")
+            figures = (1000 * empty, 1000 * head, 1000 * kernel, 100 * watching / wall)
+            print(f"| {count} | {' | '.join(f'{each:.0f}' for each in figures)} |", flush=True)
+    for head in kept:
+        head.nodes.agents.gate.close()
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] != ["simulated"]:
+        real()
+    if sys.argv[1:] != ["real"]:
+        asyncio.run(simulated([]))
