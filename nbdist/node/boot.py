@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import resource
 import socket
 import subprocess
 import sys
@@ -57,12 +59,20 @@ def start_template(recipe: Recipe, scratch_parent: str) -> StartedTemplate:
     return StartedTemplate(recipe, process, ours, scratch)
 
 
+def _allow_many_descriptors() -> None:
+    """The agent needs two for each rank, and the store and gloo one for each peer."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses its own "unlimited"
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
 def main() -> None:
     run(Ticket.from_line(sys.stdin.buffer.readline()))
 
 
 def run(ticket: Ticket, task: Task | None = None) -> NoReturn:
     processes.adopt_orphans()
+    _allow_many_descriptors()
     template = start_template(ticket.recipe, ticket.scratch)
 
     from nbdist.node import agent
