@@ -186,6 +186,7 @@ async def _wait_for(
     With `freeing`, the arguments for `freeing.free`, their waits are ended meanwhile.
     """
     began, seen = time.monotonic(), operation.interrupts
+    patience = _PATIENCE_S if freeing is not None else 5 * _PATIENCE_S  # our own steps take time
     being_freed: dict[Rank, asyncio.Future[Any]] = {}
     killed: list[Rank] = []
     reported: list[Rank] = []
@@ -200,7 +201,7 @@ async def _wait_for(
             being_freed.update(head.ranks.call(due, "nbdist.rank.freeing:free", freeing, side=True))
         if waited < _DOUBLE_TAP_S:
             seen = operation.interrupts
-        elif waited > _PATIENCE_S and late != reported:
+        elif waited > patience and late != reported:
             reported = late
             operation.say(f"Waiting for {name_ranks(rank.number for rank in late)} to stop")
             operation.note("\n".join(filter(None, [headline, _describe_deaf(late)])), warning=True)

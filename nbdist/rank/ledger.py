@@ -122,7 +122,11 @@ def book_of(group: ProcessGroup) -> Book:
     if (book := books.get(group)) is None:
         try:
             name, members = str(group.group_name), torch_private.members(group)
-        except (KeyError, RuntimeError):  # made by hand, and unknown to torch's tables
+        except (
+            KeyError,
+            RuntimeError,
+            AttributeError,
+        ):  # made by hand, and unknown to torch's tables
             name, members = "", ()
         key = _key(name, members)
         floor = _floors.get(key) or _floors.get("", {})
@@ -258,10 +262,11 @@ def _wait(original: Any) -> Callable[..., Any]:
 def _monitored_barrier(original: Any) -> Callable[..., Any]:
     def monitored_barrier(group: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
         global failed_waits
-        book, backend = book_of(group), watched_backends(group).get("gloo")
-        if backend is None:
+        try:
+            book, backend = book_of(group), watched_backends(group)["gloo"]
+            before = torch_private.operations_begun(backend)
+        except (KeyError, *torch_private.CHANGED):
             return original(group, *args, **kwargs)
-        before = torch_private.operations_begun(backend)
         try:
             return original(group, *args, **kwargs)
         except RuntimeError:
@@ -277,7 +282,8 @@ def _monitored_barrier(original: Any) -> Callable[..., Any]:
 
 def _shutdown(original: Any) -> Callable[..., Any]:
     def shutdown(group: ProcessGroup) -> Any:
-        closed.update(collectives_begun([group]))  # a peer may still be finishing the last one
+        with suppress(*torch_private.CHANGED):
+            closed.update(collectives_begun([group]))  # a peer may still be finishing the last one
         return original(group)
 
     return shutdown

@@ -314,3 +314,34 @@ def test_stacks_fold_equal_ranks_during_a_cell(cluster, gate):
         "    dist.barrier()",
     ]
     assert "[rank 1] at" in lines and "nbdist" not in seen[0]
+
+
+RANDOM_PROGRAM = """
+import random, time
+shared, own = random.Random(seed), random.Random(seed * 10 + rank)
+teams = [(None, [0, 1, 2]), *((dist.new_group(each), each) for each in ([0, 1], [1, 2]))]
+open_works = []
+for _ in range(12):
+    group, members = shared.choice(teams)
+    kind = shared.choice(["all_reduce", "broadcast", "reduce", "send", "isend", "async", "new"])
+    (first, second), x = shared.sample(members, 2), torch.ones(shared.choice([1, 2_000_000]))
+    time.sleep(own.choice([0, 0, 0, 0, 0.6]))
+    if kind == "new":
+        fresh = dist.new_group(members)
+        if rank in members: dist.barrier(fresh); dist.destroy_process_group(fresh)
+    elif rank not in members: pass
+    elif kind == "all_reduce": dist.all_reduce(x, group=group)
+    elif kind == "broadcast": dist.broadcast(x, first, group)
+    elif kind == "reduce": dist.reduce(x, first, group=group)
+    elif kind == "async": open_works.append(dist.all_reduce(x, group=group, async_op=True))
+    elif rank == second: dist.recv(x, first, group)
+    elif rank == first and kind == "send": dist.send(x, second, group)
+    elif rank == first: open_works.append(dist.isend(x, second, group))
+"""
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_random_program_that_matches_gets_no_verdict(cluster, seed):
+    cluster.push(seed=seed)
+    cluster.run(RANDOM_PROGRAM)
+    cluster.run("for work in open_works: work.wait()")
