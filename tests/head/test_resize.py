@@ -1,0 +1,126 @@
+"""Elastic clusters: nodes that come late, die or are cut off."""
+
+import signal
+
+import pytest
+from joining import Joining
+from kernels import PATIENCE, wait_until
+from ssh_hosts import ssh_hosts  # noqa: F401
+
+import nbdist
+
+SMALL = {"nproc": 1, "device": "cpu"}
+SUM = """
+import os
+x = torch.tensor([rank + 1.0]); dist.all_reduce(x)
+assert x.item() == world_size * (world_size + 1) / 2
+assert (rank, world_size) == (int(os.environ["RANK"]), dist.get_world_size())
+"""
+TRAIN = """
+ddp = torch.nn.parallel.DistributedDataParallel(model)
+ddp(torch.full((1, 2), float(rank))).sum().backward()
+assert model.weight.grad[0, 0].item() == (world_size - 1) / 2
+model.zero_grad()
+"""
+
+
+def hosts(cluster):
+    return [rank.host for rank in cluster.status().ranks]
+
+
+def reduce_for_ever(cluster, tmp_path):
+    """Begin a cell in the background, and give it once it runs."""
+    code = f"open('{tmp_path}/busy', 'w')\nwhile True: dist.all_reduce(torch.ones(1))"
+    cell = cluster.run(code, background=True)
+    wait_until((tmp_path / "busy").exists)
+    (tmp_path / "busy").rename(tmp_path / "was busy")
+    return cell
+
+
+def test_a_slurm_cluster_starts_at_the_last_call_grows_and_outlives_its_first_node(slurm, tmp_path):
+    with (
+        slurm.allocation("--nodelist=node3", "--exclusive") as blocker,
+        nbdist.start(nnodes="1:3", last_call=5, **SMALL) as cluster,
+    ):
+        cluster_id, (first, second) = cluster.id, hosts(cluster)
+        assert {first, second} == {"node1", "node2"}
+        cluster.run("import socket; born = socket.gethostname()")
+
+        slurm.run("scancel", blocker)
+        assert wait_until(lambda: cluster.status().waiting) == ("node3",)
+        assert cluster.world_size == 2
+        assert "New and empty: rank 2 on node3" in cluster.resize()
+        cluster.run(f"{SUM}\nif rank == 2: born = 'late'")
+
+        cell = reduce_for_ever(cluster, tmp_path)
+        with slurm.stopped(first):
+            with pytest.raises(nbdist.ClusterError, match=f"Lost the node {first}"):
+                cell.wait()
+            cluster.run(SUM)
+            assert cluster.pull("born") == [second, "late"]
+            cluster.stop()
+    wait_until(lambda: not slurm.jobs_of(cluster_id), "the jobs to go", 60)
+
+
+def test_below_the_minimum_ranks_are_kept_until_a_node_comes(tmp_path, capsys):
+    with Joining(tmp_path, nnodes="2:3", last_call=0, **SMALL) as joining:
+        first = joining.join()
+        joining.join()
+        cluster = joining.cluster
+        cluster.run(f"was = rank; model = torch.nn.Linear(2, 1)\n{TRAIN}")
+
+        cell = reduce_for_ever(cluster, tmp_path)
+        first.kill()
+        with pytest.raises(nbdist.ClusterError, match=r"(?s)Lost the node.*below the minimum of 2"):
+            cell.wait()
+        with pytest.raises(nbdist.ClusterError, match="kept until a node comes"):
+            cluster.run("pass")
+
+        joining.join()
+        wait_until(lambda: cluster.status().news and cluster.world_size == 2)
+        capsys.readouterr()
+        cluster.refill()
+        cluster.run(SUM + TRAIN)
+        assert cluster.pull("was", rank=0) == 1
+        assert "(here: ddp)" in capsys.readouterr().err
+
+
+def test_a_silent_node_is_dropped_and_cannot_disturb_the_others_when_it_wakes(tmp_path):
+    with Joining(tmp_path, nnodes="1:2", **SMALL) as joining:
+        sleeper = joining.join()
+        joining.join()
+        cluster = joining.cluster
+        cluster.run("was = rank")
+        sleeper.send_signal(signal.SIGSTOP)
+        with pytest.raises(nbdist.ClusterError, match=r"(?s)Lost the node.*renumbered.*DDP"):
+            cluster.run(SUM)
+        sleeper.send_signal(signal.SIGCONT)
+        assert sleeper.wait(PATIENCE) == 1
+        cluster.run(SUM)
+        assert cluster.pull("was") == [1]
+
+
+def test_an_ssh_host_that_is_late_waits_for_a_resize_and_never_joins_during_a_cell(
+    ssh_hosts,  # noqa: F811
+    tmp_path,
+):
+    ssh_hosts.stop("node2")
+    with nbdist.start(hosts="node1,node2", nnodes="1:2", last_call=0, **SMALL) as cluster:
+        cell = cluster.run(
+            f"import os, time\nwhile not os.path.exists('{tmp_path}/go'): time.sleep(0.05)\n"
+            "size = dist.get_world_size()",
+            background=True,
+        )
+        ssh_hosts.serve("node2")
+        wait_until(lambda: cluster.status().waiting == ("node2",))
+        (tmp_path / "go").touch()
+        cell.wait()
+        cluster.resize()
+        cluster.run(SUM)
+        assert hosts(cluster) == ["node1", "node2"]
+        assert cluster.pull("size", rank=0) == 1
+
+
+def test_a_cluster_of_fixed_size_says_that_it_cannot_grow(cluster):
+    with pytest.raises(nbdist.ClusterError, match="--nnodes MIN:MAX"):
+        cluster.resize()
