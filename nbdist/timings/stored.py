@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 
+_NEVER_ZERO = ("bytes", "median_s", "gb_per_s", "busbw_gb_per_s")
+
 PathLike = str | os.PathLike[str]
 
 
@@ -130,7 +132,10 @@ def load_timings(path: PathLike) -> Timings:
             )
         kinds = {each.kind: each for each in (P2PResult, CollectivesResult)}
         result: Timings = _decode(kinds[data["kind"]], data)
-        result.document()  # fails on rows that do not fit together, such as none at all
+        figures = [getattr(row, name, None) for row in result.rows for name in _NEVER_ZERO]
+        if not figures or 0 in figures:
+            raise ValueError("a measurement is missing")
+        result.bundle()  # fails on rows that do not fit together
         return result
     except OptionError:
         raise

@@ -39,7 +39,8 @@ async def run(head: Head, operation: Operation, options: P2POptions) -> P2PResul
     if options.pairs:
         pairs = sampling.named_pairs(options.pairs, ranks)
     else:
-        pairs = sampling.sample(setting.sites, backends, int(options.seconds * _PAIRS_PER_SECOND))
+        most = max(_FEW_PAIRS, int(options.seconds * _PAIRS_PER_SECOND))
+        pairs = sampling.sample(setting.sites, backends, most)
     usual = _SIZES_FOR_FEW_PAIRS if len(pairs) <= _FEW_PAIRS else _SIZES
     sizes = options.sizes or (*usual, *[_SIZE_FOR_GPUS] * setting.on_gpus)
     setting.check_room(pairs, max(sizes), _BUFFERS, backends)

@@ -1,0 +1,61 @@
+import pytest
+
+import nbdist
+from nbdist.timings import units
+from nbdist.timings.command import COLLECTIVES, P2P
+from nbdist.timings.sampling import named_pairs
+
+
+@pytest.mark.parametrize(
+    ("text", "sizes"),
+    [
+        ("1MiB,40000", (40000, 2**20)),
+        ("40kB,1.5KiB,8M", (1536, 40000, 2**23)),
+        ("1KiB-8KiB", (1024, 2048, 4096, 8192)),
+        ("1000..5000,1000", (1000, 2000, 4000, 5000)),
+    ],
+)
+def test_sizes_take_units_and_ranges(text, sizes):
+    assert P2P.read(["--sizes", text]).sweep.sizes == sizes
+
+
+@pytest.mark.parametrize(
+    ("text", "pairs"),
+    [
+        ("0:1", [(0, 1)]),
+        ("1-2", [(1, 2), (2, 1)]),
+        ("0:0-2,2:1", [(0, 1), (0, 2), (2, 1)]),
+        ("all", [(0, 1), (0, 2), (1, 0), (1, 2), (2, 0), (2, 1)]),
+    ],
+)
+def test_pairs_name_directions_or_sets_of_ranks(text, pairs):
+    assert named_pairs(P2P.read(["--pairs", text]).sweep.pairs, 3) == pairs
+
+
+@pytest.mark.parametrize(
+    ("command", "line", "message"),
+    [
+        (P2P, "--sizes 0", "sizes in bytes such as"),
+        (P2P, "--sizes 1.5", "sizes in bytes such as"),
+        (P2P, "--sizes=-4", "sizes in bytes such as"),
+        (P2P, "--sizes 1MiB,", "sizes in bytes such as"),
+        (P2P, "--sizes 1MiB-1KiB", "runs backwards"),
+        (P2P, "--pairs 1:1", "rank 1 with itself"),
+        (P2P, "--pairs 0,1", "SOURCE:DESTINATION"),
+        (P2P, "--backend glo", "Did you mean gloo"),
+        (P2P, "--budget 0", "above zero"),
+        (P2P, "--save /no/such/folder/a.json", "cannot write"),
+        (P2P, "--compare /no/such/file.json", "Cannot read"),
+        (COLLECTIVES, "--ops allreduce", "Did you mean all_reduce"),
+        (COLLECTIVES, "--pairs 0:1", "no option --pairs"),
+    ],
+)
+def test_a_bad_option_is_refused_before_anything_starts(command, line, message):
+    with pytest.raises(nbdist.OptionError, match=message):
+        command.read(line.split())
+
+
+def test_figures_are_spelled_in_their_units():
+    assert [units.size(n) for n in (8, 40000, 2**20, 10**9)] == ["8 B", "40 kB", "1 MiB", "1 GB"]
+    assert [units.duration(s) for s in (42e-6, 0.00099999, 1.3)] == ["42.0 µs", "1.00 ms", "1.30 s"]
+    assert [units.rate(r) for r in (0.0125, 230.4)] == ["12.5 MB/s", "230 GB/s"]
