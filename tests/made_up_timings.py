@@ -42,6 +42,7 @@ def row(machine, backend, src, dst, size):
         connect_s=0.002,
         warmup_s=1.3 if (backend, size) == ("nccl", 40000) else 3 * steady,
         gb_per_s=rate,
+        peak_gb_per_s=rate,
         both_ways_gb_per_s=1.8 * rate,
         window=64,
         copy_s=steady / 4 if backend == "gloo" else None,

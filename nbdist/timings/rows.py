@@ -29,6 +29,7 @@ class PairRow:
     rounds: int
     samples_s: tuple[float, ...]
     gb_per_s: float
+    peak_gb_per_s: float  # one way, in the best window
     both_ways_gb_per_s: float
     window: int
     copy_s: float | None = None  # the part of median_s spent copying between GPU and CPU

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nbdist.timings.rows import PairRow, percentile
 
-RETRIALS = 4
+RETRIALS = 5
 
 # How many times worse a link must be. Small messages and shared cores are at the scheduler's mercy.
 _BANDWIDTH_FACTOR = 1.8
 _NOISY_FACTOR = 3.0
+_SHARED_CORE_FACTOR = 5.0
 _LINK_BOUND_BYTES = 2**20
 
 
@@ -57,12 +59,17 @@ def _among(kind: Sequence[PairRow], measure: str) -> list[Suspect]:
         alike = [o for o in others if o.shared_core == row.shared_core and _pair(o) != _pair(row)]
         references = [_typical(group, measure) for group in (others, alike) if group]
         typical = max(references, key=lambda each: cost(each, measure))
-        steady = measure == "gb_per_s" and row.bytes >= _LINK_BOUND_BYTES
-        steady = steady and not (row.shared_core or typical.shared_core)
-        suspect = Suspect(row, measure, typical, _BANDWIDTH_FACTOR if steady else _NOISY_FACTOR)
+        suspect = Suspect(row, measure, typical, _threshold(row, typical, measure))
         if suspect.factor >= suspect.threshold:
             suspects.append(suspect)
     return suspects
+
+
+def _threshold(row: PairRow, typical: PairRow, measure: str) -> float:
+    link_bound = measure == "gb_per_s" and row.bytes >= _LINK_BOUND_BYTES
+    if row.shared_core:  # its small messages measure the scheduler alone
+        return _SHARED_CORE_FACTOR if link_bound else math.inf
+    return _BANDWIDTH_FACTOR if link_bound and not typical.shared_core else _NOISY_FACTOR
 
 
 def _pair(row: PairRow) -> set[int]:
@@ -78,10 +85,12 @@ def _typical(rows: Sequence[PairRow], measure: str) -> PairRow:
 def still_slow(suspect: Suspect, own: Sequence[PairRow], typical: Sequence[PairRow]) -> bool:
     """From the retrials of both links so far.
 
-    Noise only ever slows a link down, so one good retrial clears it. And if the whole machine has
+    Noise only ever slows a link down, so one good round clears it. And if the whole machine has
     become slow, so has the typical link.
     """
     usual = cost(suspect.typical, suspect.measure)
     if typical:
         usual = max(usual, statistics.median(cost(row, suspect.measure) for row in typical))
-    return min(cost(row, suspect.measure) for row in own) >= suspect.threshold * usual
+    by_latency = suspect.measure == "median_s"
+    best = min(row.min_s if by_latency else 1 / row.peak_gb_per_s for row in own)
+    return best >= suspect.threshold * usual

@@ -78,8 +78,8 @@ def test_latency_is_one_way_and_bandwidth_counts_the_window(cluster):
 
 
 def test_a_link_that_is_slow_only_once_is_not_named(cluster):
-    delay_sends(cluster, "rank == 0 and globals().setdefault('box', self.inbox) is self.inbox", 0.2)
-    result = cluster.p2p(**QUICK)
+    delay_sends(cluster, "rank == 0 and globals().setdefault('box', self.inbox) is self.inbox", 0.3)
+    result = cluster.p2p(sizes="1MiB", budget=0.2)
     assert result.rows[0].remeasured
     assert result.slow_links == ()
     assert "not when timed again" in " ".join(result.document().notes)

@@ -6,10 +6,10 @@ from nbdist.timings import suspects
 
 
 def slowed(result, pairs, factor):
-    return [
-        replace(row, gb_per_s=row.gb_per_s / factor) if (row.src, row.dst) in pairs else row
-        for row in result.rows
-    ]
+    def slow(row):
+        return replace(row, gb_per_s=row.gb_per_s / factor, peak_gb_per_s=row.gb_per_s / factor)
+
+    return [slow(row) if (row.src, row.dst) in pairs else row for row in result.rows]
 
 
 def test_links_of_different_kinds_are_not_held_against_each_other():
@@ -33,9 +33,11 @@ def test_pairs_that_share_a_core_are_held_against_each_other():
     assert suspects.find([replace(r, shared_core=r.src ^ r.dst == 1) for r in rows]) == []
 
 
-def test_a_suspect_is_cleared_by_one_good_retrial_or_a_machine_that_is_slow_all_over():
+def test_a_suspect_is_cleared_by_one_good_round_or_a_machine_that_is_slow_all_over():
     [found] = suspects.find(slowed(p2p(backends=["nccl"]), [(2, 3)], 5))
     slow, fast = found.row, found.typical
     assert suspects.still_slow(found, [slow, slow], [fast, fast])
-    assert not suspects.still_slow(found, [slow, fast, slow], [fast, fast])
+    assert not suspects.still_slow(
+        found, [slow, replace(slow, peak_gb_per_s=fast.gb_per_s)], [fast, fast]
+    )
     assert not suspects.still_slow(found, [slow, slow], [slow, slow])

@@ -54,7 +54,10 @@ def _one_size(
             fields |= _latency(meeting, carrier, allowed)
         else:
             both = name == "both_ways_gb_per_s"
-            fields |= {name: _bandwidth(meeting, carrier, window, both, allowed), "window": window}
+            rates = _bandwidth(meeting, carrier, window, both, allowed)
+            fields |= {name: statistics.median(rates), "window": window}
+            if not both:
+                fields["peak_gb_per_s"] = max(rates)
     return fields
 
 
@@ -86,7 +89,9 @@ def _latency(meeting: Meeting, carrier: Direct, seconds: float) -> Fields:
     return fields
 
 
-def _bandwidth(meeting: Meeting, carrier: Direct, window: int, both: bool, seconds: float) -> float:
+def _bandwidth(
+    meeting: Meeting, carrier: Direct, window: int, both: bool, seconds: float
+) -> list[float]:
     """osu_bw: a window of messages, then one reply. osu_bibw: a window each way at once."""
     sends = window if both or meeting.place == 0 else 0
     receives = window if both or meeting.place == 1 else 0
@@ -100,4 +105,4 @@ def _bandwidth(meeting: Meeting, carrier: Direct, window: int, both: bool, secon
     samples = repeat(meeting, one_window, seconds, least=1)
     if receives:
         carrier.check()
-    return carrier.size * window * (1 + both) / statistics.median(samples) / 1e9
+    return [carrier.size * window * (1 + both) / sample / 1e9 for sample in samples]
