@@ -10,7 +10,6 @@ from nbdist.errors import ClusterError
 from nbdist.options.parser import read_keywords
 
 if TYPE_CHECKING:
-    from nbdist.cluster.cluster import Cluster
     from nbdist.display.views import View
     from nbdist.options.cell import CellOptions
     from nbdist.reports import Progress
@@ -59,7 +58,7 @@ class Timing:
 
 
 def measure(
-    cluster: Timing | Cluster, name: str, options: SweepOptions, view: View | None = None
+    cluster: Timing, name: str, options: SweepOptions, view: View | None = None
 ) -> Any:
     return cluster.perform(f"{_CONDUCTING}.{name}:run", view, options=options).value
 

@@ -126,7 +126,10 @@ def _caveats(result: P2PResult) -> Iterator[str]:
         )
     apart = [row for row in result.rows if not row.shared_core]
     if 2 * sum(row.iqr_s > row.median_s for row in apart) >= len(apart) > 0:
-        yield "The times scatter by more than their median: something else is using the cores."
+        yield (
+            "The times scatter by more than their median: the ranks compete for their cores, with "
+            "other programs or with the backend's own threads."
+        )
     if result.sampled:
         every = len(result.machine) * (len(result.machine) - 1)
         yield (
