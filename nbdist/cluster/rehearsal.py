@@ -24,7 +24,9 @@ class _Printer:
 
 
 def rehearse(options: ClusterOptions, say: Callable[[str], None] = print) -> None:
-    from nbdist.launch import launcher_for
+    from nbdist.launch import choose, launcher_class
 
-    launcher = launcher_for(options, origin(), secrets.token_hex(4), Path(), _Printer(say))
+    here = origin()
+    kind = launcher_class(choose(options, here), here)
+    launcher = kind(options, here, secrets.token_hex(4), Path(), _Printer(say))
     say(f"Dry run: nothing was launched.\n{launcher.describe()}")

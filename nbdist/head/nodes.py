@@ -80,9 +80,11 @@ class Nodes:
     ) -> None:
         """Have an agent on each node, keeping the job and the agents that suit the options."""
         self.all, self.failure = [], ""
-        if self.launcher and self.launcher.name != launch.choose(options, origin):
+        current = self.launcher.name if self.launcher else ""
+        name = await asyncio.to_thread(launch.choose, options, origin, current)
+        if current and current != name:
             await self.release()
-        launcher = self.launcher = self.launcher or launch.launcher_for(
+        launcher = self.launcher = self.launcher or launch.launcher_class(name, origin)(
             options, origin, self._id, self._folder, self
         )
         launcher.options, launcher.origin = options, origin

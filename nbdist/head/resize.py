@@ -169,7 +169,7 @@ async def _disband(head: Head, operation: Operation) -> set[str]:
 async def _regroup(head: Head, operation: Operation, grow: bool) -> None:
     nodes = head.nodes
     if grow:
-        if any(agents[0].plan is None for agents in nodes.group(nodes.membership.waiting)):
+        while any(agents[0].plan is None for agents in nodes.group(nodes.membership.waiting)):
             await _ready_newcomers(head, operation)
         nodes.take_members()
     seated = {rank.node for rank in head.ranks.all}

@@ -4,58 +4,67 @@ from __future__ import annotations
 
 import shutil
 import socket
-from pathlib import Path
 
-from nbdist.errors import OptionError
+from nbdist.errors import OptionError, StartError
 from nbdist.launch.launcher import Launcher, Listener
+from nbdist.messages import resolve
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.launching import named_launcher
 from nbdist.reports import Origin
 
-__all__ = ["Launcher", "Listener", "choose", "launcher_for"]
+__all__ = ["Launcher", "Listener", "choose", "launcher_class"]
+
+_CLASSES = {
+    "local": "local:LocalLauncher",
+    "local in a job": "slurm.in_place:InPlaceLauncher",
+    "slurm": "slurm.launcher:SlurmLauncher",
+    "ssh": "ssh:SshLauncher",
+    "external": "external:ExternalLauncher",
+}
 
 
-def choose(options: ClusterOptions, origin: Origin) -> str:
+def choose(options: ClusterOptions, origin: Origin, current: str = "") -> str:
     """The launcher's name: as the options say, or else as the surroundings suggest."""
     if named := named_launcher(options):
         return named
-    environ = origin.environ
-    has_slurm = bool(shutil.which("srun", path=environ.get("PATH")))
     if options.nnodes and options.nnodes.most > 1:
-        if has_slurm:
+        if _has_slurm(origin):
             return "slurm"
         raise OptionError(
             f"--nnodes {options.nnodes} needs a way to start nodes, and this machine has no Slurm."
             "\nName them with --hosts a,b, or start them yourself with --launcher external."
         )
-    if "SLURM_JOB_ID" not in environ or not has_slurm:
+    if not _in_job(origin):
         return "local"
-    # In an allocation. A shell from salloc is on the login node, a notebook server on a job's node.
-    here = socket.gethostname().partition(".")[0]
+    # A shell from salloc is on the login node, and a notebook server on one of the job's nodes.
+    environ, here = origin.environ, socket.gethostname().partition(".")[0]
     on_its_node = "SLURMD_NODENAME" in environ or environ.get("SLURM_JOB_NODELIST") == here
     one_node = options.nnodes or options.standalone or environ.get("SLURM_JOB_NUM_NODES") == "1"
-    return "local" if on_its_node and one_node else "slurm"
+    if on_its_node and one_node:
+        return "local"
+    return "slurm" if current == "slurm" or _slurm_knows_the_job(origin) else "local"
 
 
-def launcher_for(
-    options: ClusterOptions, origin: Origin, cluster_id: str, folder: Path, listener: Listener
-) -> Launcher:
-    kind: type[Launcher]
-    match choose(options, origin):
-        case "slurm":
-            from nbdist.launch.slurm.launcher import SlurmLauncher
+def launcher_class(name: str, origin: Origin) -> type[Launcher]:
+    name = "local in a job" if name == "local" and _in_job(origin) else name
+    found = resolve(f"{__name__}.{_CLASSES[name]}")
+    assert isinstance(found, type)
+    return found
 
-            kind = SlurmLauncher
-        case "ssh":
-            from nbdist.launch.ssh import SshLauncher
 
-            kind = SshLauncher
-        case "external":
-            from nbdist.launch.external import ExternalLauncher
+def _has_slurm(origin: Origin) -> bool:
+    return bool(shutil.which("srun", path=origin.environ.get("PATH")))
 
-            kind = ExternalLauncher
-        case _:
-            from nbdist.launch.local import LocalLauncher
 
-            kind = LocalLauncher
-    return kind(options, origin, cluster_id, folder, listener)
+def _in_job(origin: Origin) -> bool:
+    return bool(origin.environ.get("SLURM_JOB_ID")) and _has_slurm(origin)
+
+
+def _slurm_knows_the_job(origin: Origin) -> bool:
+    """The variable outlives its job in a tmux server, and enters containers that Slurm does not."""
+    from nbdist.launch.slurm.queries import Slurm
+
+    try:
+        return Slurm(origin.environ).job(origin.environ["SLURM_JOB_ID"]) is not None
+    except StartError:
+        return False

@@ -38,6 +38,7 @@ class Uplink:
         self._socket = self._context.socket(zmq.DEALER)
         self._socket.sndhwm = 16
         self._socket.routing_id = self._identity
+        self._socket.tcp_keepalive, self._socket.tcp_keepalive_idle = 1, 60  # firewalls drop idlers
         self._host = socket.gethostname()
         self._head: tuple[str, int] | None = None
         self._events: zmq.asyncio.Socket | None = None

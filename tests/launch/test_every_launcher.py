@@ -1,6 +1,7 @@
 """One suite of behaviours, run against every launcher."""
 
 import contextlib
+import json
 import os
 import subprocess
 
@@ -14,6 +15,8 @@ from ssh_hosts import ssh_hosts  # noqa: F401
 import nbdist
 
 SUM = "x = torch.tensor([float(rank)]); dist.all_reduce(x); total = x.item()"
+# A node that knows only its own name, as loopback, and cannot see the head's files.
+AWKWARD = 'mount --bind "$0" /etc/hosts; mount -t tmpfs -o ro none "$1"; shift; exec "$@"'
 OPTIONS = {"nproc": 2, "device": "cpu"}
 
 
@@ -30,10 +33,13 @@ def launched(request, tmp_path_factory):
             cluster = nbdist.start(hosts="node1,second", **OPTIONS)
         else:
             slurm = request.getfixturevalue("slurm")
-            joining = Joining(tmp_path_factory.mktemp("join"), nnodes=2, **OPTIONS)
-            stack.enter_context(joining)
+            folder = tmp_path_factory.mktemp("join")
+            joining = stack.enter_context(Joining(folder, nnodes=2, **OPTIONS))
+            heads_files = json.loads(joining.file.read_text())["scratch"]
             for host in ("node1", "node2"):
-                joining.run(*slurm.on(host, *joining.command))
+                (folder / host).write_text(f"127.0.0.1 localhost\n127.0.1.1 {host}\n")
+                apart = ["unshare", "--mount", "sh", "-ec", AWKWARD, folder / host, heads_files]
+                joining.run(*slurm.on(host, *apart, *joining.command))
             cluster = joining.cluster
         assert cluster.status().launcher == request.param
         yield stack.enter_context(cluster)

@@ -9,6 +9,7 @@ import pytest
 from kernels import wait_until
 
 import nbdist
+from nbdist.hello import SILENCE_SECONDS
 
 SMALL = {"nproc": 1, "device": "cpu"}
 
@@ -124,6 +125,50 @@ def test_inside_an_allocation_the_size_is_the_allocations(slurm, within):
     python = sys.executable
     said = slurm.run("salloc", "--nodes=2", "--ntasks=2", *within, python, "-c", script)
     assert said.endswith("True 2")
+
+
+def test_a_notebook_on_its_jobs_only_node_needs_no_step_and_is_warned_of_the_limit(slurm):
+    script = (
+        "import nbdist, sys\n"
+        "sys.stderr = sys.stdout\n"
+        "with nbdist.start(nproc=1) as cluster:\n"
+        "    cluster.run('pass')\n"
+        "    print(cluster.status().launcher, cluster.status().jobs[0].state)"
+    )
+    said = slurm.run("srun", "--time=4", sys.executable, "-c", script)
+    assert "reaches its time limit in under" in said
+    assert said.endswith("local RUNNING")
+
+
+def test_a_job_id_that_slurm_does_not_know_leaves_the_ranks_here(slurm, monkeypatch, capsys):
+    monkeypatch.setenv("SLURM_JOB_ID", "9999999")
+    with nbdist.start(**SMALL) as cluster:
+        cluster.run("pass")
+        assert cluster.status().launcher == "local"
+    assert "job 9999999, which does not run" in capsys.readouterr().err
+
+
+def test_busy_ranks_and_a_busy_head_are_not_dead_but_an_unplugged_node_is(
+    slurm, capsys, tmp_path, monkeypatch
+):
+    (tmp_path / "busy.py").write_text(
+        "import time\nasync def head(_, seconds): time.sleep(seconds)"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    one_cpu = "taskset -pc 0 $$"  # the test bed does not bind, as a real site does
+    with nbdist.start(nnodes=2, nproc=2, device="cpu", setup=one_cpu) as cluster:
+        if psutil.cpu_count() > len(cluster.status().nodes[0].machine.cores[0]):
+            assert "--cpus-per-rank" in capsys.readouterr().err
+        hold_the_gil = f"import ctypes; ctypes.PyDLL(None).sleep({SILENCE_SECONDS + 2})"
+        cell = cluster.run(hold_the_gil, background=True)
+        cluster.request("busy:head", seconds=SILENCE_SECONDS + 2)
+        cell.wait()
+
+        victim = cluster.status().nodes[1].host
+        with slurm.unplugged(victim):
+            with pytest.raises(nbdist.ClusterError, match=f"Lost the node {victim}"):
+                cluster.run("dist.barrier()")
+            wait_until(lambda: "ended by a node failure" in cluster.status().fault)
 
 
 @pytest.mark.parametrize(

@@ -16,20 +16,16 @@ from nbdist.hello import Hello
 from nbdist.launch.child import Child
 from nbdist.launch.command import what_to_check
 from nbdist.launch.launcher import Launcher
-from nbdist.launch.slurm import queries, request
+from nbdist.launch.slurm import clock, queries, request
 from nbdist.launch.slurm.guard import Guard
 from nbdist.launch.slurm.job import Job
-from nbdist.launch.slurm.queries import JobInfo, Slurm, Unanswered
+from nbdist.launch.slurm.queries import JobInfo, Slurm
 from nbdist.options.launching import NEW_JOB_OPTIONS, STEP_OPTIONS
 from nbdist.options.nodes import NodeCount
 from nbdist.options.parser import flag_of
 from nbdist.placement.advice import count
 from nbdist.reports import JobStatus
 from nbdist.ticket import Ticket
-
-_WARNING_SECONDS = 300
-_REFRESH_SECONDS = 30.0  # a time limit can be changed while the job runs
-_FRESH_SECONDS = 2.0
 
 
 class SlurmLauncher(Launcher):
@@ -97,7 +93,7 @@ class SlurmLauncher(Launcher):
         self._ticket, self._places = ticket, itertools.count()
         for job in self._jobs:
             self._start_step(job, job.hosts[: self._size.most - len(self.expected())])
-        self.in_background(self._follow())
+        self.in_background(clock.follow(self._jobs, self.listener))
         self._grow()
 
     def expected(self) -> dict[int, str]:
@@ -127,21 +123,10 @@ class SlurmLauncher(Launcher):
         self._grow()
 
     async def jobs(self, fresh: bool = False) -> tuple[JobStatus, ...]:
-        if fresh:
-            await self._refresh(_FRESH_SECONDS)
-        return tuple(job.status() for job in self._jobs if job.id)
+        return await clock.statuses(self._jobs, fresh)
 
     def reminder(self) -> str:
-        limits = [(job.info.left, job.id) for job in self._jobs if job.info and job.running]
-        near = [(left, job) for left, job in limits if left is not None and left < _WARNING_SECONDS]
-        if not near:
-            return ""
-        left, job = min(near)
-        minutes = count(int(left // 60) + 1, "minute")
-        return (
-            f"Slurm job {job} reaches its time limit in under {minutes}, and its "
-            "ranks end with it. Save or pull what you need."
-        )
+        return clock.reminder(self._jobs)
 
     async def stop_agents(self) -> None:
         await super().stop_agents()
@@ -284,6 +269,8 @@ class SlurmLauncher(Launcher):
         else:
             self.listener.announce(processes.with_log(fact, log), warning=True)
             await self._give_back(job)
+            if "node failure" in ending:  # Slurm had not yet noticed that the node was dead
+                self._grow()
 
     def _grow(self) -> None:
         if not self._existing_job() and (self._growing is None or self._growing.done()):
@@ -298,18 +285,3 @@ class SlurmLauncher(Launcher):
                     self._start_step(job, job.hosts)
         except StartError as error:
             self.listener.announce(f"No further node is asked for. {error}", warning=True)
-
-    async def _follow(self) -> None:
-        warned = False
-        while True:
-            await asyncio.sleep(1.0)
-            await self._refresh(_REFRESH_SECONDS)
-            if (text := self.reminder()) and not warned:
-                self.listener.announce(text, warning=True, now_or_never=True)
-            warned = bool(text)
-
-    async def _refresh(self, unless_within: float) -> None:
-        for job in list(self._jobs):
-            if job.running:
-                with contextlib.suppress(Unanswered):
-                    await job.refresh(unless_within)

@@ -1,0 +1,46 @@
+"""Ranks on the notebook's own machine, while that is in a Slurm job."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from nbdist.errors import StartError
+from nbdist.launch.local import LocalLauncher
+from nbdist.launch.slurm import clock
+from nbdist.launch.slurm.job import Job
+from nbdist.launch.slurm.queries import Slurm
+from nbdist.reports import JobStatus
+from nbdist.ticket import Ticket
+
+
+class InPlaceLauncher(LocalLauncher):
+    """The local launcher, with the job's status and its time warnings."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._jobs: list[Job] = []
+
+    def launch(self, ticket: Ticket) -> None:
+        super().launch(ticket)
+        self.in_background(self._follow())
+
+    async def jobs(self, fresh: bool = False) -> tuple[JobStatus, ...]:
+        return await clock.statuses(self._jobs, fresh)
+
+    def reminder(self) -> str:
+        return clock.reminder(self._jobs)
+
+    async def _follow(self) -> None:
+        job = Job(Slurm(self.origin.environ), self.origin.environ.get("SLURM_JOB_ID", ""))
+        with contextlib.suppress(StartError):  # in a container, Slurm may be out of reach
+            await job.refresh()
+            if job.running:
+                self._jobs = [job]
+                await clock.follow(self._jobs, self.listener)
+            elif not self.options.launcher:
+                self.listener.announce(
+                    f"SLURM_JOB_ID names job {job.id}, which does not run. The ranks are on this "
+                    "machine.",
+                    warning=True,
+                )
