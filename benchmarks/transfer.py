@@ -6,6 +6,7 @@ python benchmarks/transfer.py [--nproc 8] [--mib 256] [--repeats 5] [--memory-mi
 import argparse
 import logging
 import statistics
+import sys
 import threading
 import time
 
@@ -59,6 +60,7 @@ def compare(cluster, nproc, mib, repeats):
         for _ in range(repeats):
             for name, steps in contenders.items():
                 times[name].append(round_trip(*steps, array, nproc))
+                print(name, *(f"{each:.2f}" for each in times[name][-1]), file=sys.stderr)
 
     print(f"{mib} MiB, {nproc} ranks, median of {repeats}   nbdist  ipyparallel  quicker by")
     for column, title in enumerate(["push to all", "pull from all", "pull from one"]):
@@ -99,10 +101,11 @@ def main():
     parser.add_argument("--nproc", type=int, default=8)
     parser.add_argument("--mib", type=int, default=256)
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--memory-mib", type=int, default=1024)
+    parser.add_argument("--memory-mib", type=int, default=1024, help="0 skips it")
     asked = parser.parse_args()
     with nbdist.start(nproc=asked.nproc, device="cpu") as cluster:
-        peak_outside_ranks(cluster, asked.memory_mib)
+        if asked.memory_mib:
+            peak_outside_ranks(cluster, asked.memory_mib)
         compare(cluster, asked.nproc, asked.mib, asked.repeats)
 
 

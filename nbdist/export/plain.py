@@ -51,6 +51,8 @@ def _replacement(statement: ast.stmt, has_group: bool, note: Note) -> str | None
             note(f"{spell(magic)} needs IPython, and is left out.")
         return new or "pass"
     match statement:
+        case ast.Global() if statement.col_offset == 0:
+            return "pass"  # it means nothing there, and is an error after an earlier cell's use
         case ast.Expr(ast.Call(ast.Name(name) | ast.Attribute(attr=name), arguments, keywords)):
             ends_another = name == "destroy_process_group" and (arguments or keywords)
             if has_group and name in _GROUP_CALLS and not ends_another:

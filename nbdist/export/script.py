@@ -15,7 +15,7 @@ from nbdist.options.cluster import ClusterOptions
 
 CARRIED = ("nproc", "backend", "device", "gpus", "threads", "env", "preload", "preset")
 
-_FUTURE = re.compile(r"^from __future__ import [\w, ]+$\n?", re.M)
+_FUTURE = re.compile(r"^\f*from __future__ import [\w, ]+(#.*)?$\n?", re.M)
 # From Python 3.14 on, workers are started by forkserver unless the code says otherwise.
 _SPAWNS = r"\b(spawn|forkserver)\b" + ("|num_workers" if sys.version_info >= (3, 14) else "")
 
@@ -31,13 +31,14 @@ def script_text(
     ranks = options.nproc or len(options.gpus or ()) or (2 if options.device == "cpu" else "auto")
     sections = [
         plain.commented(f"torchrun --standalone --nproc-per-node {ranks} {shlex.quote(name)}"),
-        "\n".join(dict.fromkeys(line.strip() for line in _FUTURE.findall(everything))),
+        "\n".join(dict.fromkeys(found[0].strip() for found in _FUTURE.finditer(everything))),
         *_imports(options, everything, imports_from_folder),
         _identity(options),
         _group(options),
         *_stand_ins(everything),
         *body,
-        "\nif dist.is_initialized():\n    dist.destroy_process_group()",
+        # Not `dist`, which a cell may have taken for a distance.
+        "\nif torch.distributed.is_initialized():\n    torch.distributed.destroy_process_group()",
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
 
@@ -50,6 +51,8 @@ def _plain_code(step: Step, has_group: bool) -> str:
         return plain.commented(step.code)
     if re.search(r"\.end_training\(", code) and has_group:
         step.notes.append("In a script, end_training() ends the process group for good.")
+    if re.search(r"(?<![\w.])(sys\.)?exit\(", code):
+        step.notes.append("On the ranks exit() ends only the cell, and here it ends the script.")
     return code
 
 
@@ -61,10 +64,9 @@ def _body(steps: Sequence[Step], codes: Sequence[str], has_group: bool) -> list[
         for node in ast.walk(tree)
     )
     rank = 'int(os.environ["RANK"])' if rebinds_rank else "rank"
-    always_has_group = has_group and not any(".end_training(" in code for code in codes)
-    barrier = (
-        "dist.barrier()" if always_has_group else "if dist.is_initialized():\n    dist.barrier()"
-    )
+    barrier = "torch.distributed.barrier()"
+    if not has_group or any(".end_training(" in code for code in codes):
+        barrier = f"if torch.distributed.is_initialized():\n    {barrier}"
     sections, heading, follows_code = [], "", False
     for step, code, tree in zip(steps, codes, trees, strict=True):
         heading = step.heading or heading

@@ -219,6 +219,7 @@ def test_a_pushed_value_is_carried_only_if_it_is_certain(export, before, carried
         ("%%distributed --threads {n + 1}\npass", "--threads"),
         ("%%distributed --bind none\npass", "--bind none"),
         ("%%distributed --partition gpu\npass", "--sbatch"),
+        ("%%distributed\nif done: sys.exit()", "ends the script"),
         ("%nbdist sync model", "sync model"),
         ("%nbdist restart", "new, empty ranks"),
         ("for n in (1, 2):\n    %nbdist push n", "push n"),
@@ -283,4 +284,4 @@ cells = st.builds(
 def test_any_cells_give_a_script_or_our_own_error(folder, sources):
     save(*sources)
     if cli.main(["export", "train.ipynb"]) == 0:
-        assert "dist" in compile((folder / "train.py").read_text(), "train.py", "exec").co_names
+        assert "torch" in compile((folder / "train.py").read_text(), "train.py", "exec").co_names
