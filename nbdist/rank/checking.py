@@ -119,10 +119,9 @@ def _signature(operator: str, group: dist.ProcessGroup, arguments: Mapping[str, 
     elif tensors:
         shapes, dtypes = zip(*((tensor.shape, tensor.dtype) for tensor in tensors), strict=True)
         text += f" of {recorder.describe_tensors(shapes, dtypes)}"
-    if (
-        "reduce_op" in arguments
-        and (reduction := _REDUCTIONS[arguments["reduce_op"].op()]) != "SUM"
-    ):
+    # torch 2.9 cannot say which reduction it is.
+    reduce_op: Any = arguments.get("reduce_op")
+    if hasattr(reduce_op, "op") and (reduction := _REDUCTIONS[reduce_op.op()]) != "SUM":
         text += f" with {reduction}"
     if "root_rank" in arguments:
         text += f" with root {dist.get_global_rank(group, arguments['root_rank'])}"

@@ -51,7 +51,24 @@ def watchable() -> Iterator[None]:
 
 def create(backend: str, generation: int) -> None:
     """Join the default group."""
-    create_default(default_plan(backend), open_store(generation))
+    with unannounced():
+        create_default(default_plan(backend), open_store(generation))
+
+
+@contextmanager
+def unannounced() -> Iterator[None]:
+    """torch 2.9's gloo prints a line on every rank for every group that it connects."""
+    if torch.__version__ >= "2.13" or "NCCL_DEBUG" in os.environ:
+        yield
+        return
+    stdout = os.dup(1)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def default_plan(backend: str) -> GroupPlan:

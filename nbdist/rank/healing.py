@@ -55,6 +55,7 @@ def _release() -> Holdings:
     return holdings
 
 
+@groups.unannounced()
 def rebuild(plans: Sequence[GroupPlan], group_count: int, generation: int, backend: str) -> str:
     """Make the groups, the default one first. If old handles stay dead, says why."""
     who = context()

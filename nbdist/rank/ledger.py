@@ -22,7 +22,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup, Work
 
 from nbdist.errors import Error
-from nbdist.rank import torch_private
+from nbdist.rank import torch_private, torch_symbols
 from nbdist.waits import Operation
 
 ANY_PEER = -1
@@ -309,7 +309,8 @@ def _make_group(original: Any) -> Callable[..., Any]:
         thread = threading.get_ident()
         try:
             making[thread] = Making(Operation("new_group", members, key, made[key]), store)
-            return original(*args, **kwargs)
+            with torch_symbols.naming_gloo_threads():
+                return original(*args, **kwargs)
         finally:
             making.pop(thread, None)
 

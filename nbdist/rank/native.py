@@ -21,12 +21,11 @@ from pathlib import Path
 WORD = 8
 _OBJECT_REACH = 512  # how far into an object its locks may lie
 _TASKS = Path("/proc/self/task")
-# The numbers of the system calls futex, poll and ppoll.
-_FUTEX, *_POLLS = {
-    "x86_64": ("202", "7", "271"),
-    "aarch64": ("98", "73"),
-    "ppc64le": ("221", "167", "281"),
-}.get(os.uname().machine, ("",))
+_SYSTEM_CALLS = {
+    "x86_64": {"202": "futex", "7": "poll", "271": "poll", "232": "epoll", "281": "epoll"},
+    "aarch64": {"98": "futex", "73": "poll", "22": "epoll"},
+    "ppc64le": {"221": "futex", "167": "poll", "281": "poll", "238": "epoll", "303": "epoll"},
+}.get(os.uname().machine, {})
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,11 @@ def thread_name(tid: int) -> str:
     return _about(tid, "comm").strip()
 
 
+def rename_thread(tid: int, name: str) -> None:
+    with suppress(OSError):
+        (_TASKS / str(tid) / "comm").write_text(name)
+
+
 def is_asleep(tid: int) -> bool:
     return _about(tid, "stat").rpartition(")")[2].startswith(" S")
 
@@ -61,12 +65,19 @@ def cpu_time(tid: int) -> int:
         return 0
 
 
+def system_call(tid: int) -> tuple[str, list[int]]:
+    """The call that a thread is in, with its arguments: futex, poll, epoll, running or none."""
+    number, *arguments = _about(tid, "syscall").split() or [""]
+    call = number if number == "running" else _SYSTEM_CALLS.get(number, "")
+    return call, [int(argument, 16) for argument in arguments]
+
+
 def sleeps_on(tid: int, types: re.Pattern[str]) -> Object | None:
     """The object whose condition variable a thread waits for, if it has one of these heap types."""
-    fields = _about(tid, "syscall").split()
-    if len(fields) < 2 or fields[0] != _FUTEX:
+    call, arguments = system_call(tid)
+    if call != "futex":
         return None
-    futex = int(fields[1], 16)
+    futex = arguments[0]
     start = futex - futex % WORD
     for address in range(start, start - _OBJECT_REACH, -WORD):
         if found := object_at(address):
@@ -80,9 +91,9 @@ def sleeps_on(tid: int, types: re.Pattern[str]) -> Object | None:
 
 def polls(tid: int) -> int | None:
     """The descriptor that a thread waits for, if it polls just one."""
-    fields = _about(tid, "syscall").split()
-    if len(fields) > 2 and fields[0] in _POLLS and fields[2] == "0x1":
-        return next((word & 0xFFFFFFFF for word in words(int(fields[1], 16), 1)), None)
+    call, arguments = system_call(tid)
+    if call == "poll" and arguments[1] == 1:
+        return next((word & 0xFFFFFFFF for word in words(arguments[0], 1)), None)
     return None
 
 
