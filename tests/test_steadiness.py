@@ -77,5 +77,6 @@ def test_a_full_disk_costs_only_the_logs_and_says_so(small_disk):
 
         with pytest.raises(OSError, match="No space"):
             (small_disk / "filler").write_bytes(bytes(2**21))
-        again = kernel.finish(kernel.begin(START))
-        assert again.status == "ok" or "TMPDIR" in again.error, again.text
+        error = kernel.fail(START).error
+        assert "No space left on device" in error
+        assert "TMPDIR" in error

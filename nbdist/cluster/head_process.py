@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import secrets
@@ -19,6 +20,7 @@ from nbdist.errors import StartError
 from nbdist.ticket import Keys
 
 _STOP_SECONDS = 30.0
+_LEAST_ROOM = 256 * 1024
 
 
 @dataclass
@@ -37,6 +39,8 @@ class HeadProcess:
         folder = ""
         try:
             folder = tempfile.mkdtemp(prefix=f"nbdist-{cluster_id}-")
+            if shutil.disk_usage(folder).free < _LEAST_ROOM:  # not even for a failure's log
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), tempfile.gettempdir())
             arguments = (cluster_id, folder, str(os.getpid()), token)
             with open(os.path.join(folder, "head.log"), "wb") as log:
                 # A session of its own keeps Jupyter's interrupts, which go to the group, from it.

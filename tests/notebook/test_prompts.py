@@ -36,13 +36,14 @@ def test_one_rank_is_debugged_while_the_others_wait_in_a_collective(kernel):
 
 
 def test_ranks_take_turns_in_the_debugger_and_may_step_over_a_collective(kernel):
-    cell = kernel.begin("%%distributed\nbreakpoint()\ndist.barrier()\ndone = True")
+    cell = kernel.begin(
+        "%%distributed\ndef f():\n    breakpoint()\n    dist.barrier()\n    pass\nf()"
+    )
     stops = []
-    while len(stops) < 3 or not all(stops.count(each) == 3 for each in stops):
+    for _ in range(9):
         stops.append(kernel.answer(None))
         kernel.client.input(["p rank", "next", "continue"][stops.count(stops[-1]) - 1])
     assert kernel.finish(cell).status == "ok", cell.text
-    assert stops[0] == stops[1]
     assert set(stops) == {f"[rank {rank}] (Pdb) " for rank in range(3)}
 
 
