@@ -79,7 +79,7 @@ def main():
     import nbdist
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=20)
+    parser.add_argument("--turns", type=int, default=24)
     parser.add_argument("--backend", choices=("gloo", "nccl"), default="gloo")
     given = parser.parse_args()
     device = "cuda" if given.backend == "nccl" else "cpu"

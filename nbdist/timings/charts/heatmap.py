@@ -65,7 +65,6 @@ def draw(
     left, top, side = x + 36, y + 48, cell * len(places)
     canvas.text(x, y + 11, layer.title, "ink bold", data_title=name)
     canvas.box(left, top, side, side, "card")
-    _axes(canvas, left, top, cell, [nodes[rank] for rank in places], list(places))
 
     low, high = layer.ends
     gap = 1.0 if cell > 12 else 0.0
@@ -88,6 +87,7 @@ def draw(
             canvas.text(corner[0] + mark - 2, corner[1] + 10, "*", ink, "end", data_word=f"{tag} *")
     for colour, path in dense.items():
         canvas.add("path", d="".join(path), stroke=colour, stroke_width=mark)
+    _axes(canvas, left, top, cell, [nodes[rank] for rank in places], list(places))
 
     bar = top + side + 8
     length = max(side, 200)
