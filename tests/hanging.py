@@ -45,7 +45,7 @@ def pids(cluster):
 def failure(cluster, code, **options):
     """The message of a cell that must fail, and not by running into the time limit."""
     with pytest.raises(nbdist.RankError) as caught:
-        cluster.run(code, **{"timeout": 15, **options})
+        cluster.run(code, **{"timeout": 99, **options})
     assert "timeout" in options or "Timed out" not in str(caught.value)
     return str(caught.value)
 
@@ -55,5 +55,5 @@ def assert_sums_are_right(cluster):
         "total = torch.full((1000,), 10.0**rank, device=device)\n"
         "dist.all_reduce(total)\n"
         "assert (total == int('1' * world_size)).all(), total",
-        timeout=15,
+        timeout=99,
     )

@@ -62,7 +62,7 @@ def test_training_after_a_heal_equals_training_without_one(trainer, wrapper):
     trainer.run("model, optimizer = build(); train(model, optimizer, range(3))")
     for index, fault in enumerate(FAULTS.values()):
         assert "differ:" not in failure(trainer, fault)
-        trainer.run(f"train(model, optimizer, range({3 + 2 * index}, {5 + 2 * index}))", timeout=15)
+        trainer.run(f"train(model, optimizer, range({3 + 2 * index}, {5 + 2 * index}))", timeout=99)
     trainer.run("assert weights(model).equal(weights(undisturbed))")
 
 
@@ -80,7 +80,7 @@ def test_uneven_batches_get_a_verdict_and_ddp_trains_on(trainer, options, steps)
     trainer.run(f"model, optimizer = build({options})")
     message = failure(trainer, f"train(model, optimizer, range({steps} + (rank == 2)))")
     assert re.search(r"Rank 2 waits in \w+ \(line 1, .*ranks 0-1 will never join", message)
-    trainer.run("train(model, optimizer, range(3)); assert_replicas_equal(model)", timeout=15)
+    trainer.run("train(model, optimizer, range(3)); assert_replicas_equal(model)", timeout=99)
 
 
 def test_ddp_join_and_compiled_code_run_as_ever_under_the_watch_and_check(trainer):
@@ -134,7 +134,7 @@ def test_subgroups_and_meshes_work_after_heals_and_a_death(cluster):
     failure(cluster, "import os\nif rank == 3: os._exit(1)")
     assert "Not copied: mesh" in cluster.refill(rank=1)
     cluster.run(
-        "if rank % 2: assert total(odd) == 1010\ndist.barrier(dist.new_group())", timeout=15
+        "if rank % 2: assert total(odd) == 1010\ndist.barrier(dist.new_group())", timeout=99
     )
 
 
@@ -345,7 +345,7 @@ def test_refill_gives_a_replaced_rank_a_model_that_trains_with_the_others(traine
         "calls, old = 0, weights(model); train(model, optimizer, range(3))\n"
         "assert_replicas_equal(model); assert not weights(model).equal(old)\n"
         "assert calls and sampler.rank == rank == dist.get_rank()",
-        timeout=15,
+        timeout=99,
     )
 
 

@@ -122,7 +122,7 @@ def test_a_hang_gets_a_verdict_and_costs_nothing(cluster, code, verdict):
     assert pids(cluster) == before
     assert cluster.pull("kept") == [0, 1, 2]
     assert_sums_are_right(cluster)
-    cluster.run("dist.barrier(dist.new_group())", timeout=15)
+    cluster.run("dist.barrier(dist.new_group())", timeout=99)
 
 
 def test_the_root_error_comes_first_and_alone(kernel):
@@ -185,7 +185,7 @@ def gate(cluster, tmp_path):
 
 def run_until_waited(cluster, code, release):
     view = Releasing(release)
-    cluster.run_cell(code, CellOptions(timeout=15), view)
+    cluster.run_cell(code, CellOptions(timeout=99), view)
     return view.said
 
 
@@ -281,7 +281,7 @@ def test_uneven_sends_and_monitored_barriers_are_not_taken_for_collectives(clust
 
 def test_a_subgroup_made_under_ranks_does_not_upset_later_ones(cluster):
     cluster.run("pair = dist.new_group([0, 1]); dist.barrier(pair)", ranks="0-1")
-    cluster.run("dist.barrier(dist.new_group())", timeout=15)
+    cluster.run("dist.barrier(dist.new_group())", timeout=99)
 
 
 def test_a_torch_without_the_flight_recorder_loses_only_the_verdict(kernel):

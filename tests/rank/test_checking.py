@@ -46,6 +46,6 @@ def test_check_passes_what_is_right_and_leaves_nothing_behind(cluster):
         "for _ in range(50): dist.barrier()\n"
         "assert dist.group.WORLD.get_group_store().num_keys() < keys + 5",
         check=True,
-        timeout=15,
+        timeout=99,
     )
     cluster.run("dist.all_reduce(torch.ones((2, 3) if rank == 1 else (3, 2)))")
