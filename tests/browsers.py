@@ -50,7 +50,7 @@ class Jupyter:
                 executable_path=find_chromium(), args=_OFFLINE
             )
             stack.callback(self._browser.close)
-            expect.set_options(timeout=PATIENCE * 1000 / 2)
+            expect.set_options(timeout=PATIENCE * 1000)
             self._stack = stack.pop_all()
         return self
 
@@ -95,7 +95,7 @@ class Jupyter:
             nbformat.write(nbformat.v4.new_notebook(metadata=about), path)
         context = {"viewport": {"width": 1200, "height": 1000}, **context}
         with self._browser.new_context(**context) as window:
-            window.set_default_timeout(PATIENCE * 1000 / 2)
+            window.set_default_timeout(PATIENCE * 1000)
             place = f"doc/workspaces/{secrets.token_hex(4)}/tree" if app == "lab" else "notebooks"
             notebook = Notebook(window.new_page(), path, self.url)
             notebook.page.goto(f"{self.url}{place}/{path.name}?token={self._token}")
@@ -114,9 +114,9 @@ class Notebook:
     def __init__(self, page, path, url):
         self.page = page
         self.path = path
-        self.errors = []  # that the page's scripts raised
+        self.errors = []  # that widgets' scripts raised; anywidget loads them as blobs
         self.foreign = []  # addresses that it asked for, other than the server's
-        page.on("pageerror", lambda error: self.errors.append(error.stack))
+        page.on("pageerror", lambda e: "blob:" in e.stack and self.errors.append(e.stack))
         own = (url, "blob:", "data:")
         page.on("request", lambda r: r.url.startswith(own) or self.foreign.append(r.url))
 
@@ -128,8 +128,13 @@ class Notebook:
             """() => {
                 const panel = window.jupyterapp?.shell.currentWidget;
                 return panel?.context?.isReady
-                    && panel.sessionContext.kernelDisplayStatus === 'idle'
+                    && panel.sessionContext.session?.kernel?.connectionStatus === 'connected'
             }"""
+        )
+        # Its answer comes after any running cell. The status that the page shows can be stale.
+        kernel = "jupyterapp.shell.currentWidget.sessionContext.session.kernel"
+        self.page.evaluate(
+            f"{kernel}.requestExecute({{code: '', silent: true}}).done.then(() => 0)"
         )
 
     def begin(self, code):

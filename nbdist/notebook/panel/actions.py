@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,9 +14,9 @@ from nbdist.options import presets
 
 def start(given: Mapping[str, Any]) -> str:
     if (options := presets.resolve(given)).dry_run:
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
-            rehearse(options)
-        return printed.getvalue()
+        said: list[str] = []
+        rehearse(options, said.append)
+        return "\n".join(said)
     return f"Started {headline(session.ensure(given).status())}."
 
 

@@ -164,7 +164,7 @@ class Board:
             "task": task and {
                 "name": task.name,
                 "running": task.running,
-                "text": task.status if task.running else task.report,
+                "text": task.progress if task.running else task.report,
                 "failed": task.failed,
                 "seconds": int(task.age) if task.running else None,
             },

@@ -25,6 +25,11 @@ class Task(View):
         self._cancels = self._cancels_passed_on = 0
         threading.Thread(target=self._run, name="nbdist-panel-task", daemon=True).start()
 
+    @property
+    def progress(self) -> str:
+        """With the notes, since one may be the command with which nodes join."""
+        return "\n".join([*(note.text for note in self.notes), self.status]).strip()
+
     def cancel(self) -> None:
         self._cancels += 1
 

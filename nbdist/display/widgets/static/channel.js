@@ -14,8 +14,9 @@ class Store {
   }
 
   take({ number, state, rows, pictures }) {
+    this.lost = number !== 0 && number !== this.next;
+    if (this.lost) return;
     if (number === 0) Object.assign(this, { state: {}, rows: [], pictures: {} });
-    else if (number !== this.next) return;
     this.next = number + 1;
     this.receivedAt = performance.now();
     Object.assign(this.state, state);
@@ -50,7 +51,8 @@ function widget(build, onLook = () => {}) {
       const view = build(store);
       const before = [...place.childNodes];
       view.node.classList.add("nbdist", "mathjax_ignore", "tex2jax_ignore");
-      view.node.dataset.lmSuppressShortcuts = "true"; // or "d d" would delete the cell
+      // Or JupyterLab would take Enter for itself, and "d d" would delete the cell.
+      view.node.addEventListener("focusin", ({ target }) => (target.dataset.lmSuppressShortcuts = "true"));
       store.views.add(view);
       place.replaceChildren(view.node);
       store.redraw();
@@ -84,8 +86,8 @@ function widget(build, onLook = () => {}) {
 
       const timer = setInterval(look, LOOK_MS);
       look();
-      model.on("destroy", stop);
-      model.on("comm:close", stop);
+      for (const event of ["destroy", "comm:close"]) model.on(event, stop);
+      model.on("comm_live_update", stop); // the kernel restarts
       return stop;
     }
 

@@ -47,6 +47,12 @@ function formView(store) {
       event.preventDefault();
       send("start");
     },
+    onkeydown: (event) => {
+      // JupyterLab stops Enter in a field from submitting its form.
+      if (event.key !== "Enter" || event.isComposing || !event.target.matches("input")) return;
+      event.preventDefault();
+      node.requestSubmit();
+    },
     oninput: () => {
       clearTimeout(timer);
       timer = setTimeout(() => send("form"), CHECK_MS);

@@ -114,7 +114,7 @@ function outputView(store, timeOf = () => "") {
     const found = query ? own.filter(matches) : own;
     setChildren(list, found.slice(-most).map(element));
     earlier.hidden = found.length <= most;
-    setText(earlier, `Show earlier lines (${(found.length - most).toLocaleString("en")})`);
+    setText(earlier, `Show earlier lines (${Math.max(0, found.length - most).toLocaleString("en")})`);
     const hits = `${found.length.toLocaleString("en")} of ${own.length.toLocaleString("en")} lines`;
     const silent = !own.length && "no output yet";
     setText(count, [chosen !== null && `Rank ${chosen}`, silent || (query && hits)].filter(Boolean).join(": "));

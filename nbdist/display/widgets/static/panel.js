@@ -2,6 +2,7 @@
 // disabled then, and Interrupt goes through JupyterLab's own command.
 
 const RENEW_MS = 30000;
+const SILENCE_MS = 10000; // a sound cluster's figures come every second
 const DOING = {
   start: "Starting", restart: "Restarting", stop: "Stopping", heal: "Healing", resize: "Resizing",
   p2p: "Timing pairs of ranks", collectives: "Timing collectives",
@@ -137,7 +138,8 @@ function panelView(store) {
   function draw() {
     const { busy, cluster, ranks, task } = store.state;
     const working = ranks.some(({ state }) => !["idle", "dead"].includes(state));
-    const deaf = busy && "The kernel is running a cell.";
+    const silence = store.silent && "No news from the kernel. These figures are old.";
+    const deaf = silence || (busy && "The kernel is running a cell.");
     const tasked = deaf || (task?.running && `${DOING[task.name]} is under way.`);
     const blocked = tasked || (working && "The ranks are busy.") || (cluster?.fault && "The cluster needs a restart.");
 
@@ -165,7 +167,7 @@ function panelView(store) {
     if (asking && (!cluster || controls[asking].disabled)) asking = null;
     dialog.hidden = !asking;
     setText(question, QUESTIONS[asking] ?? "");
-    setText(confirm, `Yes, ${asking}`);
+    setText(confirm, asking ? `Yes, ${asking}` : "");
     progress.hidden = !task?.running;
     cancel.hidden = task?.name === "stop";
     const told = task?.running ? task.text || DOING[task.name] : "";
@@ -174,7 +176,7 @@ function panelView(store) {
     report.hidden = !task || task.running || !task.text;
     report.classList.toggle("nbdist-error", Boolean(task?.failed));
     setText(reportText, report.hidden ? "" : task.text);
-    setText(fault, cluster?.fault || cluster?.outage || "");
+    setText(fault, silence || cluster?.fault || cluster?.outage || "");
     fault.hidden = !fault.textContent;
 
     form.node.hidden = Boolean(cluster);
@@ -191,7 +193,13 @@ function reportPresence(store) {
   store.onChange ??= (changed) => remember(store, changed);
   const shown = store.views.size > 0;
   const now = Date.now();
+  const { cluster } = store.state;
+  const silent = Boolean(cluster && !cluster.fault && performance.now() - store.receivedAt > SILENCE_MS);
+  if (silent !== store.silent) store.redraw();
+  store.silent = silent;
   if (shown !== Boolean(store.reportedShown)) store.send({ action: shown ? "shown" : "gone" });
+  // Messages may have been lost with the connection, so ask for everything again.
+  else if (shown && (silent || store.lost) && now - store.reportedAt > SILENCE_MS) store.send({ action: "shown" });
   else if (shown && !store.state.busy && now - store.reportedAt > RENEW_MS) store.send({ action: "renew" });
   else return;
   [store.reportedShown, store.reportedAt] = [shown, now];

@@ -46,7 +46,7 @@ function figureCell(figure, index) {
     area.setAttribute("points", points.length ? `${points[0][0]},14 ${points.join(" ")} ${points.at(-1)[0]},14` : "");
   }
 
-  return { node: el("td.figure", {}, el("div", {}, svg, value)), draw };
+  return { node: el("td.usage", {}, el("div", {}, svg, value)), draw };
 }
 
 function tableView(store) {
@@ -72,7 +72,7 @@ function tableView(store) {
         return { row, state, cells, key: `${rank} ${pid}` };
       });
       const titles = ["Rank", "Host", "GPU", "Cores", "State"].map((title) => el("th", { scope: "col" }, title));
-      titles.push(...shown.map(({ title }) => el("th.figure", { scope: "col" }, title)));
+      titles.push(...shown.map(({ title }) => el("th.usage", { scope: "col" }, title)));
       return [el("thead", {}, el("tr", {}, ...titles)), el("tbody", {}, ...rows.map(({ row }) => row))];
     });
     rows.forEach(({ state, cells, key }, place) => {
