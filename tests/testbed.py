@@ -13,6 +13,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from kernels import wait_until
 
 SCRIPT = Path(__file__).with_name("slurm-testbed")
 
@@ -93,7 +94,12 @@ class Testbed:
         self.run(SCRIPT, "stop-node", host.removeprefix("node"))
 
     def start_node(self, host):
-        self.run(SCRIPT, "start-node", host.removeprefix("node"))
+        def in_service():
+            # A node that is down shows as "mix" until its last job has been cleared.
+            self.run(SCRIPT, "start-node", host.removeprefix("node"))
+            return "Reason=" not in self.run("scontrol", "show", "node", host)
+
+        wait_until(in_service, f"{host} to serve again")
 
 
 @pytest.fixture(scope="session")

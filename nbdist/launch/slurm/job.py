@@ -28,8 +28,8 @@ class Job:
         self.ours = not job_id
         self.info: JobInfo | None = None
         self.hosts: list[str] = []
-        self.places: dict[int, str] = {}  # the hosts of its step
-        self.step: Child | None = None
+        self.places: dict[int, str] = {}  # the hosts that have agents
+        self.steps: dict[int, Child] = {}  # by place; one step may serve them all
         self.end = ""  # what became of it
         self._slurm = slurm
         self._salloc: Child | None = None
@@ -111,17 +111,16 @@ class Job:
             if self.running:
                 break
             # While it is COMPLETING, only the step's log may tell the cause.
-            self.end = reasons.ending(self.info, self.step.tail(50) if self.step else "")
+            log = "\n".join(step.tail(50) for step in set(self.steps.values()))
+            self.end = reasons.ending(self.info, log)
             if not self.end and (not self.info or time.monotonic() > deadline):
-                cancelled = self.step and "CANCELLED AT" in self.step.tail(50)
-                self.end = "was cancelled" if cancelled else "has ended"
+                self.end = "was cancelled" if "CANCELLED AT" in log else "has ended"
             await asyncio.sleep(0 if self.end else 0.5)
         return self.end
 
-    async def stop_step(self) -> None:
-        step, self.step, self.places = self.step, None, {}
-        if step:
-            await step.stop(grace=2.0)
+    async def stop_steps(self) -> None:
+        steps, self.steps, self.places = set(self.steps.values()), {}, {}
+        await asyncio.gather(*(step.stop(grace=2.0) for step in steps))
 
     async def give_back(self) -> bool:
         """Cancel it if it is ours. False if Slurm may still hold it."""

@@ -62,11 +62,12 @@ class SlurmLauncher(Launcher):
         else:
             nodes, each = (options.nnodes.least if options.nnodes else 1), self._resources()
             commands.append(request.allocation_command(options, each, self._job_name, nodes))
-        agent = self.agent_command
-        commands.append(request.step_command(options, each, job or "JOB", nodes, not job, agent))
+        agent, hosts = self.agent_command, ["NODE"] * (1 if options.elastic else nodes)
+        commands.append(request.step_command(options, each, job or "JOB", hosts, not job, agent))
         lines = [shlex.join(command) for command in commands]
-        if options.elastic and not job:
-            lines.append("Each further node gets a job of its own, with --nodes=1.")
+        if options.elastic:
+            more = "" if job else ", and each beyond the minimum a job, with --nodes=1"
+            lines.append(f"Each node gets a step of its own{more}.")
         return "\n".join(lines)
 
     async def acquire(self) -> None:
@@ -92,7 +93,10 @@ class SlurmLauncher(Launcher):
     def launch(self, ticket: Ticket) -> None:
         self._ticket, self._places = ticket, itertools.count()
         for job in self._jobs:
-            self._start_step(job, job.hosts[: self._size.most - len(self.expected())])
+            hosts = job.hosts[: self._size.most - len(self.expected())]
+            # A node that reboots aborts its whole step, even under --no-kill.
+            for some in [[host] for host in hosts] if self.options.elastic else [hosts]:
+                self._start_step(job, some)
         self.in_background(clock.follow(self._jobs, self.listener))
         self._grow()
 
@@ -103,13 +107,15 @@ class SlurmLauncher(Launcher):
         self._present.add(hello.place or 0)
 
     async def lost(self, hello: Hello) -> str:
-        job = next((job for job in self._jobs if hello.place in job.places), None)
+        place = hello.place or 0
+        job = next((job for job in self._jobs if place in job.places), None)
         if job is None:
             return ""
-        ending = await job.ending()
-        log = job.step.tail() if job.step else ""
+        step, ending = job.steps[place], await job.ending()
+        log = step.tail() if "error" in step.tail().lower() else ""
         if self.options.elastic:
-            job.places.pop(hello.place or 0, None)
+            job.places.pop(place, None)
+            self.in_background(step.stop())
             if not job.places and job.ours:
                 self.in_background(self._give_back(job))
             # To renew a job that was cancelled or ran out is the user's decision.
@@ -130,7 +136,7 @@ class SlurmLauncher(Launcher):
 
     async def stop_agents(self) -> None:
         await super().stop_agents()
-        await asyncio.gather(*(job.stop_step() for job in self._jobs))
+        await asyncio.gather(*(job.stop_steps() for job in self._jobs))
         self._present.clear()
 
     async def close(self) -> None:
@@ -219,32 +225,33 @@ class SlurmLauncher(Launcher):
         async def give_back(job: Job) -> None:
             cancelled = await job.give_back()
             self._all_cancelled &= cancelled
-            await job.stop_step()
+            await job.stop_steps()
             if job in self._jobs:
                 self._jobs.remove(job)
 
         await asyncio.gather(*map(give_back, jobs))
 
     def _start_step(self, job: Job, hosts: list[str]) -> None:
-        job.places = {next(self._places): host for host in hosts}
+        places = {next(self._places): host for host in hosts}
         # One node that is cut off must not cancel a job in which others can go on.
         alone = not self.options.elastic or len(job.hosts) == 1
         cancel = ("unreachable" if alone else "dead") if job.ours else "never"
-        ticket = dataclasses.replace(self._ticket, place=min(job.places), cancel_job=cancel)
+        ticket = dataclasses.replace(self._ticket, place=min(places), cancel_job=cancel)
         command = request.step_command(
-            self.options, self._each, job.id, len(hosts), job.ours, self.agent_command
+            self.options, self._each, job.id, hosts, job.ours, self.agent_command
         )
         log = self.folder / f"srun-{next(self._logs)}.log"
         try:
             step = Child(command, log, self.origin.folder, self._slurm.environ, ticket.to_line())
         except OSError as error:
             raise queries.missing("srun", error) from None
-        job.step = step
-        self.in_background(self._attend(job, step, set(job.places)))
+        job.places.update(places)
+        job.steps.update(dict.fromkeys(places, step))
+        self.in_background(self._attend(job, step, places))
 
-    async def _attend(self, job: Job, step: Child, places: set[int]) -> None:
+    async def _attend(self, job: Job, step: Child, places: dict[int, str]) -> None:
         """See a step's agents in, and afterwards say why its job ended."""
-        while not places <= self._present:
+        while not places.keys() <= self._present:
             if await step.ended(0.2) or re.search(r"srun: error: .*: tasks? \d", step.tail(50)):
                 await step.ended(1.0)
                 await self._failed_to_start(job, step, places)
@@ -253,8 +260,8 @@ class SlurmLauncher(Launcher):
         if not self.options.elastic and (ending := await job.ending()):
             self.listener.report_fault(f"Slurm job {job.id} {ending}.")
 
-    async def _failed_to_start(self, job: Job, step: Child, places: set[int]) -> None:
-        absent = ", ".join(job.places[place] for place in sorted(places - self._present))
+    async def _failed_to_start(self, job: Job, step: Child, places: dict[int, str]) -> None:
+        absent = ", ".join(host for place, host in places.items() if place not in self._present)
         log = step.tail()
         if ending := await job.ending():
             fact = f"Slurm job {job.id} {ending} while it was starting."
@@ -268,7 +275,9 @@ class SlurmLauncher(Launcher):
             self.listener.report_fault(processes.with_log(fact, log))
         else:
             self.listener.announce(processes.with_log(fact, log), warning=True)
-            await self._give_back(job)
+            job.places.pop(min(places), None)
+            if not job.places and job.ours:
+                await self._give_back(job)
             if "node failure" in ending:  # Slurm had not yet noticed that the node was dead
                 self._grow()
 

@@ -149,11 +149,18 @@ def allocation_command(
 
 
 def step_command(
-    options: ClusterOptions, each: Resources, job: str, nodes: int, ours: bool, agent: list[str]
+    options: ClusterOptions,
+    each: Resources,
+    job: str,
+    hosts: Sequence[str],
+    ours: bool,
+    agent: list[str],
 ) -> list[str]:
+    nodes = len(hosts)
     return [
         *("srun", f"--jobid={job}", "--job-name=nbdist", f"--ntasks={nodes}"),
         *_layout(options, each, nodes),
+        *([f"--nodelist={','.join(hosts)}"] if options.elastic else []),
         # The notebook may itself be a step of this job, and the agent does the pinning.
         *("--overlap", "--cpu-bind=none", "--distribution=block", "--mpi=none"),
         *("--export=ALL", "--input=all", "--wait=0", "--kill-on-bad-exit=0"),
