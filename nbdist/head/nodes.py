@@ -129,6 +129,10 @@ class Nodes:
         expected = self.launcher.expected() if self.launcher else {}
         return roll.attendance(hellos, expected, self.membership.least)
 
+    def who_waits(self) -> str:
+        hosts = ", ".join(agents[0].host for agents in self.group(self.membership.waiting))
+        return hosts and f"Waiting to join: {hosts}. Run %nbdist resize."
+
     async def changed(self, seconds: float) -> None:
         """Wait until a node has come or gone."""
         with contextlib.suppress(asyncio.TimeoutError):

@@ -59,7 +59,7 @@ def on_change(head: Head, loss: str) -> None:
         head.outage = f"{earlier}{loss}\n{_prospect(head)}"
         head.end_calls(ClusterError(head.outage))
     elif state.phase is not Phase.SHORT:
-        head.announce(f"{_hosts(head, state.waiting[-1:])} is waiting. %nbdist resize takes it in.")
+        head.announce(head.nodes.who_waits(), now_or_never=True)
         return
     _working.add(task := asyncio.create_task(_reshape_unasked(head, loss)))
     task.add_done_callback(_working.discard)

@@ -86,6 +86,8 @@ class Head:
         for note in self.news:
             operation.note(note.text, note.warning)
         self.news = []
+        if waiting := self.nodes.who_waits():
+            operation.note(waiting)
         if self.nodes.launcher and (reminder := self.nodes.launcher.reminder()):
             operation.note(reminder, warning=True)
 

@@ -27,6 +27,8 @@ def choose(options: ClusterOptions, origin: Origin, current: str = "") -> str:
     """The launcher's name: as the options say, or else as the surroundings suggest."""
     if named := named_launcher(options):
         return named
+    if current == "slurm":  # a restart with --nnodes 1 must not move the ranks to the login node
+        return current
     if options.nnodes and options.nnodes.most > 1:
         if _has_slurm(origin):
             return "slurm"
@@ -42,7 +44,7 @@ def choose(options: ClusterOptions, origin: Origin, current: str = "") -> str:
     one_node = options.nnodes or options.standalone or environ.get("SLURM_JOB_NUM_NODES") == "1"
     if on_its_node and one_node:
         return "local"
-    return "slurm" if current == "slurm" or _slurm_knows_the_job(origin) else "local"
+    return "slurm" if _slurm_knows_the_job(origin) else "local"
 
 
 def launcher_class(name: str, origin: Origin) -> type[Launcher]:

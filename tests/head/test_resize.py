@@ -62,6 +62,17 @@ def test_a_slurm_cluster_starts_at_the_last_call_grows_and_outlives_its_first_no
     wait_until(lambda: not slurm.jobs_of(cluster_id), "the jobs to go", 60)
 
 
+def test_a_node_that_reboots_takes_no_other_node_of_its_job_along(slurm):
+    with nbdist.start(nnodes="2:3", **SMALL) as cluster:
+        first, *rest = hosts(cluster)
+        cluster.run("import socket; born = socket.gethostname()")
+        with slurm.stopped(first):
+            pass
+        assert wait_until(lambda: cluster.status().waiting) == (first,)
+        cluster.run(SUM)
+        assert cluster.pull("born") == rest
+
+
 def test_below_the_minimum_ranks_are_kept_until_a_node_comes(tmp_path, capsys):
     with Joining(tmp_path, nnodes="2:3", last_call=0, **SMALL) as joining:
         first = joining.join()

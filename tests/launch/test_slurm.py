@@ -75,6 +75,8 @@ def test_a_job_asks_for_what_its_ranks_need_and_outlasts_restarts(slurm, tmp_pat
         monkeypatch.setenv("FROM_KERNEL", "new")
         cluster.restart(setup="export FROM_SETUP=three", env="FROM_FLAG=1")
         assert environ("FROM_SETUP", "FROM_FLAG", "FROM_KERNEL") == ["three", "1", "new"]
+        cluster.restart(nnodes=1, nproc=1)
+        assert cluster.status().nodes[0].host.startswith("node")
         assert slurm.jobs_of(cluster.status().id) == [job.id]
     wait_until(lambda: job.id not in slurm.jobs(), "the job to go", 30)
 
