@@ -10,7 +10,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+# The Slurm notebook has a test of its own, beside the launcher's.
+NOTEBOOKS = sorted(path for path in ROOT.glob("notebooks/*.ipynb") if "slurm" not in path.name)
 
 
 def name(path):
@@ -43,11 +44,17 @@ def test_the_examples_run(page, request):
 
 
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=name)
-def test_a_notebook_runs_under_nbval(notebook, request):
-    if "slurm" in notebook.name:
-        request.getfixturevalue("slurm")
+def test_a_notebook_runs_under_nbval(notebook):
     nbval = [sys.executable, "-m", "pytest", "--nbval-lax", "--nbval-current-env", "-q"]
     ran = subprocess.run(
         [*nbval, "-p", "no:cacheprovider", notebook], capture_output=True, text=True
     )
     assert ran.returncode == 0, ran.stdout + ran.stderr
+
+
+def test_troubleshooting_quotes_real_messages():
+    source = "".join(path.read_text() for path in ROOT.glob("nbdist/**/*.py"))
+    source = re.sub(r'"\s+f?"', "", source)  # a message may be wrapped over lines
+    quoted = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    assert quoted
+    assert [message for message in quoted if message not in source] == []

@@ -57,9 +57,7 @@ class Timing:
         return found
 
 
-def measure(
-    cluster: Timing, name: str, options: SweepOptions, view: View | None = None
-) -> Any:
+def measure(cluster: Timing, name: str, options: SweepOptions, view: View | None = None) -> Any:
     return cluster.perform(f"{_CONDUCTING}.{name}:run", view, options=options).value
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbdist.errors import OptionError
-from nbdist.options import values
+from nbdist.options import torchrun, values
 from nbdist.options.pasted import first_pasted, misleads, pasted_error
 
 
@@ -81,6 +81,8 @@ def find_option(spelling: str, options: Sequence[Option]) -> Option:
     if character := first_pasted(spelling):
         raise pasted_error(character)
     spell = flag_of if spelling.startswith("-") else str
+    if name in torchrun.WHY_NOT and "nnodes" in known:
+        raise OptionError(f"torchrun's {spelling} does not apply here.\n{torchrun.WHY_NOT[name]}")
     fix = values.suggest(spell(name), map(spell, known))
     if not fix:
         listed = ", ".join(spell(each.name) for each in options)

@@ -46,6 +46,8 @@ def test_times_reach_slurm_in_its_own_spelling(typed, for_slurm):
         ("--launcher external --setup x", "nodes that you start yourself"),
         ("--jobid 5 --time 30", "already runs"),
         ("--last-call 5", "Give a range"),
+        ("--node-rank 1", "an option of `nbdist join`"),
+        ("--max_restarts=3", "a dead one is replaced"),
         ("--time soon", "H:MM:SS"),
         ("--partition 'a\nb'", "one line"),
         ("--slurm-arg=reboot", "one Slurm option"),
