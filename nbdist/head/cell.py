@@ -20,6 +20,7 @@ from nbdist.options.cell import CellOptions
 from nbdist.ranges import name_ranks
 
 _CHECK_HOOK = "nbdist.rank.checking:checking"
+_STACKS_S = 0.6  # how long a rank that holds the GIL may delay an interrupt
 _LOST_CONNECTION = re.compile(
     r"gloo/transport|Gloo connectFullMesh|NCCL (communicator was aborted|error)|nbdist has closed"
 )
@@ -98,7 +99,7 @@ async def _supervise(
     running = [rank for rank in watch.answers if rank.work]
     who = name_ranks(rank.number for rank in running or watch.answers)
     headline = f"Interrupted {who}." if by_user else f"Timed out after {timeout:g} s on {who}."
-    return _Stop(headline, by_user, False, failures, await stacks.gather(head, running, 0.3))
+    return _Stop(headline, by_user, False, failures, await stacks.gather(head, running, _STACKS_S))
 
 
 async def _conclude(head: Head, operation: Operation, watch: Watch) -> dict[int, Outcome]:

@@ -19,7 +19,7 @@ from nbdist.errors import Error
 from nbdist.ranges import name_ranks
 from nbdist.rank import groups, ledger, recorder, torch_private
 
-_STRAGGLERS_S = 0.5  # how long a disagreement waits for the other ranks, to tell who is odd
+_STRAGGLERS_S = 1.0  # how long a disagreement waits for the other ranks, to tell who is odd
 
 # For each operator, the argument whose shapes must be the same on every rank.
 _COMPARED = {

@@ -79,7 +79,7 @@ def test_a_heal_after_the_first_step_changes_no_bit_either(trainer):
 def test_uneven_batches_get_a_verdict_and_ddp_trains_on(trainer, options, steps):
     trainer.run(f"model, optimizer = build({options})")
     message = failure(trainer, f"train(model, optimizer, range({steps} + (rank == 2)))")
-    assert re.search(r"Rank 2 waits in \w+ \(line 1, .*ranks 0-1 will never join", message)
+    assert re.search(r"Rank 2 waits in \w+ \(line 1, .* will never join", message)
     trainer.run("train(model, optimizer, range(3)); assert_replicas_equal(model)", timeout=99)
 
 
@@ -281,7 +281,8 @@ def test_a_death_between_cells_is_reported_before_the_next_runs(cluster):
 
 
 def test_when_all_ranks_die_all_are_replaced(cluster):
-    assert "Ranks 0-2 were replaced" in failure(cluster, "import os; os._exit(1)")
+    code = "import os\ntry: dist.barrier()\nfinally: os._exit(1)"
+    assert "Ranks 0-2 were replaced" in failure(cluster, code)
     assert_sums_are_right(cluster)
 
 

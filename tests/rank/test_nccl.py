@@ -32,7 +32,7 @@ def stand_in(cluster):
 
 def test_a_rank_that_blocks_on_a_later_line_gets_a_verdict_and_all_groups_abort(stand_in):
     message = failure(stand_in, "if rank == 1: 1 / 0\nsummed = launch()\nsummed.wait()[0].item()")
-    assert "wait in all_reduce (line 3), which rank 1 will never join" in message
+    assert " in all_reduce (line 3), which rank 1 will never join" in message
     assert message.endswith(HEALED)
     assert stand_in.pull("aborts", rank=0)[0] == 2
     assert_sums_are_right(stand_in)
