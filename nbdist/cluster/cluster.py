@@ -47,19 +47,6 @@ class Cluster(Repair, timing.Timing):
         self._owner = os.getpid()
         atexit.register(self._at_exit)
 
-    @classmethod
-    def launch(cls, options: ClusterOptions, first_cell: CellOptions, view: View | None) -> Cluster:
-        cluster = None
-        try:
-            with interrupts.postponed():
-                cluster = cls(HeadLink(), ClusterOptions())
-            cluster._start(options, first_cell, view)
-        except BaseException:
-            if cluster:
-                cluster.stop()
-            raise
-        return cluster
-
     @property
     def id(self) -> str:
         return self._head.process.id
@@ -189,7 +176,7 @@ class Cluster(Repair, timing.Timing):
             job.interrupt()
         self._jobs = []
         try:
-            self._start(changed, CellOptions(), None)
+            self.start_ranks(changed, CellOptions(), None)
         except KeyboardInterrupt:
             # With no ranks left, only a job that may have queued for hours is worth holding on to.
             with contextlib.suppress(ClusterError):
@@ -259,7 +246,9 @@ class Cluster(Repair, timing.Timing):
             raise
         self.failed_ranks = ()
 
-    def _start(self, options: ClusterOptions, first_cell: CellOptions, view: View | None) -> None:
+    def start_ranks(
+        self, options: ClusterOptions, first_cell: CellOptions, view: View | None
+    ) -> None:
         if options.keep is not None:
             from nbdist import records
 

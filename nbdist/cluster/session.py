@@ -8,8 +8,9 @@ import threading
 from collections.abc import Mapping
 from typing import Any, Literal, overload
 
-from nbdist.cluster import following
+from nbdist.cluster import following, interrupts
 from nbdist.cluster.cluster import Cluster
+from nbdist.cluster.link import HeadLink
 from nbdist.cluster.rehearsal import rehearse
 from nbdist.display.views import View, open_view
 from nbdist.errors import ClusterError, OptionError
@@ -19,6 +20,7 @@ from nbdist.options.cluster import CLUSTER_OPTIONS, ClusterOptions, spell_option
 from nbdist.options.parser import flag_of, read_keywords
 
 _started: list[Cluster] = []
+_under_way: set[Cluster] = set()
 _starting = threading.RLock()  # the panel starts clusters from a thread
 
 
@@ -106,6 +108,9 @@ def ensure(
     given: Mapping[str, Any], first_cell: CellOptions | None = None, view: View | None = None
 ) -> Cluster:
     """The current cluster if it has these options, or a new one if there is none."""
+    if view and _under_way:
+        view.say("Waiting for the start that the panel began")
+        view.show_live()
     with _starting:
         if running := current():
             _refuse_differences(running, given)
@@ -116,8 +121,27 @@ def ensure(
 def _start_new(
     given: Mapping[str, Any], first_cell: CellOptions | None, view: View | None
 ) -> Cluster:
-    _started.append(Cluster.launch(presets.resolve(given), first_cell or CellOptions(), view))
-    return _started[-1]
+    options, cluster = presets.resolve(given), None
+    try:
+        with interrupts.postponed():
+            _under_way.add(cluster := Cluster(HeadLink(), ClusterOptions()))
+        cluster.start_ranks(options, first_cell or CellOptions(), view)
+        _started.append(cluster)
+    except BaseException:
+        if cluster:
+            cluster.stop()
+        raise
+    finally:
+        _under_way.difference_update([cluster])
+    return cluster
+
+
+def give_up_starts() -> bool:
+    """End the starts that other threads have under way, and their jobs. False if there are none."""
+    clusters = list(_under_way)
+    for cluster in clusters:
+        cluster.stop()
+    return bool(clusters)
 
 
 def _refuse_differences(cluster: Cluster, given: Mapping[str, Any]) -> None:

@@ -76,3 +76,16 @@ def test_a_start_shows_its_progress_and_can_be_interrupted(lone_kernel, tmp_path
     assert all(map(is_gone, processes))
     assert list(scratch.iterdir()) == []
     assert lone_kernel.run("%nbdist status").text == "No cluster is running.\n"
+
+
+def test_stop_gives_up_a_start_that_a_thread_began(lone_kernel, tmp_path):
+    (tmp_path / "slow.py").write_text("import time; open('importing', 'w'); time.sleep(600)")
+    lone_kernel.run(
+        "import concurrent.futures, nbdist\n"
+        "start = concurrent.futures.ThreadPoolExecutor().submit(nbdist.start, preload='slow')"
+    )
+    wait_until((tmp_path / "importing").exists)
+    processes = lone_kernel.process.children(recursive=True)
+    assert "given up" in lone_kernel.run("%nbdist stop").text
+    assert all(map(is_gone, processes))
+    lone_kernel.run("assert isinstance(start.exception(), nbdist.Error) and not nbdist.current()")

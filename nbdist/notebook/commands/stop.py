@@ -19,7 +19,7 @@ def run(shell: InteractiveShell, argv: list[str]) -> None:
 
         print(f"Stopped cluster {kept.stop(ids[0])}.")
     elif not cluster:
-        print("No cluster is running.")
+        print("The start was given up." if session.give_up_starts() else "No cluster is running.")
     elif cluster.is_driven_elsewhere():
         cluster.stop()
         print(f"Another kernel drives cluster {cluster.id}, so it was left running.")
