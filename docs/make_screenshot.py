@@ -29,7 +29,7 @@ SETUP = """\
 import time, tqdm
 def load_batch(step):
     if (rank, step) == (5, 2):
-        for _ in tqdm.trange(400, desc="reading shard 5", ncols=72):
+        for _ in tqdm.trange(1000, desc="reading shard 5", ncols=72):
             until = time.monotonic() + 0.1
             while time.monotonic() < until: pass
     return torch.randn(64, 512)"""
@@ -56,12 +56,16 @@ def main():
         panel = notebook.begin("%nbdist panel")
         expect(panel.locator("tbody tr")).to_have_count(8)
         cell = notebook.begin(CELL)
-        expect(cell.get_by_role("button", name=re.compile("waiting in"))).to_have_count(7)
-        expect(cell).to_contain_text(re.compile(r"shard 5: +[5-9]\d%"))
+        expect(cell).to_contain_text(re.compile(r"shard 5: +[2-9]\d%"))
         notebook.page.add_style_tag(content=".jp-cell-toolbar { display: none }")
         top, bottom = panel.bounding_box(), cell.bounding_box()
         area = {**top, "height": bottom["y"] + bottom["height"] - top["y"] + 4}
-        notebook.page.screenshot(path=options.output, clip=area)
+        waiting = notebook.page.get_by_text("waiting in all_reduce").filter(visible=True)
+        while True:  # on a busy machine, a rank that answers late counts as running for a moment
+            expect(waiting).to_have_count(2 * 7)
+            notebook.page.screenshot(path=options.output, clip=area)
+            if waiting.count() == 2 * 7:
+                break
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 import itertools
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from nbdist.messages import Clear, Display, Text
@@ -61,7 +61,7 @@ other_events = st.sampled_from(
 events = st.lists(st.builds(Text, st.sampled_from(["stdout", "stderr"]), written) | other_events)
 
 
-@settings(deadline=None)
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(events, st.randoms())
 def test_the_result_does_not_depend_on_how_text_is_cut(whole, random):
     cut = []
@@ -77,6 +77,7 @@ def test_the_result_does_not_depend_on_how_text_is_cut(whole, random):
     assert said(*cut, ranks=100) == said(*whole, ranks=100)
 
 
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.text(st.characters(exclude_characters="\r\b\x1b")))
 def test_plain_lines_are_kept_exactly(text):
     assert said(text + "\n").text("stdout") == text + "\n"

@@ -25,7 +25,8 @@ def publish_notes(notes: Sequence[Note]) -> None:
         if note.warning:
             print(note.text, file=sys.stderr, flush=True)
         else:
-            quiet = f"<small>{html.escape(note.text)}</small>"
+            lines = html.escape(note.text).replace("\n", "<br>")
+            quiet = f'<small class="mathjax_ignore tex2jax_ignore">{lines}</small>'
             publish_display_data({"text/plain": note.text, "text/html": quiet})
 
 

@@ -46,7 +46,8 @@ def notebook(warm_notebook):
     """JupyterLab with eight ranks."""
     warm_notebook.command("notebook:clear-all-cell-outputs")
     yield warm_notebook
-    warm_notebook.command("notebook:interrupt-kernel")  # in case the test has failed
+    if warm_notebook.page.locator(".jp-InputPrompt", has_text="*").count():  # the test has failed
+        warm_notebook.command("notebook:interrupt-kernel")
     warm_notebook.wait_until_idle()
     assert_page_is_sound(warm_notebook)
 
@@ -141,6 +142,7 @@ def test_notebook_7_shows_both_widgets_and_the_panel_comes_back_after_a_reload(j
         expect(panel.locator("tbody tr")).to_contain_text(["idle"] * 2)
 
         notebook.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        notebook.wait_until_idle()
         expect(panel).to_contain_text("The nbdist panel shows here while its kernel runs")
         assert_page_is_sound(notebook)
 

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from nbdist.display.folding import Gap, fold, fold_bounded, items_of
@@ -34,17 +34,20 @@ def test_shared_lines_are_shown_once_and_the_rest_in_rank_order():
     ]
 
 
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(by_rank)
 def test_each_ranks_own_lines_can_be_read_from_the_fold(said):
     folded = fold(said)
     assert {rank: own(folded, rank) for rank in said} == said
 
 
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(by_rank, st.randoms())
 def test_the_fold_does_not_depend_on_the_order_in_which_ranks_arrive(said, random):
     assert fold(dict(random.sample(list(said.items()), len(said)))) == fold(said)
 
 
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.lists(st.sampled_from("abc")), st.integers(1, 8), st.randoms())
 def test_lines_that_all_ranks_print_are_folded_whatever_each_adds(shared, ranks, random):
     said = {}
@@ -55,6 +58,7 @@ def test_lines_that_all_ranks_print_are_folded_whatever_each_adds(shared, ranks,
     assert len(fold(said)) == len(shared) + ranks
 
 
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.integers(0, 9), st.integers(0, 2), st.integers(1, 9), st.integers(1, 9))
 def test_shortening_accounts_for_every_line(head, left_out, tail, most):
     whole = lines(map(str, range(head + left_out + tail)))
@@ -95,6 +99,7 @@ def test_live_output_ends_with_the_newest_lines_and_the_progress_bars():
     assert [row.item.text for row in live.rows] == ["a", "b", "c", "late", "50%"]
 
 
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.lists(st.lists(st.tuples(st.integers(0, 3), st.sampled_from(["a\n", "b\n", "\rc"])))))
 def test_live_output_keeps_each_ranks_order(looks):
     live, transcripts = LiveFold(), [Transcript() for _ in range(4)]

@@ -1,6 +1,7 @@
 """The panel's kernel side, driven with the messages that its script sends."""
 
 import os
+import time
 
 import psutil
 import pytest
@@ -69,8 +70,9 @@ def test_an_error_goes_to_its_field(texts, field, words):
     assert words in error
 
 
-def test_the_forms_magic_line_means_the_same_as_the_form(warm_kernel):
-    filled = form.check({"nproc": " 4", "env": "A='b c' D={1+1}", "setup": "echo $In # it's"})
+@pytest.mark.parametrize("setup", ["echo $In # it's", "export PATH=$PATH:${HOME}/bin"])
+def test_the_forms_magic_line_means_the_same_as_the_form(warm_kernel, setup):
+    filled = form.check({"nproc": " 4", "env": "A='b c' D={1+1}", "setup": setup})
     line = filled.magic.removeprefix("%nbdist start ")
     expanded = warm_kernel.run(f"print(get_ipython().var_expand({line!r}))").stdout
     assert read_arguments(split_line(expanded), CLUSTER_OPTIONS)[0] == filled.given
@@ -112,19 +114,22 @@ def test_heal_replaces_a_dead_rank(kernel):
     panel.send("close")
 
 
-def test_figures_keep_coming_while_a_rank_holds_its_gil(kernel):
+def test_figures_keep_coming_while_a_rank_holds_its_gil(kernel, tmp_path):
     spinning = process_of(1, kernel)
     panel = Panel(kernel)
     panel.until(lambda state: state.get("figures"))
-    cell = kernel.begin("%%distributed --ranks 1\nimport itertools\nsum(itertools.repeat(1))")
+    began = tmp_path / "began"
+    code = f"import itertools\nopen({str(began)!r}, 'w').close()\nsum(itertools.repeat(1))"
+    cell = kernel.begin(f"%%distributed --ranks 1\n{code}")
+    wait_until(began.exists)
+    since = time.monotonic() + 1
+
+    def spins(state):
+        cpu, *_ = state["figures"]["ranks"].get("1", [0])
+        return state["busy"] and state["figures"]["at"] > since and cpu
+
     try:
-        for _ in range(2):
-            last = panel.state["figures"]
-            panel.until(
-                lambda s, last=last: (
-                    s["busy"] and s["figures"] != last and s["figures"]["ranks"]["1"][0]
-                )
-            )
+        panel.until(spins)
     finally:
         spinning.kill()
         kernel.finish(cell)
@@ -136,8 +141,11 @@ def test_a_panel_whose_browser_has_gone_silent_stops_its_thread(new_kernel):
     new_kernel.run("%nbdist panel")
     # From a thread, since any cell would renew the lease.
     new_kernel.run("""import pathlib, threading
-(board,) = [each for each in threading.enumerate() if each.name == 'nbdist-panel']
-threading.Thread(target=lambda: board.join() or pathlib.Path('ended').touch()).start()""")
+boards = [each for each in threading.enumerate() if each.name == 'nbdist-panel']
+def watch():
+    for board in boards: board.join()
+    pathlib.Path('ended').touch()
+threading.Thread(target=watch).start()""")
     wait_until(lambda: os.path.exists(f"{new_kernel.process.cwd()}/ended"))
 
 

@@ -11,19 +11,20 @@ from nbdist.display.views import View
 from nbdist.display.widgets.channel import Channel
 from nbdist.errors import Error
 
+_REPEAT_SECONDS, _REPEAT_BYTES_PER_SECOND = 30.0, 20_000
+
 
 class CellWidget(Channel):
     def __init__(self, front_end: FrontEnd) -> None:
         super().__init__(["cell.js"], front_end)
         self._hosts: dict[int, str] = {}
-        # Outside JupyterLab the script may load late and miss messages, and a busy kernel cannot
-        # hear it ask. So all is sent again, at ever longer intervals.
-        self._repeat_at = float("inf") if front_end is FrontEnd.LAB else 0.0
+        # A page that has missed a message cannot ask a busy kernel, so all is sent again now and
+        # then. Outside JupyterLab that begins early, since the script may load late.
+        self._repeat_at = _REPEAT_SECONDS if front_end is FrontEnd.LAB else 0.0
 
     def follow(self, view: View, rows: Sequence[Folded]) -> int:
         """Gives the size of what it sent."""
-        if view.age > self._repeat_at:
-            self._repeat_at = view.age + min(30, view.age / 2)
+        if repeats := view.age > self._repeat_at:
             self.start_over()
         if view.cluster and not view.states.keys() <= self._hosts.keys():
             self._hosts = dict.fromkeys(view.states, "")
@@ -41,4 +42,8 @@ class CellWidget(Channel):
         ]
         notes = [[note.text, note.warning] for note in view.notes]
         state = {"ranks": ranks, "status": view.status, "notes": notes}
-        return self.send(state, rows, view.logs, age=view.age)
+        sent = self.send(state, rows, view.logs, age=view.age)
+        if repeats:
+            pause = max(min(_REPEAT_SECONDS, view.age), sent / _REPEAT_BYTES_PER_SECOND)
+            self._repeat_at = view.age + pause
+        return sent

@@ -27,7 +27,8 @@ class Form:
     def magic(self) -> str:
         # IPython would take single braces for an expression.
         options = spell_options(self.given).replace("{", "{{").replace("}", "}}")
-        if '"\'"' in options:  # after an apostrophe, it would also expand a quoted $name
+        # Beside those or an apostrophe, it loses track of quotes and expands a quoted $name.
+        if any(mark in options for mark in ("{", "}", '"\'"')):
             options = options.replace("$", "$''")
         return f"%nbdist start {options}".rstrip()
 

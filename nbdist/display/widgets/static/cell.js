@@ -31,6 +31,7 @@ function cellView(store) {
       told.map(([state, who, time]) =>
         el("span", {}, stateMark(state), el("b", {}, state), el("span", {}, who), el("span.time", {}, time))));
     output.draw();
+    node.classList.toggle("nbdist-drawn", !store.lost); // this hides the text that stands in for it
   }
 
   return { node, draw };

@@ -162,7 +162,8 @@ function panelView(store) {
     controls.resize.title ||= `Take in ${cluster?.waitingNodes?.join(", ")}`;
     disable(controls.restart, tasked || (working && "The ranks are busy. Interrupt them first."));
     disable(controls.stop, tasked);
-    for (const control of [close, cancel, dismiss]) disable(control, deaf);
+    disable(close, tasked); // or a job could stay queued with no way to cancel it
+    for (const control of [cancel, dismiss]) disable(control, deaf);
 
     if (asking && (!cluster || controls[asking].disabled)) asking = null;
     dialog.hidden = !asking;
