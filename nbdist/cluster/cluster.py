@@ -87,7 +87,7 @@ class Cluster(Repair, timing.Timing):
             with view, timing.showing_trace(self, view, traced), self._noting_failures():
                 return _result(following.follow(self._head, progress, view, Interrupts(), False))
 
-        self._jobs = [job for job in self._jobs if not job.done]
+        self._jobs = [job for job in self._jobs if not job.done or job.failed]
         self._jobs.append(Job(self._head, progress.operation, see_through))
         return self._jobs[-1]
 

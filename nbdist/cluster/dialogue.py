@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import getpass
+import signal
 import threading
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nbdist.cluster import interrupts
@@ -21,11 +22,15 @@ from nbdist.ranges import label
 # needs the ranks that wait for their turn.
 _TURN_SECONDS = 1.5
 _ANSWER_SECONDS = 5
+_LOOK_SECONDS = 0.25
 
 
 class Dialogue:
-    def __init__(self, link: HeadLink, view: View, asked: interrupts.Interrupts) -> None:
+    def __init__(
+        self, link: HeadLink, operation: int, view: View, asked: interrupts.Interrupts
+    ) -> None:
         self._link = link
+        self._operation = operation
         self._view = view
         self._interrupts = asked
         self._inputs: Counter[int] = Counter()  # how many each rank has read
@@ -72,13 +77,36 @@ class Dialogue:
         self._view.make_way_for_prompt()
         print(question.preface, end="", flush=True)
         try:
-            with interrupts.raised():
+            with interrupts.raised(), self._until_the_cell_ends():
                 return (getpass.getpass if question.secret else input)(prompt)
         except KeyboardInterrupt:
             self._interrupts.count += 1
         except (EOFError, NotImplementedError, OSError):
             pass
         return None
+
+    @contextlib.contextmanager
+    def _until_the_cell_ends(self) -> Iterator[None]:
+        """Take the prompt down when a timeout or a death has ended the cell behind it."""
+        answered = threading.Event()
+
+        def watch() -> None:
+            with contextlib.suppress(ClusterError):
+                while not self._link.call(
+                    "nbdist.head.requests:has_ended", operation=self._operation
+                ):
+                    if answered.wait(_LOOK_SECONDS):
+                        return
+            if not answered.is_set():
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+        watcher = threading.Thread(target=watch, name="nbdist-prompt", daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            answered.set()
+            watcher.join()
 
     def _on(self, rank: int, function: str, **kwargs: Any) -> Any:
         request = {"function": f"nbdist.rank.prompts:{function}", "kwargs": kwargs, "ranks": [rank]}

@@ -39,7 +39,7 @@ def follow(
     link: HeadLink, progress: Progress, view: View, asked: interrupts.Interrupts, kept: bool
 ) -> Progress:
     """Gives the operation's last progress, or raises its error."""
-    dialogue = Dialogue(link, view, asked)
+    dialogue = Dialogue(link, progress.operation, view, asked)
     passed_on = 0
     while True:
         view.update(progress, link.process.folder)
@@ -80,6 +80,7 @@ class Job:
         self._operation = operation
         self._result: Any = None
         self._error: BaseException | None = None
+        self._raised = False
         self._ended = threading.Event()
 
         def work() -> None:
@@ -95,11 +96,17 @@ class Job:
     def done(self) -> bool:
         return self._ended.is_set()
 
+    @property
+    def failed(self) -> bool:
+        """Whether it has ended in an error that `wait` has not raised yet."""
+        return self._error is not None and not self._raised
+
     def wait(self, timeout: float | None = None) -> Any:
         """Give the cell's Result, or raise its error. Interrupting the wait spares the cell."""
         if not self._ended.wait(timeout):
             raise Error(f"The background cell is still running after {timeout:g} s.")
         if self._error is not None:
+            self._raised = True
             raise self._error
         return self._result
 

@@ -20,7 +20,9 @@ def origin() -> Origin:
             "Cannot start the ranks in the notebook's folder: it no longer exists.\n"
             "Change to another with %cd."
         ) from None
-    return Origin(sys.executable, folder, inheritable(os.environ))
+    environ = inheritable(os.environ)
+    environ.pop("PYTEST_CURRENT_TEST", None)  # it changes with each test: no cause to relaunch
+    return Origin(sys.executable, folder, environ)
 
 
 def import_path() -> tuple[str, ...]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from nbdist.errors import ClusterError
 from nbdist.head.state import Head
+from nbdist.messages import DEBUGGING, READING_INPUT
 from nbdist.processes import birth_of
 
 if TYPE_CHECKING:
@@ -112,4 +113,7 @@ async def describe(head: Head) -> dict[str, object]:
 
 
 def _busy(head: Head) -> bool:
-    return any(not operation.done for operation in head.operations.values())
+    """A cell that has stopped at a prompt is not running."""
+    states = (rank.work[2].state(rank.number) for rank in head.ranks.all if rank.work)
+    at_a_prompt = any(state in (DEBUGGING, READING_INPUT) for state in states)
+    return not at_a_prompt and any(not operation.done for operation in head.operations.values())

@@ -75,6 +75,10 @@ async def interrupt(head: Head, operation: int | None = None) -> bool:
     return False
 
 
+async def has_ended(head: Head, operation: int) -> bool:
+    return operation not in head.operations or head.operations[operation].done
+
+
 async def ask_ranks(
     head: Head, function: str, kwargs: Mapping[str, Any], ranks: Sequence[int] | None
 ) -> list[Any]:

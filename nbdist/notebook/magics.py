@@ -76,7 +76,7 @@ distributed.__doc__ = _DISTRIBUTED_HELP
 def local(line: str, cell: str) -> None:
     """Run this cell in the notebook's own kernel, even under %nbdist auto on."""
     read_arguments(split_line(line), ())
-    _shell().run_cell(cell)
+    _shell().run_cell(cell).raise_error()
 
 
 class NbdistMagic:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from typing import TYPE_CHECKING
 
@@ -37,8 +38,8 @@ class Router:
     def __call__(self, lines: list[str]) -> list[str]:
         if running_cell.source() is not None or self._is_silent():
             return lines  # not a cell: a magic's argument, or a front end's own request
-        if lines and lines[0].strip() == "%%local":
-            return ["\n", *lines[1:]]  # so that it runs exactly as a plain cell does
+        if lines and re.fullmatch(r"%%local\s*(#.*)?", lines[0].strip()):
+            return list(itertools.dropwhile(str.isspace, lines[1:]))  # now it is a plain cell
         return ["%%distributed\n", *lines] if auto and auto_sends("".join(lines)) else lines
 
     def _is_silent(self) -> bool:

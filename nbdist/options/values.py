@@ -39,6 +39,8 @@ def whole_number(least: int, most: int) -> Reader:
             number = int(value)
         elif hasattr(value, "__index__") and not isinstance(value, bool):
             number = operator.index(value)
+        elif isinstance(value, str) and value in ("auto", "gpu", "cpu"):  # as torchrun takes
+            raise refuse(flag, wanted, value, f"Leave {flag} out to get the automatic value.")
         else:
             example = _NUMBER_WORDS.index(value) + 1 if value in _NUMBER_WORDS else least
             raise refuse(flag, wanted, value, f"Write it in digits: {flag} {example}.")

@@ -45,3 +45,11 @@ def test_a_restart_does_not_wait_for_a_background_cell(cluster, tmp_path):
     with pytest.raises(nbdist.Interrupted):
         job.wait()
     assert cluster.pull("rank") == [0, 1, 2]
+
+
+def test_wait_reports_a_failure_from_before_the_latest_background_cell(kernel):
+    kernel.run("%%distributed --background\n1 / 0")
+    kernel.run("%%distributed\npass")
+    kernel.run("%%distributed --background\npass")
+    assert "ZeroDivisionError" in kernel.fail("%nbdist wait").error
+    kernel.run("%nbdist wait")

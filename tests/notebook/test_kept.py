@@ -78,7 +78,8 @@ def test_a_kept_cluster_ends_once_it_has_been_idle(new_kernel):
     new_kernel.run("%nbdist start --nproc 1 --device cpu --keep 2")
     processes = new_kernel.process.children(recursive=True)
     new_kernel.run("import time; time.sleep(3)")  # its kernel lives, so this is not idle time
-    new_kernel.run("%%distributed\npass")
+    new_kernel.begin("%%distributed\ninput()")  # nor does a forgotten prompt keep it alive
+    new_kernel.answer(None)
     new_kernel.process.kill()
     wait_until(lambda: all(map(is_gone, processes)), "the cluster to end")
     assert list(records.folder().iterdir()) == []

@@ -174,7 +174,8 @@ def test_auto_sends_every_cell_but_ours_and_local_ones(kernel):
         kernel.run("%nbdist pull sent")
         assert kernel.run("%%local\nsent").text == "[0, 1, 2]\n"
         assert "[0, 1, 2]" in kernel.run("%%local\n%time print(sent)").text
-        kernel.fail("%%local\n1 / 0")
+        assert "[0, 1, 2]" in kernel.run("%%local\n%%time\nprint(sent)").text
+        kernel.fail("%%local  # here\n1 / 0")
         assert kernel.finish(kernel.begin("assert sent == [0, 1, 2]", silent=True)).status == "ok"
         assert "dist.barrier" in completions(kernel, "dist.barri")
         assert "a cell of its own" in kernel.fail("x = 1\n%nbdist pull x").error

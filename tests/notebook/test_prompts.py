@@ -55,3 +55,9 @@ def test_debug_is_the_post_mortem_of_the_root_error(kernel):
     kernel.answer("quit")
     assert kernel.finish(cell).status == "ok", cell.text
     assert "42\n" in cell.stdout
+
+
+def test_a_timeout_takes_a_prompt_down(kernel):
+    cell = kernel.begin("%%distributed --timeout 5\ninput()")
+    kernel.answer(None)
+    assert "Timed out" in kernel.finish(cell).error

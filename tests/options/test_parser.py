@@ -44,6 +44,7 @@ def test_a_line_gives_checked_values(line, expected):
         ("--nproc -2", "not -2", "--nproc 1"),
         ("--nproc 100000", "not 100000", "--nproc 512"),
         ("--nproc eight", "'eight'", "--nproc 8"),
+        ("--nproc-per-node gpu", "'gpu'", "Leave --nproc out"),
         ("--nproc $n", "'$n'", "exists in the notebook"),
         ("--npoc 8", "no option --npoc", "Did you mean --nproc?"),
         ("-nproc", "needs a value", "--nproc N"),
