@@ -7,6 +7,7 @@ from IPython.display import display
 from nbdist.cluster import session
 from nbdist.cluster.timing import measure
 from nbdist.display.views import open_view
+from nbdist.errors import OptionError
 from nbdist.timings.command import Command
 from nbdist.timings.stored import Timings
 
@@ -20,5 +21,9 @@ def run(command: Command, argv: list[str]) -> Timings:
     if request.save:
         result.save(request.save)
     if request.earlier:
-        display(result.compare(request.earlier))
+        try:
+            display(result.compare(request.earlier))
+        except OptionError:
+            display(result)  # it must not be lost with the comparison
+            raise
     return result

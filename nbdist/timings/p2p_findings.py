@@ -35,6 +35,9 @@ def notes(result: P2PResult) -> list[str]:
             f"Some figures rest on as few as {fewest} rounds, and below 100 p99 is the slowest "
             "round. A larger --budget gives more."
         )
+    if fewer := {row.window for row in result.rows} - {64}:
+        windows = " or ".join(map(str, sorted(fewer)))
+        said.append(f"Some bandwidths are of {windows} messages in flight, where OSU's are of 64.")
     if any(row.shared_core for row in result.rows):
         said.append("* The two ranks share a core.")
     slow = {(each.backend, each.src, each.dst) for each in result.slow_links}
@@ -94,10 +97,18 @@ def _slow_links(result: P2PResult) -> Iterator[str]:
             f"There was no time to check {units.count(result.unsettled, 'uneven figure')} again. "
             "A larger --budget would tell a slow link from a busy machine."
         )
-    elif not groups and any(
-        len({r.key[:3] for r in kind}) > 1 for kind in result.by_kind().values()
-    ):
+    elif not groups and _has_links_to_compare(result):
         yield "No link stands out from the others of its kind."
+
+
+def _has_links_to_compare(result: P2PResult) -> bool:
+    """The two directions of one link may well be equally slow."""
+
+    def ends(row: PairRow) -> frozenset[int]:
+        nodes = (result.machine[row.src].node, result.machine[row.dst].node)
+        return frozenset(nodes if row.link == NETWORK else (row.src, row.dst))
+
+    return any(len(set(map(ends, kind))) > 1 for kind in result.by_kind().values())
 
 
 def _slow_link(result: P2PResult, group: Sequence[SlowLink]) -> str:

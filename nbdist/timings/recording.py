@@ -19,7 +19,7 @@ class Span(NamedTuple):
     origin: Origin
     bytes: int
     start: float
-    waits_from: float  # for a send or receive, when wait() was called; otherwise its start
+    waits_from: float  # when wait() was called, for an asynchronous call; otherwise its start
     end: float
     channel: str  # with `number`, the same on each rank that takes part; empty if unknown
     number: int

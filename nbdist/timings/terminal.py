@@ -21,9 +21,11 @@ def main(command: Command, argv: list[str]) -> int:
         result.save(request.save)
     if request.json:
         data = result.to_json()
-        if request.earlier:
-            data["changes"] = [vars(row) for row in result.compare(request.earlier).rows]
-        print(json.dumps(data))
+        try:
+            if request.earlier:
+                data["changes"] = [vars(row) for row in result.compare(request.earlier).rows]
+        finally:  # the result must not be lost with the comparison
+            print(json.dumps(data))
     else:
         print(result)
         if request.earlier:

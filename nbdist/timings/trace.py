@@ -115,12 +115,16 @@ class Trace(Presentable):
         lines = [_line(row) for row in self.rows[:_MOST_LINES]]
         table = Table("By operation and line, summed over ranks", heading, lines, labels=3)
         return Document(
-            title, [self._finding()], [table], list(self._notes()), list(self._traffic())
+            title,
+            [self._finding() + self._blind_spots()],
+            [table],
+            list(self._notes()),
+            list(self._traffic()),
         )
 
     def _finding(self) -> str:
         if not self.culprits:
-            return "No rank kept the others waiting for long."
+            return "No rank was seen to keep the others waiting for long."
         if not (found := self.straggler):
             worst = (
                 f"rank {each.rank} ({units.duration(each.waited_s)})" for each in self.culprits[:3]
@@ -134,8 +138,22 @@ class Trace(Presentable):
             f"it, mostly in {found.origin.op} at {_place(found.origin.file, found.origin.line)}."
         )
 
+    def _blind_spots(self) -> str:
+        text = ""
+        if any(recording.left_out for recording in self.recordings):
+            kept = max(len(recording.spans) for recording in self.recordings) // 2
+            text += f" That counts only each rank's first and last {kept:,} calls."
+        if ranks := [each.rank for each in self.recordings if each.takes_any_source]:
+            text += (
+                f" Waits in the receives of {name_ranks(ranks)} cannot be put down to a sender, "
+                "since some were from any source; the table has their time."
+            )
+        return text
+
     def _notes(self) -> Iterator[str]:
         yield "A call's time runs from its start to its end, so it includes waiting for peers."
+        if any(row.op in ("send", "recv") for row in self.rows):
+            yield "An isend or irecv lasts until its wait() returns, however late that is called."
         if self.shared:
             yield "Collectives' bytes are counted as if each piece went straight to who needs it."
         if len(self.rows) > _MOST_LINES:

@@ -13,12 +13,16 @@ from nbdist.timings.rows import SlowLink
 
 
 def test_the_findings_give_the_warm_up_the_copies_and_the_faster_backend():
-    gloo, nccl, rivalry, evenness = p2p(1, 2).findings
+    gloo, nccl, rivalry, evenness = p2p(1, 4).findings
     assert "Copies through the CPU are 24% of the time at 16 MiB" in gloo
-    assert "takes 1.30 s and later ones 15.7 µs" in nccl
-    assert "8,300 times too high" in nccl
-    assert rivalry.startswith("Once warm, nccl is 5.3 times as fast as gloo at 40 kB")
+    assert "takes 1.30 s and later ones 17.5 µs" in nccl
+    assert "7,400 times too high" in nccl
+    assert rivalry.startswith("Once warm, nccl is 4.7 times as fast as gloo at 40 kB")
     assert evenness == "No link stands out from the others of its kind."
+
+
+def test_a_link_with_no_other_of_its_kind_is_not_called_even():
+    assert "stands out" not in repr(p2p(2, 1))
 
 
 def test_slow_pairs_between_two_nodes_are_named_as_one_link():

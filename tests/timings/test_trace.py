@@ -67,6 +67,7 @@ dist.all_to_all_single(y[: 3 * rank], x[:3], [rank] * 3, [0, 1, 2], async_op=Tru
     assert trace.sent == {(0, 1): 400, (1, 2): 400, (2, 0): 400, (2, 1): 40}
     assert trace.shared == {(0, 1): 4, (0, 2): 8, (1, 0): 20, (1, 2): 408, (2, 0): 20, (2, 1): 4}
     assert not any(recording.unfinished for recording in trace.recordings)
+    assert "receives of rank 1 cannot be put down" in trace.document().findings[0]
     assert "Bytes sent" in ElementTree.fromstring(trace.svg()).itertext()
 
 
@@ -109,6 +110,23 @@ def test_ranks_that_take_turns_to_be_late_have_no_straggler(cluster):
     assert "no one straggler" in repr(trace)
 
 
+def test_work_that_overlaps_a_collective_is_not_waiting(cluster):
+    code = """
+import time
+dist.barrier()
+time.sleep(rank == 1)
+work = dist.all_reduce(torch.ones(1), async_op=True)
+time.sleep(pause * (rank != 1))
+work.wait()
+"""
+    cluster.push(pause=2)
+    trace = traced(cluster, code)
+    assert [wait for wait in trace.waits if wait.origin.op == "all_reduce"] == []
+    assert not any(recording.unfinished for recording in trace.recordings)
+    cluster.push(pause=0)
+    assert traced(cluster, code).straggler.rank == 1
+
+
 def test_a_long_loop_keeps_its_ends_and_counts_every_call(cluster):
     code = """
 alone, _ = dist.new_subgroups(1)
@@ -121,6 +139,7 @@ if rank == 0:
     numbers = {span.number for span in trace.recordings[0].spans}
     assert len(numbers) == 10_000 and {1, 12_000} <= numbers
     assert "leave out 2,000 calls" in repr(trace)
+    assert "first and last 5,000 calls" in trace.document().findings[0]
     assert len(trace.svg()) < 50_000
 
 

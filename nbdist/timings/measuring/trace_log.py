@@ -67,7 +67,7 @@ class TraceLog:
             total.bytes += size
             self._numbers[channel] += 1
             if len(self._open) >= _MOST_OPEN:
-                del self._open[next(iter(self._open))]
+                self._give_up_on(next(iter(self._open)))
             ticket, number, first = next(self._tickets), self._numbers[channel], total.calls == 1
             start = self._clock.stamp(device)
             self._open[ticket] = _Call(origin, size, device, channel, number, peer, first, start)
@@ -77,17 +77,26 @@ class TraceLog:
         if (call := self._open.get(ticket)) and call.waits_from is None:
             call.waits_from = self._clock.stamp(call.device)
 
+    def arrived(self, ticket: int) -> None:
+        """The call has ended, but its `wait` may be yet to come."""
+        with self._lock:
+            if (call := self._open.get(ticket)) and call.end is None:
+                call.end = self._clock.stamp(call.device)
+
     def end(self, ticket: int) -> None:
         """Only the first end of a call counts."""
         with self._lock:
             if call := self._open.pop(ticket, None):
-                call.end = self._clock.stamp(call.device)
+                call.end = self._clock.stamp(call.device) if call.end is None else call.end
                 self._queued.append(call)
                 self._settle()
                 if len(self._queued) > _MOST_OPEN:
                     self._queued.popleft()
 
     def recording(self) -> Recording:
+        with self._lock:
+            for ticket in list(self._open):
+                self._give_up_on(ticket)
         deadline = time.monotonic() + _GPU_PATIENCE_S
         while self._queued and time.monotonic() < deadline:
             with self._lock:
@@ -109,6 +118,12 @@ class TraceLog:
                 shared=+self.shared,
                 takes_any_source=self.takes_any_source,
             )
+
+    def _give_up_on(self, ticket: int) -> None:
+        if self._open[ticket].end is None:
+            del self._open[ticket]
+        else:
+            self.end(ticket)
 
     def _settle(self) -> None:
         while self._queued:

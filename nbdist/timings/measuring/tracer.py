@@ -101,6 +101,7 @@ class _Tracer:
         self._transfers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         # Strong, so that the Work that the user gets is this very object. By its id.
         self._collectives: dict[int, tuple[Any, int]] = {}
+        self._newest: Any = None  # likewise, until the user has it
         self._batch: list[int] = []  # NCCL gives one Work for a whole batch, at its end
 
     def collective(
@@ -119,12 +120,19 @@ class _Tracer:
         for place, (member, piece) in enumerate(zip(members, pieces, strict=False)):
             self._log.shared[member] += piece * (place != group.rank())
         boxed = result[-1] if isinstance(result, tuple) else result
-        self._follow(None if boxed is None else dist.Work.unbox(boxed), ticket, device)
+        # The dispatcher leaves out an argument that has its default value.
+        overlapped = arguments.get("async_op", True) and _called_from_python()
+        self._follow(None if boxed is None else dist.Work.unbox(boxed), ticket, overlapped)
         return result
 
-    def _follow(self, work: Any, ticket: int, device: torch.device) -> None:
+    def _follow(self, work: Any, ticket: int, overlapped: bool) -> None:
         if work is None:  # it has ended, or NCCL has queued it on the current stream
             self._log.end(ticket)
+            return
+        if overlapped:  # the rank is held up only from its wait(), as with a receive
+            self._transfers[work], self._newest = ticket, work
+            with suppress(RuntimeError):
+                work.get_future().add_done_callback(lambda _: self._log.arrived(ticket))
             return
         key = id(work)
 
@@ -133,10 +141,9 @@ class _Tracer:
             self._log.end(ticket)
             self._collectives.pop(key, None)
 
-        if device.type != "cuda":
-            if len(self._collectives) >= _MOST_HELD:
-                self._collectives.pop(next(iter(self._collectives.copy())), None)
-            self._collectives[key] = (work, ticket)
+        if len(self._collectives) >= _MOST_HELD:
+            self._collectives.pop(next(iter(self._collectives.copy())), None)
+        self._collectives[key] = (work, ticket)
         with suppress(RuntimeError):  # some have no future, and end in `wait`
             work.get_future().add_done_callback(ended)
 
@@ -187,6 +194,7 @@ class _Tracer:
 
     def release(self) -> None:
         self._collectives.clear()
+        self._newest = None
 
     def _about(self, group: Any) -> tuple[str, list[int]]:
         """A key that is the same on all members, and their ranks. Empty if torch knows neither."""
@@ -198,6 +206,14 @@ class _Tracer:
                 key, members = "", []
             self._groups[group] = key, members
         return self._groups[group]
+
+
+def _called_from_python() -> bool:
+    """Whether `torch.distributed` began this collective, and not C++ code such as DDP's."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith(tuple(nbdist.__path__)):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_filename == dist.distributed_c10d.__file__
 
 
 def _in_order(keywords: dict[str, int]) -> list[int]:
