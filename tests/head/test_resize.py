@@ -40,7 +40,7 @@ def reduce_for_ever(cluster, tmp_path):
 def test_a_slurm_cluster_starts_at_the_last_call_grows_and_outlives_its_first_node(slurm, tmp_path):
     with (
         slurm.allocation("--nodelist=node3", "--exclusive") as blocker,
-        nbdist.start(nnodes="1:3", last_call=5, **SMALL) as cluster,
+        nbdist.start(nnodes="1:3", last_call=10, **SMALL) as cluster,
     ):
         cluster_id, (first, second) = cluster.id, hosts(cluster)
         assert {first, second} == {"node1", "node2"}
