@@ -40,6 +40,11 @@ class Hello:
     socket_names: Mapping[str, str] = field(default_factory=dict)  # its own *_SOCKET_IFNAME
     has_folder: bool = True  # the notebook's
 
+    @property
+    def machine(self) -> tuple[str, frozenset[str]]:
+        """Tells machines apart. A name alone does not: cloned ones often share theirs."""
+        return self.host, frozenset(address.ip for address in self.addresses)
+
     def to_message(self) -> dict[str, Any]:
         return asdict(self)
 

@@ -24,7 +24,7 @@ def candidates(hello: Hello, hellos: Sequence[Hello], options: ClusterOptions) -
     """A node's addresses that others might reach, the likeliest first. Pure."""
     if named := addresses.on_interface(hello.addresses, options.interface):
         return named
-    others = [each for each in hellos if each.host != hello.host]
+    others = [each for each in hellos if each.machine != hello.machine]
     if not others and not options.elastic:
         return [each for each in hello.addresses if each.loopback]
     # Docker's bridge has the same address on every machine.
@@ -41,7 +41,7 @@ def candidates(hello: Hello, hellos: Sequence[Hello], options: ClusterOptions) -
 
 async def choose_addresses(nodes: Nodes, options: ClusterOptions, agents: Sequence[Node]) -> None:
     """Give each node an address that the others have really reached."""
-    by_host = {node.host: node for node in reversed(agents)}
+    by_host = {node.hello.machine: node for node in reversed(agents)}
     _check_interfaces(list(by_host.values()), options)
     hellos = [node.hello for node in by_host.values()]
 
@@ -55,7 +55,7 @@ async def choose_addresses(nodes: Nodes, options: ClusterOptions, agents: Sequen
         ):
             failure = ring and await _try_address(nodes, node, address.ip, ring[:_MOST_WITNESSES])
             if not failure:
-                for agent in (each for each in agents if each.host == node.host):
+                for agent in (each for each in agents if each.hello.machine == node.hello.machine):
                     agent.address, agent.interface = address.ip, address.interface
                 return
             failures.append(failure)
@@ -120,11 +120,17 @@ async def open_store(head: Head) -> None:
     """Start the store on node 0, in place of any other, and see that every node reaches it."""
     nodes, met = head.nodes, meeting(head.options)
     first, flag = nodes.all[0], " or ".join(map(flag_of, met.store_options))
-    others = list({node.host: node for node in nodes.all if node.host != first.host}.values())
+    by_machine = {node.hello.machine: node for node in nodes.all}
+    others = [node for machine, node in by_machine.items() if machine != first.hello.machine]
     host = ip = first.address
     if met.store_host:
-        host = met.store_host
-        ip = await _store_address(head, first, host, flag_of(met.store_options[0]))
+        try:
+            ip = await _store_address(head, first, met.store_host, flag_of(met.store_options[0]))
+            host = met.store_host
+        except StartError:
+            if head.starting:
+                raise
+            head.announce(f"The node at {met.store_host} is gone, so MASTER_ADDR is now {ip}.")
         if others and addresses.is_loopback_alias(host, ip):
             host = ip = first.address
             head.announce(f"On {first.host}, {met.store_host} is loopback, so MASTER_ADDR is {ip}.")

@@ -194,7 +194,8 @@ class Nodes:
                 more = f"up to {state.most - len(state.present)} more"
                 say(f"Last call: starting in {left} s, unless {more} come. {self.attendance()}")
             else:
-                say(launcher.queued or f"Waiting for nodes. {self.attendance()}")
+                queued = "" if launcher.expected() else launcher.queued
+                say(queued or f"Waiting for nodes. {self.attendance()}")
             await asyncio.sleep(0.1)
 
     async def _dismiss_all(self) -> None:

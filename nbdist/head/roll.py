@@ -68,9 +68,9 @@ def nodes_of_launch(tasks: Mapping[T, Hello]) -> list[list[T]]:
     ranks = {key: hello.task.rank for key, hello in tasks.items() if hello.task}
     if any(hello.task and hello.task.size > len(tasks) for hello in tasks.values()):
         return []
-    hosts: dict[str, list[T]] = {}
+    hosts: dict[object, list[T]] = {}
     for key in sorted(ranks, key=ranks.__getitem__):
-        hosts.setdefault(tasks[key].host, []).append(key)
+        hosts.setdefault(tasks[key].machine, []).append(key)
     return list(hosts.values())
 
 

@@ -90,7 +90,7 @@ async def _start_in_time(
 
 def _clock_runs(head: Head, options: ClusterOptions) -> bool:
     nodes = head.nodes
-    queued = nodes.launcher and nodes.launcher.queued and not nodes.membership.present
+    queued = nodes.launcher and nodes.launcher.queued and not nodes.launcher.expected()
     if queued and "start_timeout" not in options.sources:
         return False
     return nodes.membership.phase is not Phase.LAST_CALL

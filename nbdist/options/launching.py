@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from nbdist.errors import OptionError
-from nbdist.options.nodes import Endpoint
+from nbdist.options.nodes import Endpoint, slurm_flag
 from nbdist.options.parser import flag_of
 
 if TYPE_CHECKING:
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 NEW_JOB_OPTIONS = ("partition", "account", "qos", "time", "constraint", "reservation")
 STEP_OPTIONS = ("gpus_per_node", "cpus_per_rank", "mem", "slurm_arg")
 SLURM_OPTIONS = (*NEW_JOB_OPTIONS, *STEP_OPTIONS, "jobid")
+
+_SHORT_FLAGS = {"partition": "-p", "account": "-A", "qos": "-q", "time": "-t", "constraint": "-C"}
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 STATIC_PORT, C10D_PORT = 29500, 29400  # torchrun's
 
@@ -54,6 +57,14 @@ def named_launcher(options: ClusterOptions) -> str | None:
     return options.launcher or next((name for name, _ in _implied(vars(options))), None)
 
 
+def by_slurm_arg(options: ClusterOptions, name: str) -> str | None:
+    """The value that --slurm-arg gives for one of our own Slurm options."""
+    for argument in options.slurm_arg:
+        if (flag := slurm_flag(argument)) in (flag_of(name), _SHORT_FLAGS.get(name)):
+            return argument.removeprefix(flag).removeprefix("=")
+    return None
+
+
 def displaced_by(given: Mapping[str, Any]) -> set[str]:
     """The earlier options that give way to these: a preset's partition to --launcher local."""
     launcher = given.get("launcher") or next((name for name, _ in _implied(given)), None)
@@ -65,6 +76,8 @@ def displaced_by(given: Mapping[str, Any]) -> set[str]:
         gone.add("jobid")
     if launcher == "local" or given.get("hosts"):
         gone |= {"nnodes", "last_call"}
+    if given.get("nnodes") and not given["nnodes"].elastic:
+        gone.add("last_call")
     return gone - set(given)
 
 
@@ -109,6 +122,9 @@ def _check_launcher(options: ClusterOptions) -> None:
             f"{flag_of(names[0])} cannot apply to nodes that you start yourself.\n"
             "Run `nbdist join` in the environment that the ranks should have."
         )
+    for name in _given(options, (*NEW_JOB_OPTIONS, "mem")):
+        if by_slurm_arg(options, name) is not None:
+            raise OptionError(f"{flag_of(name)} is also given in --slurm-arg.\nKeep one of them.")
     if options.jobid and (names := _given(options, NEW_JOB_OPTIONS)):
         raise OptionError(
             f"{flag_of(names[0])} describes a new job, but --jobid uses one that already runs.\n"
@@ -140,7 +156,7 @@ def _check_standalone(options: ClusterOptions) -> None:
     others = _given(options, ("rdzv_backend", "rdzv_endpoint", "interface"))
     others += ["nnodes"] if options.nnodes and options.nnodes.most > 1 else []
     others += ["hosts"] if len(options.hosts) > 1 else []
-    if options.master_addr not in (None, "localhost", "127.0.0.1", "::1"):
+    if options.master_addr not in (None, *_LOOPBACK):
         others.append("master_addr")
     if others:
         raise OptionError(
@@ -165,6 +181,13 @@ def _check_rendezvous(options: ClusterOptions) -> None:
                     "MASTER_ADDR and MASTER_PORT equal it.\n"
                     "Drop one of them, or use --rdzv-backend c10d, whose store is a second port."
                 )
+    several = named_launcher(options) == "slurm" and options.nnodes and options.nnodes.least > 1
+    for host in (met.store_host, met.nodes and met.nodes.host):
+        if several and host in _LOOPBACK:
+            raise OptionError(
+                f"The nodes of a Slurm job cannot meet at {host}: each has its own loopback.\n"
+                "Leave the address out to have one found."
+            )
     same_port = met.nodes and met.store_port and met.nodes.port == met.store_port
     here = named_launcher(options) in (None, "local") and not options.nnodes
     if met.nodes and same_port and (here or met.store_host == met.nodes.host):

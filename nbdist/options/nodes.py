@@ -170,6 +170,9 @@ _OURS = {
     "--jobid": "--jobid",
 }
 
+# With these, a job could not be found again to cancel it.
+_HIDING = ("--clusters", "--cluster", "-M", "--quiet", "-Q")
+
 
 def slurm_flag(argument: str) -> str:
     """The flag of `--flag=value` or `-fvalue`."""
@@ -182,6 +185,11 @@ def slurm_arguments(value: Any, flag: str) -> tuple[str, ...]:
         if not re.match(r"--[a-z][a-z0-9-]*(=|\Z)|-[A-Za-z]", argument):
             fix = f"Join its value with =, as in {flag}=--nodelist=node1, and repeat {flag}."
             raise values.refuse(flag, "one Slurm option", argument, fix)
+        if slurm_flag(argument) in _HIDING:
+            raise OptionError(
+                f"{flag} cannot give {slurm_flag(argument)}: nbdist could then neither follow the "
+                "job nor cancel it.\nLeave it out, and start from a login node of that cluster."
+            )
         if ours := _OURS.get(slurm_flag(argument)):
             raise OptionError(
                 f"{flag} cannot give {slurm_flag(argument)}: nbdist runs one task on each node, "

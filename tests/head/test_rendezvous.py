@@ -133,7 +133,7 @@ def test_nodes_pass_over_a_network_that_does_not_connect_them(slurm):
             subprocess.run(slurm.on(host, "ip", "link", "del", "dead0"))
 
 
-def test_the_fastest_shared_network_comes_first_and_dockers_bridge_never():
+def test_between_clones_the_fastest_shared_network_comes_first_and_dockers_bridge_never():
     def node(number):
         addresses = (
             Address("lo", "127.0.0.1", "127.0.0.0/8"),
@@ -142,7 +142,7 @@ def test_the_fastest_shared_network_comes_first_and_dockers_bridge_never():
             Address("eth0", f"10.0.0.{number}", "10.0.0.0/24", 1000),
             Address("ib0", f"10.1.0.{number}", "10.1.0.0/24", 200_000),
         )
-        return Hello(f"node{number}", 1, "", "", "", addresses=addresses, own_ip=f"10.0.0.{number}")
+        return Hello("ubuntu", 1, "", "", "", addresses=addresses, own_ip=f"10.0.0.{number}")
 
     order = candidates(node(1), [node(1), node(2)], ClusterOptions())
     assert [address.interface for address in order] == ["ib0", "eth0", "own"]

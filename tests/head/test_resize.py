@@ -2,6 +2,7 @@
 
 import signal
 
+import psutil
 import pytest
 from joining import Joining
 from kernels import PATIENCE, wait_until
@@ -71,6 +72,21 @@ def test_a_node_that_reboots_takes_no_other_node_of_its_job_along(slurm):
         assert wait_until(lambda: cluster.status().waiting) == (first,)
         cluster.run(SUM)
         assert cluster.pull("born") == rest
+
+
+def test_in_a_users_job_the_store_moves_and_resize_restarts_a_dead_agent(slurm):
+    with (
+        slurm.allocation("--nodelist=node1,node2", "--nodes=2") as job,
+        nbdist.start(jobid=job, nnodes="1:2", master_addr="node1", **SMALL) as cluster,
+    ):
+        psutil.Process(cluster.status().ranks[0].pid).parent().parent().kill()
+        wait_until(lambda: hosts(cluster) == ["node2"])
+        cluster.run(SUM)
+        cluster.resize()
+        wait_until(lambda: cluster.status().waiting)
+        cluster.resize()
+        cluster.run(SUM)
+        assert hosts(cluster) == ["node2", "node1"]
 
 
 def test_below_the_minimum_ranks_are_kept_until_a_node_comes(tmp_path, capsys):

@@ -72,6 +72,9 @@ def test_a_job_asks_for_what_its_ranks_need_and_outlasts_restarts(slurm, tmp_pat
 
         with pytest.raises(nbdist.StartError, match=r"(?s)did not start.*no such module"):
             cluster.restart(setup="echo no such module >&2; false")
+        for slip in ({"partition": "gpus"}, {"gpus_per_node": 1}):
+            with pytest.raises(nbdist.OptionError):
+                cluster.restart(**slip)
         monkeypatch.setenv("FROM_KERNEL", "new")
         cluster.restart(setup="export FROM_SETUP=three", env="FROM_FLAG=1")
         assert environ("FROM_SETUP", "FROM_FLAG", "FROM_KERNEL") == ["three", "1", "new"]

@@ -23,6 +23,7 @@ PLAIN = Shape(128, 2)
         ([DGX], {"nproc": 16, "device": "cpu"}, None, 32),
         ([DGX], {"slurm_arg": ("--gres=gpu:4",)}, None, 128),
         ([DGX], {"nproc": 2, "slurm_arg": ("--cpus-per-gpu=4",)}, "2", None),
+        ([DGX], {"nproc": 2, "slurm_arg": ("--exclusive",)}, "2", 256),
         ([DGX, SMALL], {"nproc": 2}, "2", 12),
         ([DGX, SMALL], {"nproc": 8}, "8", 256),
         ([DGX, SMALL], {"gpus_per_node": "a100:2"}, "a100:2", 64),

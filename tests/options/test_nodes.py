@@ -48,6 +48,9 @@ def test_times_reach_slurm_in_its_own_spelling(typed, for_slurm):
         ("--last-call 5", "Give a range"),
         ("--node-rank 1", "an option of `nbdist join`"),
         ("--max_restarts=3", "a dead one is replaced"),
+        ("--slurm-arg=-Mother", "neither follow the job nor cancel it"),
+        ("--time 30 --slurm-arg=-t5", "also given in --slurm-arg"),
+        ("--nnodes 2 --time 5 --master-addr localhost", "its own loopback"),
         ("--time soon", "H:MM:SS"),
         ("--partition 'a\nb'", "one line"),
         ("--slurm-arg=reboot", "one Slurm option"),
@@ -68,6 +71,10 @@ def test_what_cannot_be_honoured_is_refused_with_the_reason(line, reason):
 )
 def test_options_are_spelled_so_that_they_read_back_the_same(line):
     assert read(spell_options(read(line).given())) == read(line)
+
+
+def test_a_fixed_size_replaces_an_earlier_last_call():
+    assert "last_call" not in read("--nnodes 2", over=read("--nnodes 1:3 --last-call 5")).given()
 
 
 def test_a_later_launcher_replaces_the_options_of_an_earlier_one():

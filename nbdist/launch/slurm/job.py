@@ -58,7 +58,14 @@ class Job:
                 self.info = await asyncio.to_thread(self._slurm.job, self.id)
 
     async def learn_hosts(self) -> None:
-        await self.refresh()
+        # One hiccup of the controller must not cost a job that has queued for hours.
+        for pause in _PAUSES[:3]:
+            with contextlib.suppress(Unanswered):
+                await self.refresh()
+                break
+            await asyncio.sleep(pause)
+        else:
+            await self.refresh()
         nodelist = self.info.nodelist if self.info else ""
         self.hosts = await asyncio.to_thread(self._slurm.hosts, nodelist)
 

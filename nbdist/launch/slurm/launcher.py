@@ -20,12 +20,14 @@ from nbdist.launch.slurm import clock, queries, request
 from nbdist.launch.slurm.guard import Guard
 from nbdist.launch.slurm.job import Job
 from nbdist.launch.slurm.queries import JobInfo, Slurm
-from nbdist.options.launching import NEW_JOB_OPTIONS, STEP_OPTIONS
+from nbdist.options.launching import NEW_JOB_OPTIONS, STEP_OPTIONS, by_slurm_arg
 from nbdist.options.nodes import NodeCount
 from nbdist.options.parser import flag_of
 from nbdist.placement.advice import count
 from nbdist.reports import JobStatus
 from nbdist.ticket import Ticket
+
+_EXPLAINING_SECONDS = 5.0
 
 
 class SlurmLauncher(Launcher):
@@ -72,6 +74,8 @@ class SlurmLauncher(Launcher):
 
     async def acquire(self) -> None:
         self._slurm.environ = queries.clean_environment(self.origin.environ)
+        if self._jobs and self._jobs[0].ours and self._wanted_terms() != self._terms:
+            await asyncio.to_thread(self._check_request)  # a slip must not cost the job
         if not await self._keep_jobs():
             await self._give_back(*self._jobs)
             self._terms = self._wanted_terms()
@@ -111,7 +115,9 @@ class SlurmLauncher(Launcher):
         job = next((job for job in self._jobs if place in job.places), None)
         if job is None:
             return ""
-        step, ending = job.steps[place], await job.ending()
+        step, ending = job.steps[place], ""
+        with contextlib.suppress(asyncio.TimeoutError):  # the cell waits for this
+            ending = await asyncio.wait_for(job.ending(), _EXPLAINING_SECONDS)
         log = step.tail() if "error" in step.tail().lower() else ""
         if self.options.elastic:
             job.places.pop(place, None)
@@ -126,6 +132,12 @@ class SlurmLauncher(Launcher):
         return processes.with_log(f"It was in Slurm job {job.id}.", log)
 
     async def replenish(self) -> None:
+        """First on the nodes that our jobs still hold, where only an agent has died."""
+        for job in [job for job in self._jobs if job.running]:
+            await job.learn_hosts()
+            idle = [host for host in job.hosts if host not in job.places.values()]
+            for host in idle[: self._size.most - len(self.expected())] if job.running else ():
+                self._start_step(job, [host])
         self._grow()
 
     async def jobs(self, fresh: bool = False) -> tuple[JobStatus, ...]:
@@ -196,10 +208,21 @@ class SlurmLauncher(Launcher):
             )
         return NodeCount(size.least, min(size.most, info.nodes))
 
+    def _check_request(self) -> None:
+        self.describe()
+        known = self._slurm.partitions()
+        if unknown := set(filter(None, (self.options.partition or "").split(","))) - set(known):
+            raise OptionError(
+                f"Slurm has no partition {min(unknown)}. Job {self._jobs[0].id} is kept.\n"
+                f"Choose a --partition among {', '.join(known)}."
+            )
+
     def _resources(self) -> request.Resources:
         shapes = []
         with contextlib.suppress(StartError):  # salloc will say what is wrong, if anything is
-            shapes = self._slurm.shapes(self.options.partition)
+            shapes = self._slurm.shapes(
+                self.options.partition or by_slurm_arg(self.options, "partition")
+            )
         return request.resources(self.options, shapes)
 
     async def _submit(self, nodes: int) -> Job:
@@ -278,7 +301,7 @@ class SlurmLauncher(Launcher):
             job.places.pop(min(places), None)
             if not job.places and job.ours:
                 await self._give_back(job)
-            if "node failure" in ending:  # Slurm had not yet noticed that the node was dead
+            if "node failure" in f"{ending}{log}".lower():  # Slurm had not yet noticed it
                 self._grow()
 
     def _grow(self) -> None:

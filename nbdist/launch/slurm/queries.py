@@ -114,7 +114,7 @@ class Slurm:
         return self.run("scontrol", "show", "hostnames", nodelist).split()
 
     def partitions(self) -> list[str]:
-        return list(dict.fromkeys(self.run("sinfo", "-h", "--format=%R").split()))
+        return list(dict.fromkeys(self.run("sinfo", "-h", "--all", "--format=%R").split()))
 
     def time_limit(self, partition: str) -> float | None:
         return parse_duration(self.run("sinfo", "-h", "-p", partition, "--format=%l").strip())

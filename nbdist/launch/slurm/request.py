@@ -55,6 +55,8 @@ def resources(options: ClusterOptions, shapes: Sequence[Shape]) -> Resources:
         cpus = options.cpus_per_rank * ranks
     elif not _CPU_FLAGS.intersection(map(slurm_flag, options.slurm_arg)):
         cpus = _default_cpus(shapes, kind, gpus, ranks, options.threads or 1)
+        if "--exclusive" in options.slurm_arg:  # the whole node is paid for
+            cpus = max(cpus, min((s.cpus for s in shapes if s.gpus_of(kind) >= gpus), default=0))
     asked = f"{kind}:{gpus}".lstrip(":") if gpus and by_argument is None else None
     return Resources(asked, cpus)
 
