@@ -69,6 +69,7 @@ class Tally:
     begun: Mapping[str, int] = field(default_factory=dict)  # collectives, by channel
     group_count: int = 0  # torch names each new group after this
     communicated: bool = False  # in this cell
+    left_open: bool = False  # it began a send or receive in this cell, and did not wait for it
     unfinished: bool = False  # a collective may still be under way
     broken: bool = False  # a connection has failed
 

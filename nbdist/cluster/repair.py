@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from nbdist.display.views import View
     from nbdist.reports import Progress
 
-_PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*|\[[0-9]+\])*")  # as in trainer.model or models[0]
+# As in trainer.model, models[0] or state['model'].
+_PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*|\[[0-9]+\]|\['\w+'\])*")
 
 
 class Repair:

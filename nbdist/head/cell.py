@@ -35,6 +35,7 @@ class _Stop:
     hung: bool = False
     failures: Mapping[int, Failure] = field(default_factory=dict)  # from before it was stopped
     stacks: str = ""
+    damage: str = ""
 
 
 async def run(
@@ -86,7 +87,8 @@ async def _supervise(
         )
         failures, by_user = watch.failures(), interrupted.done()
         if over.done() and (verdict := over.result()):
-            return _Stop(wording.describe_verdict(verdict), hung=True, failures=failures)
+            text, damage = wording.describe_verdict(verdict), wording.describe_damage(verdict)
+            return _Stop(text, hung=True, failures=failures, damage=damage)
         if head.fault or watch.has_lost_a_rank():
             return _Stop(failures=failures)
         if over.done() and not by_user:
@@ -109,6 +111,10 @@ async def _conclude(head: Head, operation: Operation, watch: Watch) -> dict[int,
     if watch.any_broken() or any(map(_is_lost_connection, failures.values())):
         # gloo closes all of a group's connections when a wait times out.
         report = "A connection between the ranks has failed.\n"
+        report += await recovery.heal(head, operation, mid_step)
+    elif failures and watch.left_open():
+        # Run again, the cell would receive this run's message.
+        report = "The cell left a send or receive open. All open ones were cancelled.\n"
         report += await recovery.heal(head, operation, mid_step)
     else:
         watch.level_group_counts()
@@ -139,7 +145,9 @@ async def _recover(head: Head, operation: Operation, watch: Watch, stop: _Stop) 
     else:
         settled = await recovery.settle(head, True) if _mid_step(watch.answers) else ""
         lines += ["Your variables are intact.", settled]
-    error = rank_error(failures, "\n".join(filter(None, [*lines, stop.stacks])))
+    was_cut = watch.any_broken() and not stop.hung
+    damage = stop.damage or (wording.MAY_BE_DAMAGED if was_cut else "")
+    error = rank_error(failures, "\n".join(filter(None, [*lines, stop.stacks, damage])))
     if stop.by_user:
         return Interrupted(error.report)
     return RankError(str(error), [*error.failures, *deaths.failures(dead)], error.report)

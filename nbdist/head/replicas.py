@@ -63,8 +63,13 @@ def _advise(named: Mapping[str, Mapping[int, Replica]]) -> list[str]:
     return [
         f"The replicas differ: {_listed(list(named))} on {name_ranks(odd)} against "
         f"{name_ranks(largest)}. They may have stopped on different steps. To make them equal:",
-        f"  %nbdist sync {' '.join(named)} --rank {largest[0]}",
+        f"  %nbdist sync {' '.join(map(_quoted, named))} --rank {largest[0]}",
     ]
+
+
+def _quoted(name: str) -> str:
+    """A magic's line is split as a shell's is."""
+    return f'"{name}"' if "'" in name else name
 
 
 def _have_drifted(by_rank: Mapping[int, Replica]) -> bool:

@@ -27,6 +27,7 @@ _CALM_S = 0.4
 _ALERT_S = 0.06  # between probes after a rank has ended or begun to wait
 _ANSWER_S = 0.3  # a rank that takes longer counts as running in this round
 _ROUNDS_FOR_LATECOMERS = 4
+_SILENCE_S = 3.0
 _WORTH_SAYING_S = 1.0
 
 
@@ -45,6 +46,7 @@ class Watch:
         self._operation = operation
         self._probes: dict[Rank, asyncio.Future[RankState]] = {}
         self._waiting_since: dict[int, tuple[object, float]] = {}
+        self._heard: dict[int, tuple[RankState, float]] = {}
         self._said = ""
         self._of_excluded: list[Tally] = []
         self._alert_rounds = 0
@@ -113,6 +115,10 @@ class Watch:
 
     def communicated(self) -> bool:
         return any(tally.communicated for tally in self._tallies())
+
+    def left_open(self) -> bool:
+        outcomes = outcomes_of(self.answers).values()
+        return any(outcome.reports[WATCH_HOOK].left_open for outcome in outcomes)
 
     def any_broken(self) -> bool:
         return any(tally.broken for tally in self._tallies())
@@ -187,15 +193,19 @@ class Watch:
 
     def _show_waits(self, states: States) -> None:
         now = time.monotonic()
+        # A rank that misses a few probes is shown as it last was.
+        self._heard.update(
+            {r: (state, now) for r, state in states.items() if state != RankState(r)}
+        )
+        recent = {r: state for r, (state, at) in self._heard.items() if now - at < _SILENCE_S}
+        states = {rank: recent.get(rank, state) for rank, state in states.items()}
         waiting = {rank: state.waits for rank, state in states.items() if state.phase in BLOCKED}
         since = {}
         for rank, waits in waiting.items():
             identity = (waits, states[rank].where, states[rank].begun)
             earlier = self._waiting_since.get(rank)
             since[rank] = earlier if earlier and earlier[0] == identity else (identity, now)
-        # One missed answer does not begin the count again.
-        silent = {r: at for r, at in self._waiting_since.items() if states.get(r) == RankState(r)}
-        self._waiting_since = {**silent, **since}
+        self._waiting_since = since
         seconds = {rank: now - at for rank, (_, at) in since.items() if now - at >= _WORTH_SAYING_S}
         for number in (each.number for each in self.answers if each.work):
             self._show_state(number, states[number] if number in seconds else None)

@@ -12,6 +12,8 @@ from nbdist.waits import Frame, Operation, Phase, RankState
 
 Key = TypeVar("Key", bound=Hashable)
 
+MAY_BE_DAMAGED = "A tensor that was being reduced or received may be partly overwritten."
+
 _MOST_SENTENCES = 8
 _LIBRARY_FRAMES = 4
 _CHECK_HINT = "%%distributed --check compares shapes and dtypes before each collective."
@@ -34,6 +36,15 @@ def describe_verdict(verdict: Verdict) -> str:
         else:
             sentences.append(f"{subject(ranks)} {agree(ranks, 'waits', 'wait')} in {rest}.")
     return _bounded(sentences)
+
+
+def describe_damage(verdict: Verdict) -> str:
+    """Reductions work in place, and those that were stuck had got part of the way."""
+    stuck = (each for each in verdict.stuck if "reduce" in each.operation.name)
+    names = sorted({each.operation.name for each in stuck if not verdict.states[each.rank].during})
+    if not names:
+        return "" if verdict.stuck else MAY_BE_DAMAGED
+    return f"Only the tensor given to {' or '.join(names)} may be partly reduced: compute it again."
 
 
 def describe_waits(states: States, seconds: Mapping[int, float]) -> str:

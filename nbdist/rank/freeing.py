@@ -33,6 +33,10 @@ def free(regardless: bool = False) -> None:
         on_gpu = on_gpu or nccl.is_connecting(stacks.frames_of(top))
     waiters = (native.tid_of(main), *native.threads_named(torch_symbols.AUTOGRAD_WORKER))
     held = top.f_code.co_filename == ledger.__file__ or any(map(torch_symbols.awaited_by, waiters))
+    if top.f_code.co_filename == threading.__file__:  # it waits for a thread, which may be held
+        held = held or any(
+            torch_symbols.awaited_by(native.tid_of(t)) for t in threading.enumerate()
+        )
     in_store = _peer_port(native.polls(native.tid_of(main))) == int(os.environ["MASTER_PORT"])
     if not (regardless or making or on_gpu or held or in_store or gloo.stopped_by):
         return

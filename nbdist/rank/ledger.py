@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, Work
+from torch.utils.weak import WeakIdKeyDictionary
 
 from nbdist.errors import Error
 from nbdist.rank import torch_private, torch_symbols
@@ -71,6 +72,8 @@ making: dict[int, Making] = {}  # by thread
 made: Counter[str] = Counter()
 closed: dict[str, int] = {}  # the final counts of groups destroyed in this cell
 ddp_models: weakref.WeakSet[Any] = weakref.WeakSet()  # wherever the user keeps them
+replicated: Any = WeakIdKeyDictionary()  # each DDP parameter's members; it outlives the wrapper
+unawaited: set[tuple[Book, tuple[bool, str, int], int]] = set()  # of this cell's posts
 failed_waits = 0
 
 _generation = 0
@@ -92,7 +95,7 @@ def install() -> None:
     group.monitored_barrier = _wrapping(group.monitored_barrier, _monitored_barrier)
     group.shutdown = _wrapping(group.shutdown, _shutdown)
     work.wait = _wrapping(work.wait, _wait)
-    torch_private.on_new_ddp_model(ddp_models.add)
+    torch_private.on_new_ddp_model(_note_ddp_model)
     torch_private.wrap_end_of_batch(lambda original: _wrapping(original, _end_of_batch))
     torch_private.wrap_group_maker(lambda original: _wrapping(original, _make_group))
 
@@ -184,10 +187,20 @@ def open_transfers() -> list[Work]:
     return [work for transfer in list(_transfers.values()) if (work := transfer()) is not None]
 
 
+def _note_ddp_model(model: Any) -> None:
+    ddp_models.add(model)
+    members = book_of(model.process_group).members
+    for name, parameter in model.module.named_parameters():
+        if name not in model.parameters_to_ignore:
+            replicated[parameter] = members
+
+
 def _remember(work: Work, posts: list[Post]) -> None:
     # The callback is C code: in a Python one, an interrupt would be swallowed.
     transfer = _transfers[id(work)] = _Transfer(work, partial(_transfers.pop, id(work)))
     transfer.posts = posts
+    for post in posts:
+        unawaited.add(post[:3])
 
 
 def _wrapping(original: Any, wrap: Callable[[Any], Callable[..., Any]]) -> Callable[..., Any]:
@@ -254,6 +267,7 @@ def _wait(original: Any) -> Callable[..., Any]:
         if transfer:
             for book, route, number, _, _ in transfer.posts:
                 book.awaited[route] = number
+                unawaited.discard((book, route, number))
         return result
 
     return wait

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, DistributedSampler
 
 from nbdist.rank import groups, ledger, shell, torch_private
@@ -96,12 +97,7 @@ def _ddp_models_by_key() -> dict[str, list[Any]]:
 
 def _replicas() -> Iterator[Replica]:
     named = _named()
-    live = torch_private.groups()
-    replicated: dict[int, tuple[int, ...]] = {}  # the members that share each DDP parameter
-    for value in named.values():
-        if isinstance(value, DistributedDataParallel) and value.process_group in live:
-            members = torch_private.members(value.process_group)
-            replicated.update((id(parameter), members) for parameter in parameters_of(value))
+    replicated = {id(parameter): members for parameter, members in ledger.replicated.items()}
     trained = {
         id(parameter)
         for value in named.values()
@@ -113,7 +109,13 @@ def _replicas() -> Iterator[Replica]:
     for name, value in sorted(named.items(), key=lambda each: _order(each[1])):
         parameters = parameters_of(value)
         ids = set(map(id, parameters))
-        if isinstance(value, torch.optim.Optimizer):
+        settings: object = None
+        if isinstance(value, LRScheduler):
+            if not ids or not ids <= covered:
+                continue
+            tensors, settings = [], getattr(value, "last_epoch", None)
+        elif isinstance(value, torch.optim.Optimizer):
+            settings = [float(group.get("lr") or 0) for group in value.param_groups]
             if not ids or not ids <= covered or hasattr(value, "consolidate_state_dict"):
                 continue
             states = (value.state.get(parameter, {}).values() for parameter in parameters)
@@ -128,15 +130,18 @@ def _replicas() -> Iterator[Replica]:
             "sharded" if any(map(is_sharded, parameters)) else "replicated" if members else "plain"
         )
         updates = hash(tuple(map(torch_private.times_written, parameters)))
-        yield Replica(name, kind, members, 0 if kind == "sharded" else _checksum(tensors), updates)
+        values = zlib.crc32(repr((settings, kind == "sharded" or _checksum(tensors))).encode())
+        yield Replica(name, kind, members, values, updates)
 
 
 def _order(value: object) -> tuple[bool, bool, int]:
-    is_optimizer = isinstance(value, torch.optim.Optimizer)
+    is_optimizer = not isinstance(value, torch.nn.Module)
     return is_optimizer, not isinstance(value, DistributedDataParallel), -len(parameters_of(value))
 
 
 def parameters_of(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, LRScheduler):
+        value = value.optimizer
     if isinstance(value, torch.optim.Optimizer):
         return [parameter for group in value.param_groups for parameter in group["params"]]
     ignored = value.parameters_to_ignore if isinstance(value, DistributedDataParallel) else ()
@@ -146,7 +151,7 @@ def parameters_of(value: Any) -> list[torch.Tensor]:
 
 def _named() -> dict[str, Any]:
     """The modules and optimizers that a variable is or directly holds, by an expression."""
-    kinds = (torch.nn.Module, torch.optim.Optimizer)
+    kinds = (torch.nn.Module, torch.optim.Optimizer, LRScheduler)
     variables = [each for each in shell.current().user_ns.items() if not each[0].startswith("_")]
     held = (
         pair
@@ -164,6 +169,11 @@ def _named() -> dict[str, Any]:
 def _held(name: str, value: Any) -> Iterable[tuple[str, Any]]:
     if type(value) in (list, tuple):
         return ((f"{name}[{i}]", each) for i, each in enumerate(value[:_WIDEST_SEARCH]))
+    if type(value) is dict:
+        entries = itertools.islice(value.items(), _WIDEST_SEARCH)
+        return [
+            (f"{name}[{k!r}]", each) for k, each in entries if type(k) is str and k.isidentifier()
+        ]
     if issubclass(type(value), (type, type(sys))):
         return ()
     try:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -51,7 +52,14 @@ def _init(original: Callable[..., None]) -> Callable[..., None]:
         backend = context().backend
         if backend is None or not (_hidden or dist.is_initialized()):
             return original(*args, **kwargs)
-        _refuse_conflicts(inspect.signature(original).bind(*args, **kwargs).arguments, backend)
+        asked = inspect.signature(original).bind(*args, **kwargs).arguments
+        _refuse_conflicts(asked, backend)
+        if unused := _not_applied(asked):
+            print(
+                f"init_process_group uses the cluster's group, without its {', '.join(unused)}. "
+                "To make the group yourself: %nbdist restart --backend none",
+                file=sys.stderr,
+            )
         return _reveal()
 
     return init_process_group
@@ -90,6 +98,13 @@ def _refuse_conflicts(asked: dict[str, Any], backend: str) -> None:
             f"init_process_group asks to be rank {asked['rank']}, which is another process here.\n"
             f"Leave rank out, {own}"
         )
+
+
+def _not_applied(asked: dict[str, Any]) -> list[str]:
+    device = context().device
+    already: dict[str, list[Any]] = {"init_method": ["env://"], "device_id": [device, device.index]}
+    names = ("init_method", "store", "timeout", "pg_options", "device_id")
+    return [name for name in names if asked.get(name) not in (None, *already.get(name, ()))]
 
 
 def _names(backend: str) -> set[str]:

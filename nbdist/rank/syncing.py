@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import LRScheduler
 
 from nbdist.errors import ClusterError
 from nbdist.identity import context
-from nbdist.rank import models, shell, torch_private
+from nbdist.rank import ledger, models, shell, torch_private
 
 
 def sync(names: Sequence[str], source: int) -> None:
@@ -19,8 +20,7 @@ def sync(names: Sequence[str], source: int) -> None:
     if not dist.is_initialized():
         raise ClusterError("sync needs a process group, and there is none.")
     values = {name: _look_up(name) for name in names}
-    wrappers = (each for each in values.values() if isinstance(each, DistributedDataParallel))
-    group = next((each.process_group for each in wrappers), dist.group.WORLD)
+    group = _group_of(values.values())
     if source not in torch_private.members(group):
         return
     for name, value in values.items():
@@ -37,6 +37,19 @@ def sync(names: Sequence[str], source: int) -> None:
             shell.current().user_ns[name] = _from_source(value, source, group)
         else:
             raise ClusterError(f"{name} cannot be changed in place.\nGive it a plain name first.")
+
+
+def _group_of(values: Iterable[Any]) -> Any:
+    for value in values:
+        if isinstance(value, DistributedDataParallel):
+            return value.process_group
+        if isinstance(value, torch.nn.Module | torch.optim.Optimizer | LRScheduler):
+            first = models.parameters_of(value)[:1]
+            members = ledger.replicated.get(first[0]) if first else None
+            same = [g for g in torch_private.groups() if torch_private.members(g) == members]
+            if same:
+                return min(same, key=lambda group: group.group_name)
+    return dist.group.WORLD
 
 
 def _look_up(name: str) -> Any:

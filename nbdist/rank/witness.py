@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import FrameType
@@ -60,6 +61,7 @@ def watching() -> Iterator[Tally]:
     tally, before = Tally(communicated=True), None
     with groups.watchable():
         ledger.closed.clear()
+        ledger.unawaited.clear()
         scripts.begin_cell()
         before = _progress()
     _in_cell = True
@@ -115,6 +117,7 @@ def _count(tally: Tally) -> None:
     tally.begun = ledger.collectives_begun(torch_private.groups())
     tally.group_count = torch_private.group_count()
     tally.broken = bool(ledger.failed_waits or gloo.stopped_by or freeing.has_cut)
+    tally.left_open = bool(ledger.unawaited)
     tally.unfinished = tally.communicated and _may_be_busy()
 
 
@@ -179,7 +182,14 @@ def _threads() -> tuple[_Thread, list[_Thread]]:
         if each.ident in tops
     ]
     main = next(each for each in threads if each.ident == threading.main_thread().ident)
-    return main, [t for t in threads if t is not main and t.may_communicate()]
+    others = [t for t in threads if t is not main and t.may_communicate()]
+    # torch's own threads run callbacks, as of DDP's hooks, and the collective ends after those.
+    made = (t for t in threading.enumerate() if not t.name.startswith("Dummy-"))
+    for ident in tops.keys() - {t.ident for t in made} - {t.ident for t in others}:
+        frames = stacks.frames_of(tops[ident])
+        if frames[0].f_code.co_filename not in (gloo.__file__, threading.__file__):
+            others.append(_Thread(ident, 0, "in a callback", frames))
+    return main, others
 
 
 def _may_be_waiting(thread: _Thread) -> bool:
@@ -197,7 +207,15 @@ def _joined(main: _Thread, others: list[_Thread]) -> _Thread | None:
     for frame in main.frames[-2:]:
         if frame.f_code is threading.Thread.join.__code__ and frame.f_locals["timeout"] is None:
             return next((t for t in others if t.ident == frame.f_locals["self"].ident), None)
+        if frame.f_code is Future.result.__code__ and frame.f_locals["timeout"] is None:
+            return next((t for t in others if _works_on(t, frame.f_locals["self"])), None)
     return None
+
+
+def _works_on(thread: _Thread, future: object) -> bool:
+    """Whether a pool's thread is running the job behind this future."""
+    runs = (each for each in thread.frames[:5] if each.f_code.co_name == "run")
+    return any(getattr(each.f_locals.get("self"), "future", None) is future for each in runs)
 
 
 def _waits_of(

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import signal
 
 import psutil
@@ -103,6 +104,21 @@ def test_replicas_on_different_steps_are_named_with_the_line_that_mends_them(tra
     assert message.endswith("%nbdist sync model optimizer --rank 1")
     trainer.sync("model", "optimizer", rank=1)
     trainer.run("train(model, optimizer, range(3)); assert_replicas_equal(model)")
+
+
+def test_drift_is_found_in_dicts_schedulers_and_models_whose_wrapper_is_gone(trainer):
+    trainer.run(
+        "net = build()[0].module\n"
+        "state = {'model': DDP(torch.nn.Linear(2, 2))}\n"
+        "sgd = torch.optim.SGD(state['model'].parameters(), lr=0.1)\n"
+        "schedule = torch.optim.lr_scheduler.StepLR(sgd, 1)"
+    )
+    code = "dist.barrier()\nassert rank != 1\nnet[0].bias.data += 1\n"
+    code += "state['model'].module.bias.data += 1; sgd.step(); schedule.step()"
+    names = shlex.split(failure(trainer, code).rpartition("%nbdist sync")[2])[:-2]
+    assert sorted(names) == ["net", "schedule", "sgd", "state['model']"]
+    trainer.sync(*names)
+    assert "differ" not in failure(trainer, "dist.barrier(); 1 / 0")
 
 
 def test_shards_on_different_steps_are_named(trainer):

@@ -77,6 +77,12 @@ HANGS = {
         "if rank == 0: thread.start(); thread.join()",
         "Rank 0 waits in barrier (line 3)",
     ),
+    "a job in a pool": (
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "with ThreadPoolExecutor(1) as pool:\n"
+        "    if rank == 0: pool.submit(dist.barrier).result()",
+        "Rank 0 waits in barrier (line 3)",
+    ),
     "idle library threads": (
         "from concurrent.futures import ThreadPoolExecutor\n"
         "pool = ThreadPoolExecutor(); pool.submit(int).result()\n"
@@ -117,7 +123,7 @@ def test_a_hang_gets_a_verdict_and_costs_nothing(cluster, code, verdict):
     before = pids(cluster)
     message = failure(cluster, code)
     assert verdict in message
-    assert message.endswith(HEALED)
+    assert HEALED in message
     assert "Connection" not in message and "KeyboardInterrupt" not in message
     assert pids(cluster) == before
     assert cluster.pull("kept") == [0, 1, 2]
@@ -231,6 +237,28 @@ def test_a_thread_may_join_after_its_rank_has_ended_the_cell(cluster, gate):
         "threading.Thread(target=late, name='late').start() if rank == 1 else dist.barrier()"
     )
     assert "its thread late is still running" in run_until_waited(cluster, code, gate.touch)
+
+
+def test_a_slow_callback_of_a_collective_is_slow(cluster, gate):
+    code = (
+        "def callback(_):\n    while rank == 1 and not go(): time.sleep(0.05)\n"
+        "work = dist.all_reduce(torch.ones(2), async_op=True)\n"
+        "work.get_future().then(callback).wait()\n"
+        "dist.barrier()"
+    )
+    assert "waited" in run_until_waited(cluster, code, gate.touch)
+
+
+def test_the_verdict_warns_of_a_tensor_that_is_partly_reduced(cluster):
+    message = failure(cluster, "if rank: dist.all_reduce(torch.ones(12))")
+    assert message.endswith("given to all_reduce may be partly reduced: compute it again.")
+
+
+def test_a_failed_cell_leaves_no_message_for_its_next_run(cluster):
+    code = "if rank == 0: work = dist.isend(x, 1)\n1 / number\nif rank == 1: dist.recv(x, 0)"
+    assert "cancelled" in failure(cluster, f"number = 0; x = torch.tensor([1])\n{code}")
+    cluster.run(f"number = 1; x = torch.tensor([2 - rank])\n{code}")
+    assert cluster.pull("x", rank=1).item() == 2
 
 
 def test_a_checkpoint_saved_in_the_background_is_left_alone(cluster, tmp_path):

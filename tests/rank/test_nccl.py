@@ -33,7 +33,7 @@ def stand_in(cluster):
 def test_a_rank_that_blocks_on_a_later_line_gets_a_verdict_and_all_groups_abort(stand_in):
     message = failure(stand_in, "if rank == 1: 1 / 0\nsummed = launch()\nsummed.wait()[0].item()")
     assert " in all_reduce (line 3), which rank 1 will never join" in message
-    assert message.endswith(HEALED)
+    assert HEALED in message
     assert stand_in.pull("aborts", rank=0)[0] == 2
     assert_sums_are_right(stand_in)
 
@@ -127,7 +127,7 @@ GPU_HANGS = {
 def test_an_nccl_hang_gets_a_verdict_and_is_healed_in_place(gpus, code):
     before = pids(gpus)
     message = failure(gpus, code)
-    assert "will never" in message and message.endswith(HEALED)
+    assert "will never" in message and HEALED in message
     assert pids(gpus) == before
     assert_sums_are_right(gpus)
     gpus.run("x.fill_(1); dist.all_reduce(x, group=pair); assert x.tolist() == [2] * 4")

@@ -31,3 +31,9 @@ def test_a_script_with_its_own_init_and_destroy_runs_twice_and_leaves_a_group(cl
 def test_an_init_that_conflicts_with_the_cluster_is_explained(cluster, arguments, words):
     message = failure(cluster, f"dist.init_process_group({arguments})")
     assert words in message and "--backend none" in message
+
+
+def test_an_argument_that_is_not_applied_is_named(cluster):
+    code = "import datetime; dist.init_process_group(timeout=datetime.timedelta(seconds=5))"
+    assert "without its timeout" in cluster.run(code).stderr[0]
+    assert not cluster.run("dist.init_process_group('gloo', 'env://')").stderr[0]
