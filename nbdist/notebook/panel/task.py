@@ -12,17 +12,6 @@ from nbdist.display.views import View, redirected
 from nbdist.errors import Error, Interrupted
 from nbdist.reports import Progress
 
-_starts: set[Task] = set()  # those under way
-
-
-def cancel_start() -> bool:
-    """Cancel the panel's start, which has no cluster to stop yet. False if there is none."""
-    starts = list(_starts)
-    for start in starts:
-        start.cancel()
-        start.thread.join()
-    return bool(starts)
-
 
 class Task(View):
     def __init__(self, name: str, work: Callable[[], str], on_end: Callable[[], None]) -> None:
@@ -34,10 +23,7 @@ class Task(View):
         self._work = work
         self._on_end = on_end
         self._cancels = self._cancels_passed_on = 0
-        self.thread = threading.Thread(target=self._run, name="nbdist-panel-task", daemon=True)
-        if name == "start":
-            _starts.add(self)
-        self.thread.start()
+        threading.Thread(target=self._run, name="nbdist-panel-task", daemon=True).start()
 
     @property
     def progress(self) -> str:
@@ -71,5 +57,4 @@ class Task(View):
         lines = [*(note.text for note in self.notes), *printed, *said]
         self.report = without_colours("\n".join(lines)).strip()
         self.running = False
-        _starts.discard(self)
         self._on_end()
