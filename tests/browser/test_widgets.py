@@ -169,6 +169,8 @@ for bar in bars: bar.close()""")
     expect(bars).to_contain_text(["plain 0/2", "auto 0/2", "notebook 0/2"])
     expect(rows(cell).filter(has=notebook.page.locator("img"))).to_have_text(["[ranks 0-1]"])
     expect(rows(cell).filter(has=notebook.page.locator("table"))).to_have_count(2)
+    expect(cell.locator(".nbdist-stand-in")).to_be_attached()
+    expect(cell.locator(".nbdist-stand-in")).to_be_hidden()
     red = rows(cell).get_by_text("red", exact=True)
     assert red.evaluate("e => getComputedStyle(e).color != getComputedStyle(e.parentNode).color")
     (notebook.path.parent / "second").touch()
@@ -271,6 +273,21 @@ def test_panels_agree_and_cost_nothing_once_closed_or_cleared(notebook):
     wait_until(lambda: notebook.run(threads).inner_text().strip() == "False")
 
 
+def test_the_panel_works_on_a_page_too_slow_for_anywidgets_deadline(notebook):
+    notebook.page.evaluate("""() => {
+        window.timeout = AbortSignal.timeout;
+        AbortSignal.timeout = () => {
+            const deadline = new AbortController();
+            queueMicrotask(() => deadline.abort());
+            return deadline.signal;
+        };
+    }""")
+    try:
+        expect(notebook.run("%nbdist panel").locator("tbody tr")).to_have_count(8)
+    finally:
+        notebook.page.evaluate("() => { AbortSignal.timeout = window.timeout }")
+
+
 def test_the_widgets_also_work_as_ordinary_widget_outputs(notebook):
     """As VS Code and Colab get them."""
     notebook.run("""from nbdist.display import front_end
@@ -297,6 +314,7 @@ def test_a_page_that_cannot_load_anywidget_shows_live_text(jupyter):
 
 
 def fill_in(panel, **texts):
+    expect(panel.locator("summary")).to_have_count(2)
     for heading in panel.locator("summary").all():
         heading.click()
     for name, text in texts.items():

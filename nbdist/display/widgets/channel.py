@@ -43,9 +43,12 @@ class Channel:
         front_end: FrontEnd,
         on_message: Callable[[dict[str, Any]], None] | None = None,
     ) -> None:
-        self._slot = f"nbdist-slot-{secrets.token_hex(8)}" if front_end is FrontEnd.LAB else ""
+        model_id = secrets.token_hex(16)
+        self._slot = f"nbdist-slot-{model_id}" if front_end is FrontEnd.LAB else ""
         source = "\n".join(map(_static, ("dom.js", "channel.js", "output.js", *scripts)))
-        self._model = _Model(_esm=source, _css=_static("style.css"), slot=self._slot)
+        self._model = _Model(
+            model_id=model_id, _esm=source, _css=_static("style.css"), slot=self._slot
+        )
         if on_message:
             self._model.on_msg(lambda _, message, buffers: on_message(message))
         self.start_over()

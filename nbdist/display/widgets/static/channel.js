@@ -37,9 +37,19 @@ class Store {
   redraw() {
     this.frame ??= requestAnimationFrame(() => {
       this.frame = null;
-      if (this.next !== null) for (const view of this.views) view.draw();
+      if (this.next === null) return;
+      for (const view of this.views) {
+        view.node.style.display = "";
+        view.draw();
+      }
     });
   }
+}
+
+/** anywidget drops every message, for good, if a busy page took over 2 s to load this script. */
+async function listenDirectly(model, store) {
+  const { comm } = await model.widget_manager.get_model(model.get("slot").split("-").at(-1));
+  comm?.on_msg(({ content: { data } }) => data.method === "custom" && store.take(data.content));
 }
 
 /** A module for anywidget. `build(store)` gives a view, `{node, draw}`. */
@@ -53,6 +63,7 @@ function widget(build, onLook = () => {}) {
       view.node.classList.add("nbdist", "mathjax_ignore", "tex2jax_ignore");
       // Or JupyterLab would take Enter for itself, and "d d" would delete the cell.
       view.node.addEventListener("focusin", ({ target }) => (target.dataset.lmSuppressShortcuts = "true"));
+      view.node.style.display = "none"; // until there is something to draw
       store.views.add(view);
       place.replaceChildren(view.node);
       store.redraw();
@@ -65,6 +76,7 @@ function widget(build, onLook = () => {}) {
     function initialize({ model }) {
       store = new Store(model);
       model.on("msg:custom", (message) => store.take(message));
+      if (model.get("slot")) listenDirectly(model, store);
       const slots = document.getElementsByClassName(model.get("slot"));
       const mounted = new Map();
 
