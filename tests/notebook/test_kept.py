@@ -123,3 +123,16 @@ def test_keep_says_why_when_it_cannot_write_its_record(tmp_path, new_kernel):
     (tmp_path / "state").write_text("a file, not a folder")
     assert "XDG_STATE_HOME" in new_kernel.fail("%nbdist start --keep").error
     assert all(map(is_gone, new_kernel.process.children(recursive=True)))
+
+
+def test_a_kept_cluster_holds_its_slurm_job_until_it_is_stopped(slurm, new_kernel):
+    new_kernel.run("%%distributed --nnodes 2 --nproc 1 --time 5 --keep\nkept = rank")
+    [record] = records.read_all()[0]
+    new_kernel.manager.restart_kernel(now=True)
+    new_kernel.client.wait_for_ready(60)
+    new_kernel.run("%load_ext nbdist\n%nbdist attach")
+    assert new_kernel.run("%%distributed\ndist.barrier(); kept").text == "[rank 0] 0\n[rank 1] 1\n"
+    assert len(slurm.jobs_of(record.id)) == 1
+    assert terminal("stop", record.id).returncode == 0
+    wait_until(lambda: not slurm.jobs_of(record.id), "the job to end", 30)
+    assert "%nbdist restart" in new_kernel.fail("%%distributed\npass").error
