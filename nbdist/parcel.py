@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import mmap
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
@@ -91,12 +90,8 @@ def make_room(parts: Sequence[Apart]) -> list[Any]:
 
 
 def _new_buffer(size: int) -> Any:
-    if size < CHUNK:
-        return bytearray(size)
-    buffer = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):
-        buffer.madvise(mmap.MADV_HUGEPAGE)  # most of a copy's time would go to page faults
-    return buffer
+    # A bytearray would be filled with zeros first.
+    return bytearray(size) if size < CHUNK else mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
 
 
 def chunks(parts: Sequence[Apart], most: int) -> Iterator[list[Piece]]:

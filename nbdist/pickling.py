@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ctypes
 import io
-import mmap
 import pickle
 import sys
 from typing import Any
@@ -19,7 +18,6 @@ from nbdist import identity
 from nbdist.errors import TransferError
 
 _RANK_NAMES = ("torch", "dist", "rank", "local_rank", "world_size", "device")
-_HUGE_PAGE = 2 * 2**20
 
 
 class TooLarge(Exception):
@@ -149,14 +147,7 @@ def new_storage(size: int) -> Any:
             f"Cannot receive a tensor here: {error}.\n"
             "Install torch beside the notebook, or pull the tensor's .tolist() or .numpy()."
         ) from None
-    storage = torch.UntypedStorage(size, device="cpu")
-    if size > 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        # Most of a copy's time would go to page faults.
-        skipped = -storage.data_ptr() % mmap.PAGESIZE
-        start, length = storage.data_ptr() + skipped, size - skipped
-        madvise = ctypes.CDLL(None).madvise
-        madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
-    return _bytes_of(storage)
+    return _bytes_of(torch.UntypedStorage(size, device="cpu"))
 
 
 def _reduce_storage(storage: Any) -> tuple[Any, ...]:

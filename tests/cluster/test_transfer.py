@@ -1,6 +1,8 @@
+import contextlib
 import os
 import threading
 import tracemalloc
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -165,6 +167,12 @@ class Watching(View):
     def show_record(self): ...
 
 
+def open_paths(pid):
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            yield os.readlink(link)
+
+
 def peak_bytes(pid):
     with open(f"/proc/{pid}/status") as status:
         return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024
@@ -174,7 +182,7 @@ def test_a_large_push_shows_progress_and_is_never_held_whole_on_its_way(either_w
     array = np.ones(96 * 2**20, np.uint8)
     agent = psutil.Process(either_way.status().ranks[0].pid).parent().parent()
     relays = [agent.pid, agent.ppid()]
-    before, descriptors = sum(map(peak_bytes, relays)), set(os.listdir("/proc/self/fd"))
+    before = sum(map(peak_bytes, relays))
     view = Watching()
     tracemalloc.start()
     try:
@@ -185,7 +193,8 @@ def test_a_large_push_shows_progress_and_is_never_held_whole_on_its_way(either_w
         tracemalloc.stop()
     assert grown < array.nbytes
     assert {"Pushing: 0%", "Pushing: 33%", "Pushing: 67%"} <= set(view.said)
-    assert set(os.listdir("/proc/self/fd")) <= descriptors
+    for pid in (os.getpid(), either_way.status().ranks[0].pid):
+        assert not [path for path in open_paths(pid) if "memfd:nbdist" in path]
     either_way.run("assert array.all()")
 
 

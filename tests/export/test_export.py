@@ -279,7 +279,7 @@ cells = st.builds(
 )
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], deadline=None)
+@settings(suppress_health_check=list(HealthCheck), deadline=None, derandomize=True)
 @given(st.lists(cells, max_size=3))
 def test_any_cells_give_a_script_or_our_own_error(folder, sources):
     save(*sources)

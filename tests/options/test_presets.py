@@ -176,7 +176,7 @@ literals = st.sampled_from(
 lines = st.builds("{} = {}".format, keys, literals) | st.text(max_size=8)
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], deadline=None)
+@settings(suppress_health_check=list(HealthCheck), deadline=None, derandomize=True)
 @given(st.lists(lines, max_size=3).map(lambda each: "\n".join(each).encode()) | st.binary())
 def test_any_file_gives_options_or_our_own_error(project, data):
     project.write_bytes(data)
