@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import mmap
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +22,11 @@ class Apart(NamedTuple):
     is_storage: bool
 
 
-Manifest = Mapping[str, Sequence[bytearray | Apart]]  # the parts of each name
+class Manifest(NamedTuple):
+    names: Sequence[str]
+    parts: Sequence[bytearray | Apart]  # the pickle, then its buffers
+
+
 Piece = tuple[int, int, int]  # a part, and a start and an end in it
 
 
@@ -30,24 +35,26 @@ def pack(values: Mapping[str, Any], gather: bool = True) -> tuple[Manifest, list
 
     Without `gather`, a DTensor raises `pickling.Sharded`.
     """
-    room, allowed = CHUNK, MOST_BYTES
-    manifest: dict[str, list[bytearray | Apart]] = {name: [] for name in values}
-    large = []
+    # One pickler, so that what the values share stays shared, as a model's and its optimizer's.
+    pickler = pickling.Pickler(MOST_BYTES, gather)
     for name, value in values.items():
-        for part in _pack_one(name, value, allowed, gather):
-            allowed -= len(part)
-            if len(part) <= room:
-                room -= len(part)
-                manifest[name].append(bytearray(part))
-            else:
-                manifest[name].append(Apart(len(part), pickling.is_storage(part.obj)))
-                large.append(part)
-    return manifest, large
+        _add(pickler, name, value)
+    room = CHUNK
+    parts: list[bytearray | Apart] = []
+    large = []
+    for part in pickler.parts():
+        if len(part) <= room:
+            room -= len(part)
+            parts.append(bytearray(part))
+        else:
+            parts.append(Apart(len(part), pickling.is_storage(part.obj)))
+            large.append(part)
+    return Manifest(list(values), parts), large
 
 
-def _pack_one(name: str, value: Any, allowed: int, gather: bool) -> list[memoryview]:
+def _add(pickler: pickling.Pickler, name: str, value: Any) -> None:
     try:
-        return pickling.dump(value, allowed, gather)
+        pickler.add(value)
     except pickling.Sharded:
         raise
     except pickling.TooLarge:
@@ -66,7 +73,7 @@ def _pack_one(name: str, value: Any, allowed: int, gather: bool) -> list[memoryv
 
 
 def apart(manifest: Manifest) -> list[Apart]:
-    return [part for parts in manifest.values() for part in parts if isinstance(part, Apart)]
+    return [part for part in manifest.parts if isinstance(part, Apart)]
 
 
 def require_memory(parts: Sequence[Apart], copies: int, fix: str) -> None:
@@ -125,11 +132,13 @@ def fill(pieces: Sequence[memoryview], data: bytes) -> None:
 def unpack(manifest: Manifest, large: list[Any]) -> dict[str, Any]:
     """The values by name. Empties `large` as it goes, to free the memory."""
     large.reverse()
+    data, *buffers = (large.pop() if isinstance(part, Apart) else part for part in manifest.parts)
+    unpickler = pickle.Unpickler(io.BytesIO(data), buffers=buffers)
+    del data
     values = {}
-    for name, parts in manifest.items():
-        data, *buffers = (large.pop() if isinstance(part, Apart) else part for part in parts)
+    for name in manifest.names:
         try:
-            values[name] = pickle.loads(data, buffers=buffers)
+            values[name] = unpickler.load()
         except Exception as error:
             raise TransferError(
                 f"{name} arrived but cannot be rebuilt: {type(error).__name__}: {_brief(error)}.\n"

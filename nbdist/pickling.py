@@ -10,14 +10,13 @@ import ctypes
 import io
 import pickle
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import cloudpickle
 
-from nbdist import identity
+from nbdist import definitions, identity
 from nbdist.errors import TransferError
-
-_RANK_NAMES = ("torch", "dist", "rank", "local_rank", "world_size", "device")
 
 
 class TooLarge(Exception):
@@ -28,43 +27,29 @@ class Sharded(Exception):
     """The value holds a DTensor, which only all its ranks together can make whole."""
 
 
-def dump(value: Any, allowed: int, gather: bool) -> list[memoryview]:
-    """The pickle, then its buffers, which are views of the value's own memory."""
-    file = io.BytesIO()
-    buffers: list[pickle.PickleBuffer] = []
-    _Pickler(file, buffers, allowed, gather).dump(value)
-    parts = [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
-    if sum(map(len, parts)) > allowed:
-        raise TooLarge
-    return parts
+def help_gather(values: Iterable[Any]) -> None:
+    """Take part in the collectives with which another rank pickles its values of the same names."""
+    helper = _Helper(sys.maxsize, gather=True)
+    for value in values:
+        helper.add(value)
 
 
-def help_gather(value: Any) -> None:
-    """Take part in the collectives of another rank's `dump` of its value of the same name."""
-    _Helper(io.BytesIO(), [], sys.maxsize, True).dump(value)
-
-
-class _CellGlobals(dict[str, Any]):
-    """The globals of a function from a cell: what it brought along, then the receiver's names."""
-
-    def __missing__(self, name: str) -> Any:
-        return vars(sys.modules["__main__"])[name]
-
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        super().update(*args, **kwargs)
-        if identity.on_rank():
-            for name in _RANK_NAMES:
-                self.pop(name, None)
-
-
-class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
-    def __init__(
-        self, file: io.BytesIO, buffers: list[pickle.PickleBuffer], allowed: int, gather: bool
-    ) -> None:
-        super().__init__(file, protocol=5, buffer_callback=buffers.append)
-        self.globals_ref[id(vars(sys.modules["__main__"]))] = _CellGlobals(__name__="__main__")
-        self._allowed = allowed
+class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    def __init__(self, most_bytes: int, gather: bool) -> None:
+        self._file = io.BytesIO()
+        self._buffers: list[pickle.PickleBuffer] = []
+        super().__init__(self._file, protocol=5, buffer_callback=self._buffers.append)
+        self._most_bytes = self._allowed = most_bytes
         self._gather = gather
+
+    def add(self, value: Any) -> None:
+        self.dump(value)
+        if self._file.tell() + sum(each.raw().nbytes for each in self._buffers) > self._most_bytes:
+            raise TooLarge
+
+    def parts(self) -> list[memoryview]:
+        """The pickles, then their buffers, which are views of the values' own memory."""
+        return [self._file.getbuffer(), *(buffer.raw() for buffer in self._buffers)]
 
     def reducer_override(self, value: Any) -> Any:
         torch = sys.modules.get("torch")
@@ -81,7 +66,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             # A Parameter and a sparse tensor reduce to dense ones, which come back here.
             if value.device.type != "cpu" and not isinstance(value, torch.nn.Parameter):
                 return value.cpu().__reduce_ex__(5)
-        return super().reducer_override(value)
+        return definitions.reduce(value, super().reducer_override, self.globals_ref)
 
     def _reduce_dtensor(self, tensor: Any) -> Any:
         if not self._gather:
@@ -98,8 +83,8 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         return _reduce_tensor(whole.requires_grad_(tensor.requires_grad))
 
 
-class _Helper(_Pickler):
-    """Walks a value in the order of `dump`, and keeps none of its tensors."""
+class _Helper(Pickler):
+    """Walks a value in the order of `Pickler`, and keeps none of its tensors."""
 
     def reducer_override(self, value: Any) -> Any:
         if _is_dtensor(value) and value.device_mesh.get_coordinate() is not None:

@@ -32,8 +32,11 @@ def translate(source: str, has_group: bool, note: Note) -> str:
         if (new := _replacement(node, has_group, note)) is not None
     ]
     last = tree.body[-1] if tree.body else None
-    if isinstance(last, ast.Expr) and _is_shown(last, python):
-        edits.append((last, f"print({ast.unparse(last.value)})"))
+    if isinstance(last, ast.Expr) and last not in dict(edits) and _is_shown(last, python):
+        if isinstance(last.value, ast.Call):  # which may well give None
+            edits.append((last, f"sys.displayhook({ast.get_source_segment(python, last)})"))
+        else:
+            edits.append((last, f"print({ast.unparse(last.value)})"))
     python = _edited(python, edits).strip("\n")
     if re.search(r"\bget_ipython\(|^\s*(from|import) (IPython|ipywidgets)\b", python, re.M):
         note("The code uses IPython itself, which a batch job may lack.")
@@ -79,10 +82,14 @@ def _for_magic(magic: Magic, statement: ast.stmt) -> str | None:
 
 
 def _is_shown(last: ast.Expr, python: str) -> bool:
-    """Whether a last expression is there only to be looked at. A call may be there to be made."""
+    """Whether a notebook might show the value of a cell's last expression."""
     line = python.split("\n")[(last.end_lineno or 1) - 1].encode()
     silenced = line[last.end_col_offset :].lstrip().startswith(b";")
-    return not silenced and not isinstance(last.value, ast.Call | ast.Constant)
+    prints = isinstance(last.value, ast.Call) and ast.unparse(last.value.func) in (
+        "print",
+        "display",
+    )
+    return not (silenced or prints or isinstance(last.value, ast.Constant))
 
 
 def _edited(python: str, edits: Iterable[tuple[ast.stmt, str]]) -> str:

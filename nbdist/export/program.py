@@ -103,8 +103,9 @@ class Program:
         given, unknown = self._read(self._split(magic.line), (*CELL_OPTIONS, *CLUSTER_OPTIONS))
         own = {each.name: given.pop(each.name) for each in CELL_OPTIONS if each.name in given}
         self._start(given)
-        if "--ranks" in unknown:
-            self._note("Without its --ranks, the cell is left out.")
+        if given.get("dry_run") or "--ranks" in unknown:
+            cause = "With --dry-run" if given.get("dry_run") else "Without its --ranks"
+            self._note(f"{cause}, the cell is left out.")
             return
         self._step.code, self._step.ranks = magic.body, own.pop("ranks", None)
         for name in own:

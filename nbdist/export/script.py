@@ -87,7 +87,8 @@ def _body(steps: Sequence[Step], codes: Sequence[str], has_group: bool) -> list[
 
 
 def _imports(options: ClusterOptions, code: str, from_folder: bool) -> list[str]:
-    standard = ["os", *["subprocess"] * ("subprocess.run(" in code), *["sys"] * from_folder]
+    needs_sys = from_folder or "sys.displayhook(" in code
+    standard = ["os", *["subprocess"] * ("subprocess.run(" in code), *["sys"] * needs_sys]
     early = [f"os.environ[{name!r}] = {value!r}" for name, value in options.env.items()]
     if from_folder:
         early.append("sys.path.insert(0, os.getcwd())  # as in the notebook")

@@ -51,7 +51,9 @@ def asked_of(running: ClusterOptions, given: Mapping[str, Any]) -> dict[str, Any
 
 
 def _without(layer: _Layer, names: Mapping[str, Any]) -> _Layer:
-    return _Layer(layer.source, {n: value for n, value in layer.given.items() if n not in names})
+    """Variables add up, so only an empty `env` takes the earlier ones away."""
+    gone = set(names) - ({"env"} if names.get("env") else set())
+    return _Layer(layer.source, {n: value for n, value in layer.given.items() if n not in gone})
 
 
 def _preset(name: str | None, files: Sequence[PresetFile]) -> list[_Layer]:
@@ -88,8 +90,9 @@ def _combine(layers: Sequence[_Layer]) -> ClusterOptions:
         if "env" in given:
             variables.update(dict.fromkeys(given["env"], source))
             chosen["env"] = env
-            if len(set(variables.values())) > 1:
-                sources["env"] = "; ".join(f"{n}: {where}" for n, where in variables.items())
+            each = "; ".join(f"{name}: {where}" for name, where in variables.items())
+            places = set(variables.values()) or {source}
+            sources["env"] = each if len(places) > 1 else places.pop()
     try:
         return ClusterOptions(**chosen, sources=sources)
     except OptionError as error:

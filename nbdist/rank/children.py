@@ -47,13 +47,13 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def dump(process: Any, file: Any, protocol: int | None = None) -> None:
+def dump(obj: Any, file: Any, protocol: int | None = None) -> None:
     """In place of `multiprocessing.reduction.dump`, which packs a process for its start."""
     pickler = _Pickler(file, protocol)
     # The child names these classes when it sends their instances back. They are all known by the
     # time that the pickler has passed the process.
     naming = _Call(dict.update, pickler.childs_namespace, pickler.definitions)
-    pickler.dump(_Call(operator.getitem, (process, naming), 0))
+    pickler.dump(_Call(operator.getitem, (obj, naming), 0))
 
 
 def spare_the_script() -> None:

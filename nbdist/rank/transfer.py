@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from nbdist import parcel, pickling
+from nbdist import definitions, parcel, pickling
 from nbdist.errors import TransferError
 from nbdist.identity import context
 from nbdist.options.values import suggest
@@ -39,7 +39,7 @@ def receive(transfer: str, chunk: Sequence[parcel.Piece], data: bytes | None) ->
 
 def assign(transfer: str, manifest: parcel.Manifest) -> None:
     """Set all the variables, or none."""
-    shell.current().user_ns.update(parcel.unpack(manifest, _large.pop(transfer, [])))
+    definitions.assign(parcel.unpack(manifest, _large.pop(transfer, [])))
 
 
 def offer(transfer: str, names: Sequence[str], gather: bool) -> parcel.Manifest | None:
@@ -63,9 +63,7 @@ def offer_together(transfer: str, names: Sequence[str], giver: int) -> parcel.Ma
     if context().rank == giver:
         return offer(transfer, names, gather=True)
     namespace = shell.current().user_ns
-    for name in dict.fromkeys(names):
-        if name in namespace:
-            pickling.help_gather(namespace[name])
+    pickling.help_gather(namespace[name] for name in names if name in namespace)
     return None
 
 

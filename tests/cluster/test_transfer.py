@@ -132,6 +132,46 @@ def test_an_instance_of_a_cells_class_and_a_state_dict_can_be_pulled(cluster):
     assert torch.equal(state["weight"], net.weight)
 
 
+def test_names_that_travel_together_keep_what_they_share(cluster):
+    model = torch.nn.Linear(2, 1)
+    cluster.push(model=model, holder={"w": model.weight})
+    cluster.run("assert holder['w'] is model.weight")
+    model, holder = cluster.pull("model", "holder", rank=1)
+    assert holder["w"] is model.weight
+
+
+def test_a_class_that_comes_home_stays_as_it_was(cluster):
+    cluster.run("k = 1\nclass Own:\n    def get(self): return k, rank\nown = Own()")
+    cluster.push(back=cluster.pull("own", rank=0))
+    cluster.run("k = 2\ngot = own.get(), back.get()")
+    assert cluster.pull("got") == [((2, rank), (2, rank)) for rank in range(3)]
+
+    class Local:
+        def get(self): ...
+
+    method = Local.get
+    cluster.push(local=Local())
+    assert type(cluster.pull("local", rank=0)) is Local
+    assert Local.get is method
+
+
+def test_a_pushed_function_follows_the_ranks_variables(kernel):
+    def shown(code):
+        return kernel.run(f"%%distributed --ranks 1\nprint({code})").text
+
+    kernel.run("rate, log = 1, []\ndef helper(): return 'old'")
+    kernel.run(
+        "def g():\n    log.append(rank)\n    return rate, helper(), len(log)\n%nbdist push g"
+    )
+    assert "(1, 'old', 1)" in shown("g()")
+    kernel.run("rate = 5\n%nbdist push rate")
+    assert "(5, 'old', 2)" in shown("g()")
+    kernel.run("%%distributed\nrate = 7")
+    kernel.run("def helper(): return 'new'\n%nbdist push g")
+    assert "(7, 'new', 3) [1, 1, 1]" in shown("g(), log")
+    kernel.run("del rate, log, helper, g")
+
+
 SHARDED = """
 from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
 def sharded(ranks, rows):

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import nbformat
 import pytest
@@ -220,6 +221,7 @@ def test_a_pushed_value_is_carried_only_if_it_is_certain(export, before, carried
         ("%%distributed --bind none\npass", "--bind none"),
         ("%%distributed --partition gpu\npass", "--sbatch"),
         ("%%distributed\nif done: sys.exit()", "ends the script"),
+        ("%%distributed --dry-run\npass", "the cell is left out"),
         ("%nbdist sync model", "sync model"),
         ("%nbdist restart", "new, empty ranks"),
         ("for n in (1, 2):\n    %nbdist push n", "push n"),
@@ -236,6 +238,14 @@ def test_a_pushed_value_is_carried_only_if_it_is_certain(export, before, carried
 def test_what_cannot_be_carried_is_named_with_its_cell(export, source, named):
     _, notes = export("n = count()", "%%distributed\npass", source)
     assert any(note.startswith("Cell 3: ") and named in note for note in notes), notes
+
+
+def test_a_cells_last_value_is_shown_and_a_dry_run_is_not_run(export, capsys):
+    cells = ["%%distributed\nsum([1, 2])", "%%distributed\n[].sort()", "%%distributed\nabs(5);"]
+    script, _ = export("%%distributed --dry-run\nnever()", *cells)
+    assert "import sys" in script
+    exec(script[script.index("# %% Cell 1") :], {"sys": sys, "torch": mock.Mock()})
+    assert capsys.readouterr().out == "3\n"
 
 
 def test_headings_become_comments_and_other_text_stays_out(export):

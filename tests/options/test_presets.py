@@ -62,6 +62,13 @@ def test_variables_add_up_and_each_keeps_its_source(project):
     assert resolve({}, options).env == {"B": "edited", "C": "3"}
 
 
+def test_a_restart_adds_to_the_variables_and_a_cell_may_name_some_of_them():
+    running = resolve({"env": {"A": "1", "B": "2"}})
+    assert resolve({"env": {"B": "4", "C": "3"}}, running).env == {"A": "1", "B": "4", "C": "3"}
+    assert resolve({"env": {}}, running).env == {}
+    assert asked_of(running, {"env": {"A": "1"}}) == {"env": running.env}
+
+
 def test_a_flag_displaces_what_cannot_stand_beside_it(project):
     project.write_text(CLEAN)
     assert resolve({"preset": "big", "device": "cpu"}).gpus is None
