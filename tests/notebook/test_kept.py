@@ -126,7 +126,7 @@ def test_keep_says_why_when_it_cannot_write_its_record(tmp_path, new_kernel):
 
 
 def test_a_kept_cluster_holds_its_slurm_job_until_it_is_stopped(slurm, new_kernel):
-    new_kernel.run("%%distributed --nnodes 2 --nproc 1 --time 5 --keep\nkept = rank")
+    new_kernel.run("%%distributed --nnodes 2 --nproc 1 --time 30 --keep\nkept = rank")
     [record] = records.read_all()[0]
     new_kernel.manager.restart_kernel(now=True)
     new_kernel.client.wait_for_ready(60)
