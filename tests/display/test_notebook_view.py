@@ -19,7 +19,8 @@ def begin_as(front_end, kernel, code):
     content = {"code": code, "silent": False, "stop_on_error": False}
     request = kernel.client.session.msg("execute_request", content, metadata=front_end)
     kernel.client.shell_channel.send(request)
-    return Cell(request["header"]["msg_id"])
+    kernel._cells.append(cell := Cell(request["header"]["msg_id"]))
+    return cell
 
 
 def contents(cell, kind):
@@ -118,15 +119,10 @@ thread.start()
 def test_a_background_view_keeps_everything_in_its_own_cell(kernel, gate, front_end):
     code = f"{gate[1]}from IPython.display import HTML\nprint('<late>')\ndisplay(HTML('<hr>'))\n1/0"
     cell = kernel.finish(begin_as(front_end, kernel, BACKGROUND.format(code=code)))
-    later = kernel.begin(f"open({str(gate[0])!r}, 'w').close(); thread.join()")
-    while not later.idle:
-        message = kernel.client.get_iopub_msg(timeout=120)
-        if message["msg_type"] == "update_display_data":
-            cell.take(message)
-        else:
-            assert message["msg_type"] not in ("stream", "display_data", "clear_output")
-            if message["parent_header"].get("msg_id") == later.id:
-                later.take(message)
+    made = len(cell.outputs)
+    later = kernel.run(f"open({str(gate[0])!r}, 'w').close(); thread.join()")
+    assert later.outputs == []
+    assert len(cell.outputs) == made
     assert cell.text.startswith("[ranks 0-2] <late>\n")
     assert "ZeroDivisionError" in cell.text
     assert "&lt;late&gt;\n[ranks 0-2]\n</pre><div><hr>" in cell.outputs[-1]["data"]["text/html"]
