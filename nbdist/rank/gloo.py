@@ -117,7 +117,7 @@ def overflowed() -> bool:
 def _stop_here(tid: int) -> None:
     """A terminate handler may not return or unwind, but it may sleep."""
     global stopped_by
-    _kept_forever.extend(ledger.open_transfers())  # their destructors would wait for this thread
+    ledger.keep_transfers()  # their destructors would wait for this thread
     for _, _, pair in torch_symbols.gloo_connections():
         native.unlock_if_mine(pair, tid)
     stopped_by = native.uncaught_message() or "an error in gloo"

@@ -76,6 +76,8 @@ replicated: Any = WeakIdKeyDictionary()  # each DDP parameter's members; it outl
 unawaited: set[tuple[Book, tuple[bool, str, int], int]] = set()  # of this cell's posts
 failed_waits = 0
 
+_keeping = False
+_kept: list[Work | None] = []
 _generation = 0
 _store_port = ""
 _batch: list[Post] = []  # NCCL gives one Work for a whole batch, at its end
@@ -107,8 +109,8 @@ def begin_generation(number: int) -> None:
 
 def reset() -> None:
     """Start from nothing, as the groups that are about to be made will."""
-    global failed_waits
-    failed_waits = 0
+    global failed_waits, _keeping
+    failed_waits, _keeping = 0, False
     for transfer in list(_transfers.values()):
         transfer.cancelled = True
     for table in (books, made, closed, _batch, _floors):
@@ -183,8 +185,14 @@ def has_own_deadline(frame: FrameType) -> bool:
     return frame.f_code.co_name == "wait" and any((*names["args"], *names["kwargs"].values()))
 
 
-def open_transfers() -> list[Work]:
-    return [work for transfer in list(_transfers.values()) if (work := transfer()) is not None]
+def keep_transfers() -> None:
+    """Let no Work of a send or receive be destroyed: those open now, and any until the next reset.
+
+    Its thread may not have got as far as recording the very one that has just gone wrong.
+    """
+    global _keeping
+    _keeping = True
+    _kept.extend(transfer() for transfer in list(_transfers.values()))
 
 
 def _note_ddp_model(model: Any) -> None:
@@ -199,6 +207,8 @@ def _remember(work: Work, posts: list[Post]) -> None:
     # The callback is C code: in a Python one, an interrupt would be swallowed.
     transfer = _transfers[id(work)] = _Transfer(work, partial(_transfers.pop, id(work)))
     transfer.posts = posts
+    if _keeping:
+        _kept.append(work)
     for post in posts:
         unawaited.add(post[:3])
 

@@ -105,6 +105,15 @@ HANGS = {
         "if rank == 0: dist.send(torch.ones(40), 1)\nif rank == 1: dist.recv(torch.ones(4), 0)",
         "rank 1 was sent more than its tensor holds",
     ),
+    "a message that overflows before its recv has returned": (
+        "from nbdist.rank import gloo, ledger\n"
+        "def late(*arguments, remember=ledger._remember):\n"
+        "    while rank == 1 and not gloo.stopped_by: pass\n"
+        "    remember(*arguments)\n"
+        "ledger._remember = late\n"
+        "if rank == 0: dist.send(torch.ones(40), 1)\nif rank == 1: dist.recv(torch.ones(4), 0)",
+        "rank 1 was sent more than its tensor holds",
+    ),
     "a send on a connection that has overflowed": (
         "from nbdist.rank import gloo\n"
         "if rank == 0: dist.send(torch.ones(40), 1)\n"
