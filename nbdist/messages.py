@@ -139,6 +139,8 @@ RankEvent = Began | Text | Display | Clear | Status | Exited | Answer
 
 # What ranks are given to do.
 
+STANDARD_LIBRARY, PACKAGES = "<standard library>", "<site-packages>"  # in an import path
+
 
 @dataclass(frozen=True)
 class Work:

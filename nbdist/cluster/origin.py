@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import site
 import sys
@@ -9,6 +10,7 @@ import sysconfig
 
 from nbdist.environment import inheritable
 from nbdist.errors import StartError
+from nbdist.messages import PACKAGES, STANDARD_LIBRARY
 from nbdist.reports import Origin
 
 
@@ -26,13 +28,16 @@ def origin() -> Origin:
 
 
 def import_path() -> tuple[str, ...]:
-    """sys.path without this Python's own library, which the ranks' Python has its own of."""
-    own = {sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")}
-    own |= {*site.getsitepackages(), site.getusersitepackages()}
-    version = f"python{sys.version_info.major}{sys.version_info.minor}.zip"
-    inside = tuple(folder + os.sep for folder in own)
-    return tuple(
-        entry
-        for entry in map(str, sys.path)
-        if entry not in own and not entry.startswith(inside) and not entry.endswith(version)
-    )
+    """sys.path, with markers for this Python's own folders, since the ranks' may be another."""
+    return tuple(dict.fromkeys(_marked(str(entry)) for entry in sys.path))
+
+
+@functools.lru_cache(maxsize=256)
+def _marked(entry: str) -> str:
+    def is_in(*folders: str) -> bool:
+        return (entry + os.sep).startswith(tuple(folder + os.sep for folder in folders))
+
+    if is_in(*site.getsitepackages(), site.getusersitepackages()):
+        return PACKAGES
+    zipped = entry.endswith(f"python{sys.version_info.major}{sys.version_info.minor}.zip")
+    return STANDARD_LIBRARY if zipped or is_in(sysconfig.get_path("stdlib")) else entry

@@ -58,6 +58,6 @@ def dump(obj: Any, file: Any, protocol: int | None = None) -> None:
 
 def spare_the_script() -> None:
     """In an exported script: have children get its definitions in this way too, and not run it."""
-    reduction.dump = dump
+    vars(reduction)["dump"] = dump
     # multiprocessing never imports a module of this name.
     sys.modules["__main__"].__spec__ = importlib.machinery.ModuleSpec("__main__", None)

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import signal
-import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from nbdist.messages import Began, Outcome, Work, resolve
-from nbdist.rank import output, shell, tracebacks
+from nbdist.rank import import_path, output, shell, tracebacks
 
 _in_users_code = False
 _interrupt_waits = False
-_import_path_taken: set[str] = set()
 
 
 def run(work: Work) -> Outcome:
     global _interrupt_waits
     _interrupt_waits = False
     output.send(Began())
-    extend_import_path(work.import_path)
+    import_path.extend(work.import_path)
     value = failure = None
     with contextlib.ExitStack() as hooks:
         reports = {
@@ -54,15 +51,6 @@ def _release_frames(error: BaseException | None) -> None:
         seen.add(id(error))
         error.__traceback__ = None
         error = error.__cause__ or error.__context__
-
-
-def extend_import_path(entries: Iterable[str]) -> None:
-    """Put the kernel's own additions to sys.path in front of ours, each only once."""
-    new = [entry for entry in entries if entry not in _import_path_taken]
-    _import_path_taken.update(new)
-    sys.path[:0] = [entry for entry in new if entry not in sys.path]
-    if new:
-        importlib.invalidate_caches()
 
 
 def handle_interrupts() -> None:

@@ -23,6 +23,7 @@ from nbdist.rank import (
     class_sources,
     debugger,
     execute,
+    import_path,
     output,
     progress_bars,
     prompts,
@@ -34,13 +35,13 @@ from nbdist.rank.tracebacks import format_exception
 _FLUSH_SECONDS = 0.2  # how long an unfinished line may stay unseen during a cell
 
 
-def prepare(scratch: str, import_path: list[str]) -> None:
+def prepare(scratch: str, path: list[str]) -> None:
     """In the template: all that the ranks have in common."""
     progress_bars.use_text_bars()
     class_sources.install()
     shell.create(scratch)
     setup.import_torch()
-    execute.extend_import_path(import_path)
+    import_path.extend(path)
 
 
 def serve(connection: int, pipe: int) -> NoReturn:

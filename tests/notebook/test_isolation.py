@@ -15,6 +15,7 @@ def test_nothing_of_the_kernel_leaks_into_the_ranks(tmp_path):
     (folder / "lib").mkdir(parents=True)
     (folder / "beside.py").write_text("WHERE = 'beside'")
     (folder / "lib/added.py").write_text("WHERE = 'added'")
+    (folder / "lib/colorsys.py").write_text("raise RuntimeError('comes after the standard one')")
     stale = {
         "RANK": "7",
         "WORLD_SIZE": "99",
@@ -34,7 +35,7 @@ def test_nothing_of_the_kernel_leaks_into_the_ranks(tmp_path):
         kernel.run("import sys; sys.path.append('lib')")
         cell = kernel.run(
             "%%distributed\n"
-            "import os, beside, added, matplotlib.pyplot as plt\n"
+            "import os, colorsys, beside, added, matplotlib.pyplot as plt\n"
             "assert os.environ['RANK'] == str(rank) and 'secret' not in dir()\n"
             "assert not {'TORCHELASTIC_ERROR_FILE', 'OMPI_COMM_WORLD_RANK'} & set(os.environ)\n"
             "masks = [None] * 2; dist.all_gather_object(masks, os.sched_getaffinity(0))\n"
