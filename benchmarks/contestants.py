@@ -101,15 +101,16 @@ def jupyter_distributed(ranks: int) -> Iterator[Running]:
 
 
 @contextlib.contextmanager
-def torchrun(ranks: int, then: str = "") -> Iterator[tuple[float, subprocess.Popen[str]]]:
-    """A script that stays alive after its first all_reduce, and the time to that."""
+def torchrun(ranks: int, then: str) -> Iterator[tuple[float, subprocess.Popen[str]]]:
+    """A script that waits for `go_on` after its first all_reduce, and the time to that."""
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "script.py")
         script.write_text(
-            "import sys, time, torch, torch.distributed as dist\n"
+            "import os, time, torch, torch.distributed as dist\n"
             "dist.init_process_group('gloo'); rank = dist.get_rank()\n"
             f"{ALL_REDUCE.format(ranks=ranks)}\n"
             "if not rank: print('ready', flush=True)\n"
+            "while not os.path.exists(__file__ + '.go'): time.sleep(0.2)\n"
             f"{then}\n"
             "time.sleep(3600)"
         )
@@ -128,3 +129,9 @@ def torchrun(ranks: int, then: str = "") -> Iterator[tuple[float, subprocess.Pop
                 yield time.perf_counter() - began, process
             finally:
                 process.terminate()
+
+
+def go_on(process: subprocess.Popen[str]) -> float:
+    """Let torchrun's script run its second part, and give the number that it prints."""
+    Path(f"{process.args[-1]}.go").touch()
+    return float(process.stdout.readline())

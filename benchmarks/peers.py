@@ -26,6 +26,18 @@ START, MEMORY, EMPTY, FLOOD, IDLE = (
     "8 x 20,000 printed lines (s)",
     "idle (% of a core)",
 )
+STEP = "DDP training step (ms)"
+TRAINING = """\
+import statistics, time
+layers = [layer for _ in range(3) for layer in (torch.nn.Linear(256, 256), torch.nn.ReLU())]
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
+optimizer, batch, times = torch.optim.SGD(model.parameters(), lr=0.01), torch.randn(256, 256), []
+for _ in range(60):
+    began = time.perf_counter()
+    optimizer.zero_grad(); model(batch).square().mean().backward(); optimizer.step()
+    times.append(time.perf_counter() - began)
+if not rank: print(1000 * statistics.median(times[10:]), flush=True)
+"""
 RESTART, MANY = "restart to an all_reduce (s)", "start of 64 ranks (s)"
 
 
@@ -57,16 +69,19 @@ def one_round() -> dict[str, dict[str, float]]:
         again = ("%nbdist restart", running.header + ALL_REDUCE.format(ranks=RANKS))
         restarts = [timed(running.kernel, *again) for _ in range(3)]
         results["nbdist"][RESTART] = statistics.median(restarts)
+        results["nbdist"][STEP] = float(
+            running.kernel.run(running.header + TRAINING).stdout.split()[-1]
+        )
     with contestants.nbdist(64) as running:
         results["nbdist"][MANY] = running.start_s
     with contestants.ipyparallel(RANKS) as running:
         results["ipyparallel"] = in_a_kernel(running)
     with contestants.jupyter_distributed(RANKS) as running:
         results["jupyter-distributed"] = in_a_kernel(running)
-    with contestants.torchrun(RANKS) as (start_s, process):
+    with contestants.torchrun(RANKS, TRAINING) as (start_s, process):
         launcher = psutil.Process(process.pid)
         memory = pss_mib([launcher, *launcher.children(recursive=True)])
-        results["torchrun"] = {START: start_s, MEMORY: memory}
+        results["torchrun"] = {START: start_s, MEMORY: memory, STEP: contestants.go_on(process)}
     return results
 
 
