@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 WATCH_HOOK = "nbdist.rank.witness:watching"
 
-_CALM_S = 0.4
+_CALM_S = 0.65  # two such rounds and a heal must fit in two seconds
 _ALERT_S = 0.06  # between probes after a rank has ended or begun to wait
 _ANSWER_S = 0.3  # a rank that takes longer counts as running in this round
 _ROUNDS_FOR_LATECOMERS = 4
