@@ -25,6 +25,7 @@ WATCH_HOOK = "nbdist.rank.witness:watching"
 
 _CALM_S = 0.65  # two such rounds and a heal must fit in two seconds
 _ALERT_S = 0.06  # between probes after a rank has ended or begun to wait
+_ALERT_S_PER_RANK = 0.005
 _ANSWER_S = 0.3  # a rank that takes longer counts as running in this round
 _ROUNDS_FOR_LATECOMERS = 4
 _SILENCE_S = 3.0
@@ -152,7 +153,9 @@ class Watch:
             self._alert_rounds = _ROUNDS_FOR_LATECOMERS
         if self._alert_rounds and not self._all_ended.done() and not self.has_lost_a_rank():
             self._alert_rounds -= 1
-            await asyncio.wait([self._all_ended], timeout=_ALERT_S)
+            # Many ranks take longer to end even an empty cell, and a probe would only slow them.
+            pause = min(max(_ALERT_S, _ALERT_S_PER_RANK * len(self.answers)), _CALM_S)
+            await asyncio.wait([self._all_ended], timeout=pause)
 
     async def _probe(self, seconds: float | None) -> dict[int, RankState]:
         ranks = self._head.ranks.all
