@@ -15,7 +15,7 @@ def test_the_ranks_are_ipyparallel_engines(cluster):
     executed.wait_for_output()
     assert executed.stdout == ["0\n", "1\n", "2\n"]
     with pytest.raises(ipyparallel.RemoteError, match="ZeroDivisionError"):
-        client[1].apply_sync(lambda: 1 / 0)
+        client[1].apply_sync(divmod, 1, 0)
     assert cluster.run("print(z.item(), y)").stdout == ["3.0 0\n", "3.0 10\n", "3.0 20\n"]
 
     cluster.restart(nproc=2)
