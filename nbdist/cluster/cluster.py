@@ -219,13 +219,14 @@ class Cluster(Repair, timing.Timing):
         return self._head.call(function, **kwargs)
 
     def ask(
-        self, function: str, kwargs: Mapping[str, Any], ranks: Sequence[int] | None = None
+        self,
+        function: str,
+        kwargs: Mapping[str, Any],
+        ranks: Sequence[int] | None = None,
+        seconds: float = _ASK_SECONDS,
     ) -> list[Any]:
-        """Call a function on the ranks' side threads, and give up soon if one holds its GIL."""
-        request = {"function": function, "kwargs": kwargs, "ranks": ranks}
-        return list(
-            self._head.call_within(_ASK_SECONDS, "nbdist.head.requests:ask_ranks", **request)
-        )
+        """Call a function on the ranks' side threads. A rank that holds its GIL cannot answer."""
+        return self._head.ask_ranks(function, kwargs, ranks, seconds)
 
     def perform(self, function: str, view: View | None = None, /, **kwargs: Any) -> Progress:
         """Have the head carry out an operation. Shows its progress and passes interrupts on."""

@@ -109,7 +109,5 @@ class Dialogue:
             watcher.join()
 
     def _on(self, rank: int, function: str, **kwargs: Any) -> Any:
-        request = {"function": f"nbdist.rank.prompts:{function}", "kwargs": kwargs, "ranks": [rank]}
-        return self._link.call_within(_ANSWER_SECONDS, "nbdist.head.requests:ask_ranks", **request)[
-            0
-        ]
+        function = f"nbdist.rank.prompts:{function}"
+        return self._link.ask_ranks(function, kwargs, [rank], _ANSWER_SECONDS)[0]

@@ -7,6 +7,7 @@ import math
 import pickle
 import secrets
 import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import zmq
@@ -60,6 +61,13 @@ class HeadLink:
         if reply.error is not None:
             raise reply.error
         return reply.value
+
+    def ask_ranks(
+        self, function: str, kwargs: Mapping[str, Any], ranks: Sequence[int] | None, seconds: float
+    ) -> list[Any]:
+        """Call a function on the side threads of these ranks, or of all, even during a cell."""
+        request = {"function": function, "kwargs": kwargs, "ranks": ranks}
+        return list(self.call_within(seconds, "nbdist.head.requests:ask_ranks", **request))
 
     def close(self) -> None:
         """Hang up. The head goes on."""

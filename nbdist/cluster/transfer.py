@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import keyword
+import math
 import secrets
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -107,13 +108,8 @@ class _Transfer:
 
     def ask(self, step: str, ranks: Sequence[int] | None, **kwargs: Any) -> list[Any]:
         self.ranks_hold_parts = True
-        answers: list[Any] = self._cluster.request(
-            "nbdist.head.requests:ask_ranks",
-            function=f"nbdist.rank.transfer:{step}",
-            kwargs={"transfer": self._id, **kwargs},
-            ranks=ranks,
-        )
-        return answers
+        function = f"nbdist.rank.transfer:{step}"
+        return self._cluster.ask(function, {"transfer": self._id, **kwargs}, ranks, math.inf)
 
     def window_to(self, ranks: Sequence[int] | None) -> Window | None:
         """Memory shared with these ranks, if all of them are on this machine."""

@@ -6,6 +6,7 @@ Before a start, or with options, check the notebook's own machine.
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -53,12 +54,8 @@ def diagnose_cluster(cluster: Cluster) -> Diagnosis:
 def _ask(cluster: Cluster, status: ClusterStatus, living: list[RankStatus]) -> Diagnosis:
     """One rank on each node answers, on its side thread, so a running cell is no obstacle."""
     one_per_node = list({rank.node_rank: rank for rank in living}.values())
-    answers = cluster.request(
-        "nbdist.head.requests:ask_ranks",
-        function="nbdist.node.examination:examine",
-        kwargs={},
-        ranks=[rank.rank for rank in one_per_node],
-    )
+    ranks = [rank.rank for rank in one_per_node]
+    answers = cluster.ask("nbdist.node.examination:examine", {}, ranks, math.inf)
     patients = []
     for asked, answer in zip(one_per_node, answers, strict=True):
         node = status.nodes[asked.node_rank]
