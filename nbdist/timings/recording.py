@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+EARLIER_CALL = "wait"  # in place of the operation, for one that an earlier cell began
+
 
 class Origin(NamedTuple):
     """An operation, and the user's line that began it."""
@@ -15,16 +17,45 @@ class Origin(NamedTuple):
     line: int
 
 
+class Channel(NamedTuple):
+    """Its ranks begin their calls in one order: a group's collectives, or the sends of one tag."""
+
+    group: str  # with the type of the device
+    src: int | None = None
+    dst: int | None = None
+    tag: int | None = None
+
+    @property
+    def route(self) -> Channel:
+        """For all tags."""
+        return self._replace(tag=None)
+
+
+@dataclass
+class Posts:
+    """A rank's calls on one channel in this cell, which are numbered from 1."""
+
+    begun: int = 0
+    last_ended: int = 0
+
+
 class Span(NamedTuple):
     origin: Origin
     bytes: int
     start: float
     waits_from: float  # when wait() was called, for an asynchronous call; otherwise its start
     end: float
-    channel: str  # with `number`, the same on each rank that takes part; empty if unknown
-    number: int
+    channel: Channel | None  # None if it is not known who takes part
+    number: int  # on its channel
     first: bool = False  # from its origin
-    peer: int | None = None
+    backward: int = 0  # the backward pass that went on beside it, as with a bucket of DDP's
+
+    @property
+    def peer(self) -> int | None:
+        """Of a send or a receive."""
+        if self.channel is None:
+            return None
+        return self.channel.dst if self.origin.op == "send" else self.channel.src
 
 
 @dataclass
@@ -52,7 +83,9 @@ class Recording:
     unfinished: int = 0  # calls whose end was not seen
     sent: Mapping[int, int] = field(default_factory=dict)  # bytes by peer, in sends
     shared: Mapping[int, int] = field(default_factory=dict)  # and in collectives
-    takes_any_source: bool = False
+    posts: Mapping[Channel, Posts] = field(default_factory=dict)
+    earlier_posts: Mapping[Channel, int] = field(default_factory=dict)  # by route, where known
+    unknown_senders: int = 0  # receives from any source, where it was not seen which
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nbdist.timings.recording import Origin, Recording, Span
+from nbdist.timings import pairing
+from nbdist.timings.recording import Origin, Recording
 
 _LEAST_WAIT_S = 0.02
 _LEAST_SHARE = 0.02  # of the traced time
@@ -41,19 +42,20 @@ class Straggler:
 def waits(recordings: Sequence[Recording]) -> list[Wait]:
     """Each stretch in which a rank was in a call that its last partner had yet to begin."""
     began = {recording.rank: recording.began for recording in recordings}
-    unordered = {recording.rank for recording in recordings if recording.takes_any_source}
-    meetings: dict[tuple[str, int], list[tuple[int, Span]]] = defaultdict(list)
+    # A backward pass goes on beside its buckets until it has begun the last of them.
+    computes_until: dict[tuple[int, int], float] = {}
     for recording in recordings:
         for span in recording.spans:
-            # A receive from any source puts the count of a rank's other receives out of step.
-            if span.channel and not (span.origin.op == "recv" and recording.rank in unordered):
-                meetings[span.channel, span.number].append((recording.rank, span))
+            if span.backward:
+                key = recording.rank, span.backward
+                computes_until[key] = max(span.start, computes_until.get(key, span.start))
     found = []
-    for present in meetings.values():
+    for present in pairing.partners(recordings):
         culprit, last = max(present, key=lambda each: each[1].start)
         for rank, span in present:
+            held_from = computes_until.get((rank, span.backward), span.waits_from)
             # Ranks get a cell at slightly different times, which is nobody's fault.
-            start, end = max(span.waits_from, began[culprit]), min(span.end, last.start)
+            start, end = max(held_from, began[culprit]), min(span.end, last.start)
             if start < end:
                 found.append(Wait(rank, culprit, start, end, span.origin, span.first))
     return found

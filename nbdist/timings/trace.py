@@ -13,7 +13,7 @@ from typing import Any
 from nbdist.ranges import format_ranges, name_ranks
 from nbdist.timings import perfetto, stored, stragglers, units
 from nbdist.timings.document import Document, Presentable, Table
-from nbdist.timings.recording import Origin, Recording, Total
+from nbdist.timings.recording import EARLIER_CALL, Origin, Recording, Total
 
 _MOST_LINES = 25
 _MOST_RANKS_IN_A_MATRIX = 10  # as text
@@ -143,10 +143,11 @@ class Trace(Presentable):
         if any(recording.left_out for recording in self.recordings):
             kept = max(len(recording.spans) for recording in self.recordings) // 2
             text += f" That counts only each rank's first and last {kept:,} calls."
-        if ranks := [each.rank for each in self.recordings if each.takes_any_source]:
+        if earlier := [row for row in self.rows if row.op == EARLIER_CALL]:
+            ranks = name_ranks({rank for row in earlier for rank in row.ranks})
             text += (
-                f" Waits in the receives of {name_ranks(ranks)} cannot be put down to a sender, "
-                "since some were from any source; the table has their time."
+                f" Not put down to any rank: {units.duration(sum(r.total_s for r in earlier))} in "
+                f"which {ranks} waited for calls that an earlier cell began."
             )
         return text
 

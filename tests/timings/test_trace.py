@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 import nbdist
+from nbdist.timings import pairing
 
 TRAINING = """\
 torch.manual_seed(0)
@@ -21,6 +22,14 @@ def hooks():
     kernels = torch._C._dispatch_dump("c10d::allreduce_")
     return [*map(id, methods), id(vars(dist.Work)["wait"]), kernels]
 """
+CALLS = {
+    "send": "dist.send(torch.ones(1), 1, tag={})",
+    "isend": "dist.isend(torch.ones(1), 1, tag={})",
+    "recv": "dist.recv(torch.ones(1), 0, tag={})",
+    "irecv": "dist.irecv(torch.ones(1), 0, tag={})",
+    "any": "dist.irecv(torch.ones(1), tag={})",
+    "wait": "held[{}].wait()",
+}
 
 
 def traced(cluster, code, **options):
@@ -67,7 +76,6 @@ dist.all_to_all_single(y[: 3 * rank], x[:3], [rank] * 3, [0, 1, 2], async_op=Tru
     assert trace.sent == {(0, 1): 400, (1, 2): 400, (2, 0): 400, (2, 1): 40}
     assert trace.shared == {(0, 1): 4, (0, 2): 8, (1, 0): 20, (1, 2): 408, (2, 0): 20, (2, 1): 4}
     assert not any(recording.unfinished for recording in trace.recordings)
-    assert "receives of rank 1 cannot be put down" in trace.document().findings[0]
     assert "Bytes sent" in ElementTree.fromstring(trace.svg()).itertext()
 
 
@@ -125,6 +133,93 @@ work.wait()
     assert not any(recording.unfinished for recording in trace.recordings)
     cluster.push(pause=0)
     assert traced(cluster, code).straggler.rank == 1
+
+
+@pytest.mark.parametrize("hook", ["None", "default_hooks.allreduce_hook"])
+def test_a_backward_pass_that_goes_on_beside_its_buckets_is_not_waiting(cluster, hook):
+    cluster.run(f"""
+import time
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+layers = torch.nn.Sequential(*(torch.nn.Linear(600, 600, bias=False) for _ in range(2)))
+model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1)
+if {hook}: model.register_comm_hook(None, {hook})
+def step(before, between):
+    pause = layers[0].weight.register_hook(lambda _: time.sleep(between))
+    loss = model(torch.ones(600)).sum()
+    dist.barrier()
+    time.sleep(before)
+    loss.backward()
+    pause.remove()
+step(0, 0), step(0, 0)
+""")
+    # Rank 1 is late for the first bucket, which holds nobody up, and rank 2 for the second.
+    trace = traced(cluster, "for _ in range(2): step(0.6 * (rank == 1), [0.7, 0, 1.1][rank])")
+    assert trace.straggler.rank == 2
+    buckets = [span for span in trace.recordings[0].spans if span.origin.op == "all_reduce"]
+    _, second, _, fourth = sorted(span.start for span in buckets)
+    waits = [wait for wait in trace.waits if wait.rank == 0 and wait.origin.op == "all_reduce"]
+    assert [(wait.culprit, wait.start) for wait in waits] == [(2, second), (2, fourth)]
+
+
+def pairs_of_lines(trace):
+    """The line of each send, and that of its receive."""
+    found = [
+        {span.origin.op: span.origin.line for _, span in present}
+        for present in pairing.partners(trace.recordings)
+    ]
+    return sorted((each["send"], each["recv"]) for each in found if len(each) == 2)
+
+
+@pytest.mark.parametrize(
+    ("left_open", "sender", "receiver", "pairs"),
+    [
+        ("irecv 0", "send 0; send 0", "recv 0", [(2, 3)]),
+        ("isend 0", "send 0", "recv 0; recv 0", [(1, 3)]),
+        ("irecv 0", "send 0; send 0", "recv 0; irecv 0", [(2, 3)]),  # as when prefetching
+        ("isend 0", "send 0; isend 0", "recv 0; recv 0", [(1, 4)]),
+        ("irecv 7", "send 0; send 7; send 7", "recv 0; recv 7", [(1, 4), (3, 5)]),
+        ("irecv 7", "send 0; send 0", "recv 0; recv 0", [(1, 3), (2, 4)]),
+        ("any 0", "send 0; send 0", "recv 0", [(2, 3)]),
+        ("", "send 0; send 0", "any 0; recv 0; wait 0", [(1, 3), (2, 4)]),
+    ],
+)
+def test_sends_meet_their_receives_whatever_is_open(cluster, left_open, sender, receiver, pairs):
+    def code(calls):
+        return "\n".join(
+            f"if rank == {int('send' not in call)}: held.append({CALLS[call].format(tag)})"
+            for call, tag in (each.split() for each in calls.split(";") if each)
+        )
+
+    cluster.run(f"held = []\n{code(left_open)}")
+    assert pairs_of_lines(traced(cluster, code(f"{sender};{receiver}"))) == pairs
+
+
+def test_a_collective_left_open_shifts_nothing_and_the_wait_for_it_is_shown(cluster):
+    cluster.run("import time; old = dist.all_reduce(torch.ones(1), async_op=True)")
+    code = """\
+old.wait()
+time.sleep(rank == 2)
+new = dist.group.WORLD.allreduce([torch.ones(1)])
+new.wait(), new.wait()
+"""
+    trace = traced(cluster, code)
+    assert {(row.op, row.line) for row in trace.rows} == {("wait", 1), ("all_reduce", 3)}
+    assert trace.straggler.rank == 2
+    assert "ranks 0-2 waited for calls that an earlier cell began" in trace.document().findings[0]
+
+
+def test_a_receive_from_any_source_is_put_down_to_its_sender(cluster, capsys):
+    code = """
+import time
+x, pair = torch.ones(1), dist.new_group([0, 2])
+if rank == 1: dist.send(x, 0)
+if rank == 2: time.sleep(1), dist.send(x, 0, group=pair)
+if rank == 0: dist.recv(x), dist.irecv(x, group=pair).wait()
+"""
+    trace = traced(cluster, code)
+    assert [span.peer for span in trace.recordings[0].spans] == [1, 2]
+    assert trace.straggler.rank == 2
+    assert "Warning" not in capsys.readouterr().out
 
 
 def test_a_long_loop_keeps_its_ends_and_counts_every_call(cluster):

@@ -6,13 +6,13 @@ import itertools
 import linecache
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
 import torch
 
 from nbdist.timings.measuring.clocks import Clock, Stamp
-from nbdist.timings.recording import Origin, Recording, Span, Total
+from nbdist.timings.recording import Channel, Origin, Posts, Recording, Span, Total
 
 _MOST_ORIGINS = 1000
 _MOST_OPEN = 10_000
@@ -24,11 +24,11 @@ class _Call:
     origin: Origin
     size: int
     device: torch.device
-    channel: str
-    number: int
-    peer: int | None
     first: bool
     start: Stamp
+    channel: Channel | None = None
+    number: int = 0
+    backward: int = 0
     waits_from: Stamp = None
     end: Stamp = None
 
@@ -39,13 +39,14 @@ class TraceLog:
     def __init__(self, rank: int, most_spans: int) -> None:
         self.sent: Counter[int] = Counter()
         self.shared: Counter[int] = Counter()
-        self.takes_any_source = False
+        self.earlier_posts: dict[Channel, int] = {}
+        self.unknown_senders = 0
         self.began = self.ended = time.perf_counter()
         self._rank = rank
         self._clock = Clock()
         self._lock = threading.RLock()
         self._tickets = itertools.count()
-        self._numbers: Counter[str] = Counter()
+        self._posts: dict[Channel, Posts] = defaultdict(Posts)
         self._totals: dict[Origin, Total] = {}
         self._open: dict[int, _Call] = {}
         self._queued: deque[_Call] = deque()  # ended, though perhaps not yet on the GPU
@@ -54,9 +55,7 @@ class TraceLog:
         self._latest: deque[Span] = deque(maxlen=self._half)
         self._timed = 0
 
-    def begin(
-        self, origin: Origin, size: int, device: torch.device, channel: str, peer: int | None = None
-    ) -> int:
+    def begin(self, origin: Origin, size: int, device: torch.device, backward: int = 0) -> int:
         with self._lock:
             if origin not in self._totals and len(self._totals) >= _MOST_ORIGINS:
                 origin = Origin(origin.op, "other lines", 0)
@@ -65,17 +64,23 @@ class TraceLog:
             total = self._totals[origin]
             total.calls += 1
             total.bytes += size
-            self._numbers[channel] += 1
             if len(self._open) >= _MOST_OPEN:
                 self._give_up_on(next(iter(self._open)))
-            ticket, number, first = next(self._tickets), self._numbers[channel], total.calls == 1
-            start = self._clock.stamp(device)
-            self._open[ticket] = _Call(origin, size, device, channel, number, peer, first, start)
+            ticket, first, start = next(self._tickets), total.calls == 1, self._clock.stamp(device)
+            self._open[ticket] = _Call(origin, size, device, first, start, backward=backward)
             return ticket
+
+    def place(self, ticket: int, channel: Channel) -> None:
+        """Make the call the next one on a channel."""
+        with self._lock:
+            posts = self._posts[channel]
+            posts.begun += 1
+            if call := self._open.get(ticket):
+                call.channel, call.number = channel, posts.begun
 
     def wait_begins(self, ticket: int) -> None:
         if (call := self._open.get(ticket)) and call.waits_from is None:
-            call.waits_from = self._clock.stamp(call.device)
+            call.waits_from, call.backward = self._clock.stamp(call.device), 0
 
     def arrived(self, ticket: int) -> None:
         """The call has ended, but its `wait` may be yet to come."""
@@ -88,6 +93,9 @@ class TraceLog:
         with self._lock:
             if call := self._open.pop(ticket, None):
                 call.end = self._clock.stamp(call.device) if call.end is None else call.end
+                if call.channel:
+                    posts = self._posts[call.channel]
+                    posts.last_ended = max(posts.last_ended, call.number)
                 self._queued.append(call)
                 self._settle()
                 if len(self._queued) > _MOST_OPEN:
@@ -116,7 +124,9 @@ class TraceLog:
                 unfinished=sum(total.calls for total in self._totals.values()) - self._timed,
                 sent=+self.sent,
                 shared=+self.shared,
-                takes_any_source=self.takes_any_source,
+                posts=dict(self._posts),
+                earlier_posts=self.earlier_posts,
+                unknown_senders=self.unknown_senders,
             )
 
     def _give_up_on(self, ticket: int) -> None:
@@ -154,7 +164,7 @@ class TraceLog:
                 call.channel,
                 call.number,
                 call.first,
-                call.peer,
+                call.backward,
             )
             (self._earliest if self._timed < self._half else self._latest).append(span)
             self._timed += 1

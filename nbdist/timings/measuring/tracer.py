@@ -7,6 +7,7 @@ nobody when a send or a receive has ended, so those end when their `wait` return
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import site
 import sys
@@ -22,17 +23,21 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils.module_tracker import ModuleTracker
 
 import nbdist
 from nbdist.errors import Error
 from nbdist.identity import context
-from nbdist.rank import groups, torch_private
+from nbdist.rank import groups, ledger, torch_private
 from nbdist.timings.measuring import traffic
 from nbdist.timings.measuring.trace_log import TraceLog
-from nbdist.timings.recording import Origin, Recording
+from nbdist.timings.recording import EARLIER_CALL, Channel, Origin, Recording
 
 _TAGS_TOLD_APART = 256  # a loop may use a new tag each time
 _MOST_HELD = 256
+_MOST_FROM_ANYONE = 10_000
+_BACKWARD = torch.autograd.backward.__code__
+_NBDIST = tuple(os.path.join(folder, "") for folder in nbdist.__path__)
 _LIBRARIES = tuple(
     os.path.join(folder, "")
     for folder in (
@@ -103,6 +108,11 @@ class _Tracer:
         self._collectives: dict[int, tuple[Any, int]] = {}
         self._newest: Any = None  # likewise, until the user has it
         self._batch: list[int] = []  # NCCL gives one Work for a whole batch, at its end
+        self._seen: weakref.WeakSet[Any] = weakref.WeakSet()  # any other is an earlier cell's
+        self._from_anyone: dict[int, tuple[Channel, list[int]]] = {}  # by ticket, with the members
+        self._routes: set[Channel] = set()
+        self._autograd = ModuleTracker()  # never entered, so it hooks nothing
+        self._passes = itertools.count(1)
 
     def collective(
         self, operator: str, group: Any, arguments: dict[str, Any], proceed: Callable[[], Any]
@@ -115,13 +125,18 @@ class _Tracer:
         size = 0 if op == "barrier" else sum(map(traffic.bytes_of, tensors))
         key, members = self._about(group)
         pieces = traffic.for_each_member(operator, arguments, size, group.rank(), group.size())
-        ticket = self._log.begin(_origin(op), size, device, key and f"{key}/{device.type}")
+        caller = _caller()
+        # The dispatcher leaves out an argument that has its default value.
+        overlapped = arguments.get("async_op", True) and caller == dist.distributed_c10d.__file__
+        # DDP begins its buckets from autograd's C++, or from a hook of Python's with async_op.
+        may_be_bucket = overlapped or caller in ("", torch.autograd.graph.__file__)
+        ticket = self._log.begin(_origin(op), size, device, may_be_bucket and self._backward_pass())
+        if key:
+            self._log.place(ticket, Channel(f"{key}/{device.type}"))
         result = proceed()
         for place, (member, piece) in enumerate(zip(members, pieces, strict=False)):
             self._log.shared[member] += piece * (place != group.rank())
         boxed = result[-1] if isinstance(result, tuple) else result
-        # The dispatcher leaves out an argument that has its default value.
-        overlapped = arguments.get("async_op", True) and _called_from_python()
         self._follow(None if boxed is None else dist.Work.unbox(boxed), ticket, overlapped)
         return result
 
@@ -129,8 +144,10 @@ class _Tracer:
         if work is None:  # it has ended, or NCCL has queued it on the current stream
             self._log.end(ticket)
             return
+        self._seen.add(work)
+        self._newest = work
         if overlapped:  # the rank is held up only from its wait(), as with a receive
-            self._transfers[work], self._newest = ticket, work
+            self._transfers[work] = ticket
             with suppress(RuntimeError):
                 work.get_future().add_done_callback(lambda _: self._log.arrived(ticket))
             return
@@ -163,16 +180,38 @@ class _Tracer:
 
     def _begin_transfer(self, verb: str, group: Any, tensors: Any, arguments: list[int]) -> int:
         size, device = sum(map(traffic.bytes_of, tensors)), tensors[0].device
+        ticket = self._log.begin(_origin("send" if verb == "send" else "recv"), size, device)
         key, members = self._about(group)
-        if verb == "any":
-            self._log.takes_any_source = True
-        if verb == "any" or len(arguments) != 2 or arguments[0] not in range(len(members)):
-            return self._log.begin(_origin("send" if verb == "send" else "recv"), size, device, "")
-        me, peer, tag = members[group.rank()], members[arguments[0]], arguments[1]
-        route = f"{me}>{peer}" if verb == "send" else f"{peer}>{me}"
-        lane = tag % _TAGS_TOLD_APART if device.type == "cpu" else device.type  # NCCL ignores tags
-        self._log.sent[peer] += size * (verb == "send")
-        return self._log.begin(_origin(verb), size, device, f"{key}/{route}/{lane}", peer)
+        if verb == "any" and members and len(arguments) == 1:
+            self._log.unknown_senders += 1
+            channel = _channel(key, device, None, members[group.rank()], arguments[0])
+            if len(self._from_anyone) < _MOST_FROM_ANYONE:
+                self._from_anyone[ticket] = channel, members
+        elif len(arguments) == 2 and arguments[0] in range(len(members)):
+            me, peer = members[group.rank()], members[arguments[0]]
+            src, dst = (me, peer) if verb == "send" else (peer, me)
+            channel = _channel(key, device, src, dst, arguments[1])
+            self._log.place(ticket, channel)
+            self._log.sent[peer] += size * (verb == "send")
+            if channel.route not in self._routes:
+                self._note_earlier_posts(group, channel.route, device, verb, arguments[0])
+        return ticket
+
+    def _note_earlier_posts(
+        self, group: Any, route: Channel, device: torch.device, verb: str, peer: int
+    ) -> None:
+        self._routes.add(route)
+        posted, on_cpu = ledger.book_of(group).posted, device.type == "cpu"
+        # The ledger does not know whose sends the receives from any source took.
+        if verb == "send" or not posted.get(ledger.Route(on_cpu, verb, ledger.ANY_PEER)):
+            self._log.earlier_posts[route] = posted.get(ledger.Route(on_cpu, verb, peer), 0)
+
+    def _note_sender(self, work: Any, ticket: int) -> None:
+        channel, members = self._from_anyone.pop(ticket)
+        with suppress(RuntimeError, IndexError, *torch_private.CHANGED):
+            # The public source_rank() prints a warning.
+            self._log.place(ticket, channel._replace(src=members[work._source_rank()]))
+            self._log.unknown_senders -= 1
 
     def wait(self, original: Any) -> Callable[..., Any]:
         def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
@@ -180,6 +219,9 @@ class _Tracer:
                 tickets = [ticket]
             else:
                 tickets, self._batch = self._batch, []
+            if not (tickets or work in self._seen or _is_library(_caller())):
+                tickets = [self._log.begin(_origin(EARLIER_CALL), 0, torch.device("cpu"))]
+            self._seen.add(work)
             for ticket in tickets:
                 self._log.wait_begins(ticket)
             result = original(work, *args, **kwargs)
@@ -187,10 +229,22 @@ class _Tracer:
             if held := self._collectives.pop(id(work), None):
                 tickets.append(held[1])
             for ticket in tickets:
+                if ticket in self._from_anyone:
+                    self._note_sender(work, ticket)
                 self._log.end(ticket)
             return result
 
         return wait
+
+    def _backward_pass(self) -> int:
+        """The number of the one that this thread is running, or 0."""
+        if not self._autograd.is_bw:
+            return 0
+        for top in (sys._getframe(), _main_threads_frame()):  # on a GPU, autograd has its own
+            calls = [each for each in _stack(top) if each.f_code is _BACKWARD]
+            if calls:  # the number is left in the frame: to hold that would hold its tensors
+                return int(calls[-1].f_locals.setdefault("nbdist_pass", next(self._passes)))
+        return 0
 
     def release(self) -> None:
         self._collectives.clear()
@@ -208,12 +262,25 @@ class _Tracer:
         return self._groups[group]
 
 
-def _called_from_python() -> bool:
-    """Whether `torch.distributed` began this collective, and not C++ code such as DDP's."""
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_filename.startswith(tuple(nbdist.__path__)):
+def _channel(key: str, device: torch.device, src: int | None, dst: int, tag: int) -> Channel:
+    told_apart = tag % _TAGS_TOLD_APART if device.type == "cpu" else None  # NCCL ignores tags
+    return Channel(f"{key}/{device.type}", src, dst, told_apart)
+
+
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
         frame = frame.f_back
-    return frame is not None and frame.f_code.co_filename == dist.distributed_c10d.__file__
+
+
+def _main_threads_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def _caller() -> str:
+    """The file of the nearest Python code that is not ours. Empty on a thread that has none."""
+    files = (frame.f_code.co_filename for frame in _stack(sys._getframe(1)))
+    return next((file for file in files if not file.startswith(_NBDIST)), "")
 
 
 def _in_order(keywords: dict[str, int]) -> list[int]:
@@ -230,7 +297,7 @@ def _is_real(device: torch.device) -> bool:
 def _origin(op: str) -> Origin:
     frame = _users_frame(sys._getframe())
     if frame is None:  # on a thread of autograd's, where the main thread is in backward()
-        frame = _users_frame(sys._current_frames().get(threading.main_thread().ident or 0))
+        frame = _users_frame(_main_threads_frame())
     return Origin(op, frame.f_code.co_filename, frame.f_lineno) if frame else Origin(op, "", 0)
 
 
