@@ -3,6 +3,9 @@
 Both keep two ranks alive on the same cores, and take turns, so that a change in the machine's load
 falls on both. Each ratio is of two neighbouring turns, and the median ratio must be within 10%.
 
+nbdist makes gloo's socket loop a batch thread. The ping-pong is timed with that same setting, which
+is the check on nbdist's clock, and without it, which shows the stalls that the setting removes.
+
     python benchmarks/p2p.py [--turns N] [--backend gloo|nccl]
 """
 
@@ -14,6 +17,7 @@ import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 SIZES = {40_000: 0.25, 16 * 2**20: 0.5}  # and the seconds of ping-pong in one turn
 TOLERANCE = 0.10
@@ -46,9 +50,13 @@ def bare_rank(backend, cpus, port):
             times.append((time.perf_counter() - began) / 2)
         return times
 
+    tasks = Path("/proc/self/task").iterdir()
+    loops = [int(task.name) for task in tasks if (task / "comm").read_text() == "gloo_tcp_loop\n"]
     with socket.create_connection(("127.0.0.1", port)) as link, link.makefile("rw") as orders:
         for order in orders:
-            size, rounds = json.loads(order)
+            size, rounds, policy = json.loads(order)
+            for loop in loops:
+                os.sched_setscheduler(loop, policy, os.sched_param(0))
             out, back = (torch.ones(size, dtype=torch.uint8, device=device) for _ in range(2))
             median = statistics.median(ping_pong(out, back, rounds + 2)[2:])
             print(json.dumps([rank, median]), file=orders, flush=True)
@@ -56,7 +64,7 @@ def bare_rank(backend, cpus, port):
 
 
 def take_turns(cluster, backend, bare_ranks, size, turns):
-    """Gives the medians of nbdist and of torchrun, for each turn."""
+    """For each turn: the medians of nbdist, of torchrun alike, and of torchrun as it comes."""
     rounds = 20
 
     def ours():
@@ -66,13 +74,15 @@ def take_turns(cluster, backend, bare_ranks, size, turns):
         rounds = row.rounds
         return row.median_s
 
-    def theirs():
+    def theirs(policy=os.SCHED_BATCH, share=1):
         for rank in bare_ranks:
-            print(json.dumps([size, rounds]), file=rank, flush=True)
+            print(json.dumps([size, max(rounds // share, 10), policy]), file=rank, flush=True)
         return dict(json.loads(rank.readline()) for rank in bare_ranks)[0]
 
     ours(), theirs()
-    return [(ours(), theirs()) if turn % 2 else (theirs(), ours())[::-1] for turn in range(turns)]
+    for turn in range(turns):
+        pair = (ours(), theirs()) if turn % 2 else (theirs(), ours())[::-1]
+        yield *pair, theirs(os.SCHED_OTHER, share=8)  # its rounds may take 20 times as long
 
 
 def main():
@@ -96,13 +106,14 @@ def main():
         with subprocess.Popen([*torchrun, "--nproc-per-node=2", __file__, setting], env=env) as job:
             try:
                 bare_ranks = [server.accept()[0].makefile("rw") for _ in range(2)]
-                print("     bytes     nbdist   torchrun  ratio  middle half of the ratios")
+                print("     bytes     nbdist   torchrun  ratio  middle half   as it comes")
                 for size in SIZES:
-                    medians = take_turns(cluster, given.backend, bare_ranks, size, given.turns)
-                    low, ratio, high = statistics.quantiles(a / b for a, b in medians)
-                    a, b = (statistics.median(each) * 1e6 for each in zip(*medians, strict=True))
+                    turns = list(take_turns(cluster, given.backend, bare_ranks, size, given.turns))
+                    low, ratio, high = statistics.quantiles(a / b for a, b, _ in turns)
+                    a, b, c = (statistics.median(each) * 1e6 for each in zip(*turns, strict=True))
                     print(
-                        f"{size:10,} {a:7.1f} µs {b:7.1f} µs {ratio:6.2f}  {low:.2f} to {high:.2f}"
+                        f"{size:10,} {a:7.1f} µs {b:7.1f} µs {ratio:6.2f}  "
+                        f"{low:.2f} to {high:.2f} {c:9.1f} µs"
                     )
                     within &= abs(ratio - 1) <= TOLERANCE
                 for rank in bare_ranks:

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_TIMERSLACK, _PR_GET_TIMERSLACK = 29, 30
 _PR_SET_CHILD_SUBREAPER = 36
 
 # Loads this very copy of nbdist where it can be seen, so that another Python need not have it,
@@ -33,11 +34,19 @@ def python_command(python: str, module: str, *arguments: str) -> list[str]:
     return [python, "-c", f"exec({_BOOT!r}, {{}})", str(init), module, *arguments]
 
 
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        import ctypes
+def _prctl(option: int, value: int) -> int:
+    if sys.platform != "linux":
+        return 0
+    import ctypes
 
-        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+    return int(ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0))
+
+
+def set_timer_slack(nanoseconds: int) -> int:
+    """How late this thread's timeouts may come. Gives the value that held before."""
+    before = max(0, _prctl(_PR_GET_TIMERSLACK, 0))
+    _prctl(_PR_SET_TIMERSLACK, nanoseconds)
+    return before
 
 
 def signal_on_parent_death(number: int) -> None:

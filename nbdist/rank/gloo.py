@@ -143,7 +143,7 @@ def _sleepers(threads: Iterable[int]) -> set[tuple[int, native.Object, int]]:
 
 
 def _has_had_its_turn(loop: int) -> bool:
-    """Whether a loop thread has dealt with all that it can. It wakes a hundred times a second."""
+    """Whether a loop thread has dealt with all that it can. It wakes many times a second."""
     for _ in range(5):
         if native.is_asleep(loop):
             _loop_times.pop(loop, None)

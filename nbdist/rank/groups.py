@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from nbdist.identity import context
-from nbdist.rank import gloo, ledger, nccl, scripts, torch_private
+from nbdist.rank import gloo, gloo_threads, ledger, nccl, scripts, torch_private
 from nbdist.waits import GroupPlan
 
 # A slow rank is not an error, and a hang is found without any timeout.
@@ -94,15 +94,16 @@ def open_store(generation: int) -> dist.Store:
 
 def create_default(plan: GroupPlan, store: dist.Store) -> None:
     who = context()
-    dist.init_process_group(
-        plan.backend,
-        store=store,
-        rank=who.rank,
-        world_size=len(plan.members),
-        timeout=timedelta(seconds=plan.timeout_s),
-        pg_options=torch_private.backend_options(plan),
-        device_id=who.device if plan.bound else None,
-    )
+    with gloo_threads.waking_seldom() if plan.backend == "gloo" else nullcontext():
+        dist.init_process_group(
+            plan.backend,
+            store=store,
+            rank=who.rank,
+            world_size=len(plan.members),
+            timeout=timedelta(seconds=plan.timeout_s),
+            pg_options=torch_private.backend_options(plan),
+            device_id=who.device if plan.bound else None,
+        )
 
 
 def why_foreign() -> str:

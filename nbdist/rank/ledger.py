@@ -23,7 +23,7 @@ from torch.distributed import ProcessGroup, Work
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nbdist.errors import Error
-from nbdist.rank import torch_private, torch_symbols
+from nbdist.rank import gloo_threads, torch_private
 from nbdist.waits import Operation
 
 ANY_PEER = -1
@@ -333,7 +333,7 @@ def _make_group(original: Any) -> Callable[..., Any]:
         thread = threading.get_ident()
         try:
             making[thread] = Making(Operation("new_group", members, key, made[key]), store)
-            with torch_symbols.naming_gloo_threads():
+            with gloo_threads.adopted():
                 return original(*args, **kwargs)
         finally:
             making.pop(thread, None)

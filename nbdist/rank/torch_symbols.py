@@ -8,10 +8,7 @@ from __future__ import annotations
 import ctypes
 import os
 import re
-import threading
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -34,7 +31,6 @@ _ERROR = "NSt15__exception_ptr13exception_ptrE"
 _FAIL_BUFFER = f"_ZN4gloo9transport3tcp13UnboundBuffer15signalExceptionE{_ERROR}"
 _FAIL_WAITERS = f"_ZN4c10d4Work6finishE{_ERROR}"
 _FAIL_WORK = f"_ZN4c10d16ProcessGroupGloo9AsyncWork19finishWorkGlooErrorERK{_ERROR}"
-_SETTLE_S = 1.0
 _BACKEND_WORDS = 96  # more than a ProcessGroupGloo has
 
 
@@ -48,21 +44,6 @@ def empty_group(address: int, store_from: int) -> None:
     _call(_RELEASE, address)
     mine, theirs = (ctypes.c_void_p.from_address(each + offset) for each in (address, store_from))
     mine.value, theirs.value = theirs.value, None
-
-
-@contextmanager
-def naming_gloo_threads() -> Iterator[None]:
-    """Around the making of a group. Threads are found by name, and torch 2.9 gives gloo's none."""
-    inherited = native.thread_name(threading.get_native_id())
-    before = set(native.threads_named(inherited))
-    yield
-    pythons = set(map(native.tid_of, threading.enumerate()))
-    deadline = time.monotonic() + _SETTLE_S
-    for tid in set(native.threads_named(inherited)) - before - pythons:
-        while (call := native.system_call(tid)[0]) == "running" and time.monotonic() < deadline:
-            time.sleep(0.001)
-        if call in ("epoll", "futex") and native.thread_name(tid) == inherited:
-            native.rename_thread(tid, GLOO_LOOP if call == "epoll" else GLOO_WORKER)
 
 
 def gloo_connections() -> Iterator[tuple[int, int, native.Object]]:

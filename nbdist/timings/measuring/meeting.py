@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from nbdist.identity import context
-from nbdist.rank import ledger, torch_private
+from nbdist.rank import gloo_threads, ledger, torch_private
 from nbdist.timings.venue import Stopped, Venue
 from nbdist.waits import Operation
 
@@ -58,14 +58,16 @@ class Meeting:
     def connect(self, device_type: str) -> float:
         """Make the group. Gives the time that it took."""
         self.share()
-        began = time.perf_counter()
         store = dist.PrefixStore("group", self._store)
         make: Any = dist.ProcessGroupNCCL if self.backend == "nccl" else dist.ProcessGroupGloo
-        backend = make(store, self.place, self.size, _PATIENCE)
+        with gloo_threads.adopted():  # as the user's groups are
+            began = time.perf_counter()
+            backend = make(store, self.place, self.size, _PATIENCE)
+            seconds = time.perf_counter() - began
         if self.backend == "nccl":
             _nccl.append(backend)
         self.group = torch_private.loose_group(store, backend, device_type)
-        return time.perf_counter() - began
+        return seconds
 
     def finish_gpu_work(self) -> None:
         if self.device.type == "cuda":

@@ -1,0 +1,24 @@
+import os
+
+POLICIES = """
+import os
+from nbdist.rank import native
+policies = [os.sched_getscheduler(loop) for loop in native.threads_named("gloo_tcp_loop")]
+own = os.sched_getscheduler(0), int(open("/proc/self/timerslack_ns").read())
+"""
+
+
+def test_the_loop_of_every_group_is_a_batch_thread_and_the_cell_is_scheduled_as_before(cluster):
+    cluster.heal()
+    cluster.run(f"group = dist.new_group()\n{POLICIES}")
+    for policies in cluster.pull("policies"):
+        assert len(policies) >= 2
+        assert set(policies) == {os.SCHED_BATCH}
+    with open("/proc/self/timerslack_ns") as slack:
+        assert cluster.pull("own") == [(os.SCHED_OTHER, int(slack.read()))] * 3
+
+
+def test_a_policy_that_the_user_chose_stands(cluster):
+    choose = "import os; os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))"
+    cluster.run(f"{choose}\ngroup = dist.new_group()\n{POLICIES}")
+    assert sorted(cluster.pull("policies", rank=0)) == [os.SCHED_BATCH, os.SCHED_IDLE]
