@@ -12,7 +12,7 @@ from nbdist.version import __version__
 
 if TYPE_CHECKING:
     from nbdist.cluster.cluster import Cluster
-    from nbdist.cluster.following import Job
+    from nbdist.cluster.job import Job
     from nbdist.cluster.result import Result
     from nbdist.cluster.session import attach, current, start
     from nbdist.errors import (
@@ -54,7 +54,7 @@ __all__ = [
 _HOMES = {
     "Cluster": "cluster.cluster",
     "Context": "identity",
-    "Job": "cluster.following",
+    "Job": "cluster.job",
     "Result": "cluster.result",
     "attach": "cluster.session",
     "context": "identity",

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import sys
-import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 from nbdist.cluster import interrupts
 from nbdist.cluster.dialogue import Dialogue
 from nbdist.cluster.link import HeadLink
 from nbdist.display.views import View
-from nbdist.errors import Error
 from nbdist.reports import Progress
 
 LOOK_SECONDS = 0.1  # between looks at a running operation
@@ -70,49 +67,3 @@ def _kernel_is_shutting_down() -> bool:
             return True
         time.sleep(0.02)
     return False
-
-
-class Job:
-    """A cell that runs in the background."""
-
-    def __init__(self, link: HeadLink, operation: int, see_through: Callable[[], Any]) -> None:
-        self._link = link
-        self._operation = operation
-        self._result: Any = None
-        self._error: BaseException | None = None
-        self._raised = False
-        self._ended = threading.Event()
-
-        def work() -> None:
-            try:
-                self._result = see_through()
-            except BaseException as error:
-                self._error = error
-            self._ended.set()
-
-        threading.Thread(target=work, name="nbdist-background", daemon=True).start()
-
-    @property
-    def done(self) -> bool:
-        return self._ended.is_set()
-
-    @property
-    def failed(self) -> bool:
-        """Whether it has ended in an error that `wait` has not raised yet."""
-        return self._error is not None and not self._raised
-
-    def wait(self, timeout: float | None = None) -> Any:
-        """Give the cell's Result, or raise its error. Interrupting the wait spares the cell."""
-        if not self._ended.wait(timeout):
-            raise Error(f"The background cell is still running after {timeout:g} s.")
-        if self._error is not None:
-            self._raised = True
-            raise self._error
-        return self._result
-
-    def interrupt(self) -> None:
-        if not self.done:
-            interrupt(self._link, self._operation)
-
-    def __repr__(self) -> str:
-        return f"<nbdist.Job, {'done' if self.done else 'running'}>"

@@ -4,28 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
 
 from nbdist.cluster import transfer
+from nbdist.cluster.handle import Handle
 from nbdist.errors import OptionError
 from nbdist.options import values
-
-if TYPE_CHECKING:
-    from nbdist.display.views import View
-    from nbdist.reports import Progress
 
 # As in trainer.model, models[0] or state['model'].
 _PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*|\[[0-9]+\]|\['\w+'\])*")
 
 
-class Repair:
-    if TYPE_CHECKING:
-
-        def request(self, function: str, /, **kwargs: Any) -> Any: ...
-        def perform(
-            self, function: str, view: View | None = None, /, **kwargs: Any
-        ) -> Progress: ...
-
+class Repair(Handle):
     def stacks(self) -> str:
         """Where every rank is now, with equal stacks folded. It answers during a cell too."""
         return str(self.request("nbdist.head.stacks:of_all"))

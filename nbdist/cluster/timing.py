@@ -6,13 +6,12 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from nbdist.cluster.handle import Handle
 from nbdist.errors import ClusterError
 from nbdist.options.parser import read_keywords
 
 if TYPE_CHECKING:
     from nbdist.display.views import View
-    from nbdist.options.cell import CellOptions
-    from nbdist.reports import Progress
     from nbdist.timings.collectives import CollectivesResult
     from nbdist.timings.options import SweepOptions
     from nbdist.timings.p2p import P2PResult
@@ -21,14 +20,7 @@ if TYPE_CHECKING:
 _CONDUCTING = "nbdist.timings.conducting"
 
 
-class Timing:
-    if TYPE_CHECKING:
-
-        def request(self, function: str, /, **kwargs: Any) -> Any: ...
-        def perform(
-            self, function: str, view: View | None = None, /, **kwargs: Any
-        ) -> Progress: ...
-
+class Timing(Handle):
     def p2p(self, **options: Any) -> P2PResult:
         """Time sends between pairs of ranks: `p2p(sizes=[40000, "1MiB"], pairs=[(0, 1)])`.
 
@@ -57,17 +49,12 @@ class Timing:
         return found
 
 
-def measure(cluster: Timing, name: str, options: SweepOptions, view: View | None = None) -> Any:
+def measure(cluster: Handle, name: str, options: SweepOptions, view: View | None = None) -> Any:
     return cluster.perform(f"{_CONDUCTING}.{name}:run", view, options=options).value
 
 
-def runner(options: CellOptions) -> str:
-    """The head's function for a cell with these options."""
-    return f"{_CONDUCTING}.trace:run" if options.trace else "nbdist.head.cell:run"
-
-
 @contextlib.contextmanager
-def showing_trace(cluster: Timing, view: View, traced: bool = True) -> Iterator[None]:
+def showing_trace(cluster: Handle, view: View, traced: bool = True) -> Iterator[None]:
     """Have the view show the trace of the cell that it follows, however that cell ends."""
     try:
         yield

@@ -15,7 +15,7 @@ from nbdist.reports import Note, Progress
 from nbdist.transcript import Output, Shown
 
 if TYPE_CHECKING:
-    from nbdist.cluster.cluster import Cluster
+    from nbdist.cluster.handle import Handle
 
 QUIET_SECONDS = 0.3  # what ends sooner is shown only once, when it has ended
 
@@ -26,7 +26,7 @@ class View(ABC):
     """A context manager. One view may follow several operations, such as a start and a cell."""
 
     def __init__(self) -> None:
-        self.cluster: Cluster | None = None  # whose operation it follows
+        self.cluster: Handle | None = None  # whose operation it follows
         self.operation = 0
         self.status = ""
         self.notes: list[Note] = []

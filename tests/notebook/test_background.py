@@ -47,6 +47,14 @@ def test_a_restart_does_not_wait_for_a_background_cell(cluster, tmp_path):
     assert cluster.pull("rank") == [0, 1, 2]
 
 
+def test_a_wait_that_a_restart_overtakes_reports_the_interrupt(cluster, tmp_path):
+    job = cluster.run(waiting_for(tmp_path / "never"), background=True)
+    wait = job.wait
+    job.wait = lambda: (cluster.restart(), wait())  # as another thread might
+    with pytest.raises(nbdist.Interrupted):
+        cluster.wait()
+
+
 def test_wait_reports_a_failure_from_before_the_latest_background_cell(kernel):
     kernel.run("%%distributed --background\n1 / 0")
     kernel.run("%%distributed\npass")

@@ -19,7 +19,7 @@ OPTIONS = (Option("save", file_to_write, "Write JSON for Perfetto, or .csv or .s
 
 def run(shell: InteractiveShell, argv: list[str]) -> Trace | None:
     given, _ = read_arguments(argv, OPTIONS)
-    trace: Trace | None = session.require().request("nbdist.timings.conducting.trace:latest")
+    trace = session.require().trace
     if trace is None:
         raise ClusterError("No cell has been traced.\nRun one with %%distributed --trace.")
     if "save" not in given:
