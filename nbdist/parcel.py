@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import io
 import mmap
 import pickle
@@ -90,10 +91,22 @@ def require_memory(parts: Sequence[Apart], copies: int, fix: str) -> None:
 
 def make_room(parts: Sequence[Apart]) -> list[Any]:
     """Memory for the parts, which the unpacked values keep as their own."""
-    return [
+    buffers = [
         pickling.new_storage(size) if is_storage else _new_buffer(size)
         for size, is_storage in parts
     ]
+    for buffer in buffers:
+        _ask_for_huge_pages(buffer)
+    return buffers
+
+
+def _ask_for_huge_pages(buffer: Any) -> None:
+    """As numpy does for its arrays. Faulting in small pages takes longer than the copy itself."""
+    if len(buffer) >= CHUNK and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+        skipped = -start % mmap.PAGESIZE
+        span = ctypes.c_void_p(start + skipped), ctypes.c_size_t(len(buffer) - skipped)
+        ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
 
 
 def _new_buffer(size: int) -> Any:

@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
+
+_READ = 4 * 2**20
 
 
 class Address(NamedTuple):
@@ -45,11 +48,21 @@ class Window:
             while piece:
                 piece = piece[self._file.write(piece) :]
 
-    def read_into(self, pieces: Sequence[memoryview]) -> None:
-        self._file.seek(0)
+    def read_into(self, pieces: Sequence[memoryview], threads: int = 1) -> None:
+        """Most of the time goes to faulting in the pieces' pages, which threads can share."""
+        reads = []
+        offset = 0
         for piece in pieces:
-            if self._file.readinto(piece) != len(piece):
+            reads += [(piece[at : at + _READ], offset + at) for at in range(0, len(piece), _READ)]
+            offset += len(piece)
+        with ThreadPoolExecutor(threads) as pool:
+            counts = (pool.map if threads > 1 else map)(self._read, reads)
+            if sum(counts) != offset:
                 raise EOFError("The shared memory holds less than was sent.")
+
+    def _read(self, read: tuple[memoryview, int]) -> int:
+        target, offset = read
+        return os.preadv(self._file.fileno(), [target], offset)
 
     def close(self) -> None:
         self._file.close()

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 read_rank = values.whole_number(0, LARGEST)
 
 _WINDOW_BYTES = 32 * 2**20
+_READERS = 4
 
 
 def push(cluster: Cluster, variables: Mapping[str, Any]) -> None:
@@ -74,7 +75,7 @@ def _fetch(transfer: _Transfer, rank: int, manifest: Manifest) -> dict[str, Any]
     for chunk in transfer.counting(f"Pulling from rank {rank}", chunks):
         (data,) = transfer.ask("fetch", [rank], chunk=chunk)
         if window:
-            window.read_into(parcel.pieces(large, chunk))
+            window.read_into(parcel.pieces(large, chunk), _READERS)
         else:
             parcel.fill(parcel.pieces(large, chunk), data)
     return parcel.unpack(manifest, large)
