@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from nbdist import identity
+from nbdist.identity import RANK_NAMES
 
-_RANK_NAMES = ("torch", "dist", "rank", "local_rank", "world_size", "device")
 # What cannot have been changed in place, as a model that was trained since it came.
 _UNCHANGING = (types.FunctionType, type, int, float, complex, str, type(None))
 
@@ -73,7 +73,7 @@ def _set_function(function: Any, packed: Any) -> None:
         brought = {
             name: value
             for name, value in slots["__globals__"].items()
-            if name not in _RANK_NAMES and (name not in names or (is_current and _as_pushed(name)))
+            if name not in RANK_NAMES and (name not in names or (is_current and _as_pushed(name)))
         }
         slots = {**slots, "__globals__": {}}
         assign(brought)

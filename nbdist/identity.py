@@ -15,10 +15,12 @@ from nbdist.errors import Error
 if TYPE_CHECKING:
     import torch
 
+# The variables that every rank starts with.
+RANK_NAMES = ("torch", "dist", "rank", "local_rank", "world_size", "device")
 # Tells a rank's children what torchrun's variables leave out.
 _INHERITED = "NBDIST_CONTEXT"
 
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's batch, external and interactive steps
+FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's batch, external and interactive steps
 
 # Rank, local rank, world size and local world size. In this order, because torchrun may run under
 # any of the others, and mpirun under Slurm.
@@ -92,7 +94,7 @@ def _read(environ: Mapping[str, str]) -> Context:
                 return Context(*numbers, device, backend, "nbdist")
             return Context(*numbers, "", _backend(), source)
     # A batch script has a job's task count too, but is one process.
-    if "SLURM_STEP_ID" in environ and _number(environ, "SLURM_STEP_ID") < _FIRST_SPECIAL_STEP:
+    if "SLURM_STEP_ID" in environ and _number(environ, "SLURM_STEP_ID") < FIRST_SPECIAL_STEP:
         rank, local_rank, size, node = (
             _number(environ, f"SLURM_{name}")
             for name in ("PROCID", "LOCALID", "STEP_NUM_TASKS", "NODEID")

@@ -98,19 +98,14 @@ class Clear:
     wait: bool
 
 
-@dataclass(frozen=True)
-class Status:
-    """A line that says how far the rank's Work has come."""
-
-    text: str
-
-
 READING_INPUT, DEBUGGING = "waiting for input", "debugging"
 
 
 @dataclass(frozen=True)
-class State(Status):
-    """The rank has stopped at a prompt, or is running again. The text is its new state."""
+class State:
+    """The rank has stopped at a prompt, or is running again."""
+
+    name: str
 
 
 @dataclass(frozen=True)
@@ -134,7 +129,7 @@ class Answer:
     reply: bytes  # a pickled Reply, which the agent passes on unread
 
 
-RankEvent = Began | Text | Display | Clear | Status | Exited | Answer
+RankEvent = Began | Text | Display | Clear | State | Exited | Answer
 
 
 # What ranks are given to do.

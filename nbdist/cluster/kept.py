@@ -10,7 +10,7 @@ from typing import Any
 from nbdist import records
 from nbdist.cluster.head_process import HeadProcess
 from nbdist.cluster.link import HeadLink
-from nbdist.display.status import table
+from nbdist.display.table import table
 from nbdist.errors import ClusterError
 from nbdist.records import Record
 from nbdist.version import __version__
@@ -111,7 +111,7 @@ def describe(clusters: list[dict[str, Any]]) -> str:
         ]
         for each in clusters
     ]
-    return "\n".join(table(["id", "host", "ranks", "state", "kernel", "ends in", "folder"], rows))
+    return "\n".join(table(["id", "host", "ranks", "state", "kernel", "ends in", "folder"], *rows))
 
 
 def _process(record: Record) -> HeadProcess:

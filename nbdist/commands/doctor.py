@@ -18,6 +18,7 @@ from nbdist.doctor.diagnosis import Diagnosis, Patient, diagnose
 from nbdist.doctor.facts import ANSWER_MARK, NodeFacts, installed_versions
 from nbdist.environment import inheritable
 from nbdist.errors import Error, OptionError
+from nbdist.launch.command import after_setup
 from nbdist.options import presets
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.parser import read_arguments
@@ -27,7 +28,6 @@ from nbdist.placement.plan import plan
 OPTIONS = DOCTOR_OPTIONS
 
 _PATIENCE = 300  # seconds; importing torch from a cold shared disk can take minutes
-_WITH_SETUP = 'setup=$1; shift; run_setup() { eval "$setup"; }; run_setup >&2 && exec "$@"'
 
 
 def main(argv: list[str]) -> int:
@@ -52,12 +52,10 @@ def _examine_in_child(options: ClusterOptions) -> NodeFacts:
     """The child is the ranks' Python, and may import torch and start CUDA as a kernel may not."""
     python = options.python or sys.executable
     command = processes.python_command(python, "nbdist.node.examination")
-    if options.setup:
-        command = ["bash", "-c", _WITH_SETUP, "nbdist-setup", options.setup, *command]
     fix = f"Check {'--setup, and ' if options.setup else ''}that it is Python 3.10 or later."
     try:
         child = subprocess.run(
-            command,
+            after_setup(options.setup, command),
             env={**inheritable(os.environ), **options.env},
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -72,10 +70,11 @@ def _examine_in_child(options: ClusterOptions) -> NodeFacts:
             f"Importing torch and asking the GPU driver did not end in {_PATIENCE} s.\n"
             "If nvidia-smi or rocm-smi hangs too, the driver is stuck and needs a reboot."
         ) from None
-    # A start-up file of that Python may have printed before the answer.
-    _, marked, answer = child.stdout.partition(ANSWER_MARK)
+    # --setup, or a start-up file of that Python, may have printed before the answer.
+    printed, marked, answer = child.stdout.partition(ANSWER_MARK)
     if child.returncode or not marked:
         fact = f"{python} {processes.describe_exit(child.returncode)} without a result.\n{fix}"
-        raise Error(processes.with_log(fact, child.stderr.decode(errors="replace")[-2000:]))
+        log = (printed + child.stderr).decode(errors="replace")[-2000:]
+        raise Error(processes.with_log(fact, log))
     facts: NodeFacts = pickle.loads(answer)
     return facts

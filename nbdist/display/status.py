@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from datetime import timedelta
 
 from nbdist.addresses import spell
+from nbdist.display.table import table
 from nbdist.errors import fault_error
 from nbdist.options.cluster import spell_options
 from nbdist.ranges import format_ranges
@@ -38,13 +38,13 @@ def describe(status: ClusterStatus) -> str:
         ]
         for rank in status.ranks
     ]
-    lines += ["", *table(["rank", "host", "pid", "device", "cpus", "threads", "state"], rows), ""]
+    lines += ["", *table(["rank", "host", "pid", "device", "cpus", "threads", "state"], *rows), ""]
     if status.listening:
         ports = [
             [at.host, spell(at.address, at.port), at.process, at.pid, at.purpose, at.source]
             for at in status.listening
         ]
-        lines += [*table(["host", "listens on", "process", "pid", "for", "set by"], ports), ""]
+        lines += [*table(["host", "listens on", "process", "pid", "for", "set by"], *ports), ""]
     for name, value in status.options.given().items():
         lines.append(f"{spell_options({name: value})}  ({status.options.sources[name]})")
     return "\n".join([*lines, f"Logs: {status.logs}"])
@@ -58,9 +58,3 @@ def describe_job(job: JobStatus) -> str:
         text += f", {timedelta(seconds=round(job.seconds_left))} left"
     text += f" ({job.reason})" if job.reason else ""
     return f"{text}." if job.ours else f"{text}. It stays when the cluster stops."
-
-
-def table(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
-    cells = [list(map(str, row)) for row in (titles, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

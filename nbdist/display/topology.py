@@ -7,10 +7,13 @@ from dataclasses import dataclass, replace
 from html import escape
 from typing import Any
 
-from nbdist.placement.advice import count
-from nbdist.placement.layout import NodeLayout, layouts_to_json
+from nbdist.display.table import table
+from nbdist.placement.layout import NodeLayout, layouts_to_json, observed_layout
 from nbdist.placement.machine import NO_NODE, Machine, NumaNode
+from nbdist.placement.observed import Observed
+from nbdist.plurals import count
 from nbdist.ranges import format_ranges, name_ranks
+from nbdist.reports import ClusterStatus
 
 
 @dataclass(frozen=True)
@@ -103,12 +106,28 @@ class Topology:
         return [Sheet(alike[0], tuple(alike)) for alike in kinds.values()]
 
 
+def as_reported(
+    status: ClusterStatus, reports: Sequence[Observed | None], remark: str = ""
+) -> Topology:
+    """From a report for each of the status's ranks. One without any is left out."""
+    layouts = []
+    for place, node in enumerate(status.nodes):
+        ranks = [
+            (rank.rank, rank.seat, report)
+            for rank, report in zip(status.ranks, reports, strict=True)
+            if rank.node_rank == place and report
+        ]
+        if ranks:
+            layouts.append(observed_layout(node.host, node.machine, node.plan, ranks))
+    return Topology(layouts, live=True, remark=remark)
+
+
 def _lines(sheet: Sheet) -> Iterator[str]:
     yield sheet.title
     machine = sheet.layout.machine
-    yield from _aligned([_node_row(machine, node) for node in machine.numa if node.cpus])
+    yield from _indented([_node_row(machine, node) for node in machine.numa if node.cpus])
     yield ""
-    yield from _aligned(sheet.table)
+    yield from _indented(sheet.table)
     yield from sheet.remarks
 
 
@@ -122,7 +141,5 @@ def _node_row(machine: Machine, node: NumaNode) -> list[str]:
     ]
 
 
-def _aligned(rows: list[list[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
+def _indented(rows: list[list[str]]) -> list[str]:
+    return [f"  {line}" for line in table(*rows)]

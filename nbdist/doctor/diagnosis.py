@@ -11,8 +11,8 @@ from nbdist.doctor import gpu_checks, host_checks
 from nbdist.doctor.facts import NodeFacts
 from nbdist.doctor.finding import Finding
 from nbdist.errors import OptionError
-from nbdist.placement.advice import count
 from nbdist.placement.plan import Plan
+from nbdist.plurals import count
 
 FORMAT = 1
 

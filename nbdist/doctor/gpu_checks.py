@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from nbdist.doctor.facts import Driver, NodeFacts, TorchBuild
 from nbdist.doctor.finding import Finding, Level, size
-from nbdist.placement.advice import count
 from nbdist.placement.plan import Seat
+from nbdist.plurals import count
 from nbdist.ranges import format_ranges
 
 _INSTALL = "from pytorch.org/get-started"

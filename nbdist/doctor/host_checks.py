@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from nbdist.doctor.facts import NodeFacts
 from nbdist.doctor.finding import Finding, Level, size
-from nbdist.placement.advice import count
 from nbdist.placement.plan import Plan
+from nbdist.plurals import count
 
 # A GPU's rank keeps one core busy with Python, and another with NCCL's proxy and its DataLoader.
 _CORES_PER_GPU = 2

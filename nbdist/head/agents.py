@@ -10,6 +10,7 @@ from typing import Any
 
 from nbdist import hello, processes
 from nbdist.errors import ClusterError
+from nbdist.head import replies
 from nbdist.head.gate import Gate
 from nbdist.hello import Hello
 from nbdist.messages import Call, FromRanks, NodeFault, RankEvent, Reply, Runtime
@@ -76,9 +77,7 @@ class Agents:
         self.linked.pop(node.identity, None)
         self.gate.send(node.identity, hello.dismissal(reason, failed))
         node.gone = node.gone or reason
-        for answer in node.answers.values():
-            _fail(answer, node.gone)
-        node.answers.clear()
+        replies.fail_all(node.answers, ClusterError(node.gone))
 
     def has_pulse(self, node: Node) -> bool:
         return node.remote and self.gate.send(hello.pulse_of(node.identity), None)
@@ -86,12 +85,10 @@ class Agents:
     def call(self, node: Node, method: str, **kwargs: Any) -> asyncio.Future[Any]:
         """Call a method of an agent."""
         call = Call(next(self._ids), method, kwargs)
-        answer = asyncio.get_running_loop().create_future()
+        answer = node.answers[call.id] = asyncio.get_running_loop().create_future()
         if node.gone:
-            _fail(answer, node.gone)
-        else:
-            node.answers[call.id] = answer
-            self.send(node, call)
+            replies.fail_all(node.answers, ClusterError(node.gone))
+        self.send(node, call)
         return answer
 
     def tell(self, node: Node, method: str, **kwargs: Any) -> None:
@@ -120,23 +117,8 @@ class Agents:
                 for slot, event in message.events:
                     self._handlers.event(slot, event)
             elif isinstance(message, Reply):
-                settle(node.answers.pop(message.id, None), message)
+                replies.deliver(node.answers, message)
             elif isinstance(message, NodeFault):
                 ended = processes.describe_exit(message.status)
                 fact = f"The {message.process} on {node.host} {ended}."
                 self._handlers.fault(node, processes.with_log(fact, message.log))
-
-
-def settle(answer: asyncio.Future[Any] | None, reply: Reply) -> None:
-    if answer is None or answer.done():
-        return
-    if reply.error is None:
-        answer.set_result(reply.value)
-    else:
-        answer.set_exception(reply.error)
-
-
-def _fail(answer: asyncio.Future[Any], reason: str) -> None:
-    if not answer.done():
-        answer.set_exception(ClusterError(reason))
-        answer.exception()  # its caller may have stopped waiting, which is no cause for a log

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nbdist.errors import OptionError
-from nbdist.head.nodes import Node
+from nbdist.head.agents import Node
 from nbdist.options.values import suggest
 
 

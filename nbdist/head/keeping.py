@@ -114,6 +114,6 @@ async def describe(head: Head) -> dict[str, object]:
 
 def _busy(head: Head) -> bool:
     """A cell that has stopped at a prompt is not running."""
-    states = (rank.work[2].state(rank.number) for rank in head.ranks.all if rank.work)
+    states = (rank.work.operation.state(rank.number) for rank in head.ranks.all if rank.work)
     at_a_prompt = any(state in (DEBUGGING, READING_INPUT) for state in states)
     return not at_a_prompt and any(not operation.done for operation in head.operations.values())

@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import Sequence
 
 from nbdist.errors import OptionError
-from nbdist.head.nodes import Node
+from nbdist.head.agents import Node
 from nbdist.head.operation import Operation
 from nbdist.options.cluster import ClusterOptions
-from nbdist.placement.advice import count
 from nbdist.placement.plan import Plan, Request, Seat, plan
+from nbdist.plurals import count
 
 
 def plan_machine(agents: Sequence[Node], options: ClusterOptions) -> dict[Node, Plan]:

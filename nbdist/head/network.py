@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from nbdist import addresses
 from nbdist.addresses import Address
 from nbdist.errors import StartError
-from nbdist.head.nodes import Node, Nodes
+from nbdist.head.agents import Node
+from nbdist.head.nodes import Nodes
 from nbdist.head.state import Head
 from nbdist.hello import Hello
 from nbdist.options.cluster import ClusterOptions

@@ -8,13 +8,13 @@ import dataclasses
 import math
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 from nbdist import launch
 from nbdist.head import entrance, roll
-from nbdist.head.agents import Agents, Handlers, Node, settle
+from nbdist.head.agents import Agents, Handlers, Node
 from nbdist.head.membership import Membership, Phase
 from nbdist.hello import SILENCE_SECONDS, Hello, dismissal
 from nbdist.messages import RankEvent
@@ -22,8 +22,6 @@ from nbdist.options.cluster import ClusterOptions
 from nbdist.options.launching import is_static
 from nbdist.reports import Origin
 from nbdist.ticket import Recipe, Ticket
-
-__all__ = ["Node", "Nodes", "settle"]
 
 _LEAVING_SECONDS = 3.0
 _STOPPED = "The cluster was stopped."
@@ -71,7 +69,7 @@ class Nodes:
         """Where the nodes reach the head's machine."""
         return min(self.all, key=lambda node: node.host == socket.gethostname()).hello.head_ip
 
-    def group(self, members: list[str] | tuple[str, ...]) -> list[list[Node]]:
+    def group(self, members: Sequence[str]) -> list[list[Node]]:
         known = sorted({*self.all, *self.agents.linked.values()}, key=_task_rank)
         return [[node for node in known if node.member == member] for member in members]
 

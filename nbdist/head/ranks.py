@@ -9,12 +9,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbdist import processes
 from nbdist.errors import ClusterError
-from nbdist.head import logs
-from nbdist.head.nodes import Node, Nodes, settle
+from nbdist.head import logs, replies
+from nbdist.head.agents import Node
+from nbdist.head.nodes import Nodes
 from nbdist.head.operation import Operation
 from nbdist.messages import (
     Answer,
@@ -26,7 +27,6 @@ from nbdist.messages import (
     Outcome,
     RankEvent,
     State,
-    Status,
     Text,
     ToRanks,
     Work,
@@ -41,6 +41,13 @@ _DYING_S = 2.0
 
 class RankDied(ClusterError):
     """A call cannot be answered, because the rank's process has ended."""
+
+
+class Assignment(NamedTuple):
+    """A Work that a rank has been sent."""
+
+    call_id: int
+    operation: Operation
 
 
 @dataclass(eq=False)
@@ -59,7 +66,7 @@ class Rank:
     crash_dump: str = ""  # what faulthandler has written
     answers: dict[int, asyncio.Future[Any]] = field(default_factory=dict)
     works: int = 0  # how many it has been sent
-    work: tuple[int, Work, Operation] | None = None  # the one under way, with its call's id
+    work: Assignment | None = None  # the one under way
     began: bool = False
     between_cells: Transcript | None = None
 
@@ -124,7 +131,7 @@ class Ranks:
         call = Call(next(self._ids), "nbdist.rank.execute:run", {"work": work})
         for rank in on:
             rank.works += 1
-            rank.work, rank.began = (call.id, work, operation), False
+            rank.work, rank.began = Assignment(call.id, operation), False
             operation.set_state(rank.number, "running")
         return self._send(on, call)
 
@@ -161,13 +168,13 @@ class Ranks:
         if isinstance(event, Answer):
             self._release_crash_dump(rank)
             reply = pickle.loads(event.reply)
-            if rank.work and rank.work[0] == reply.id:
+            if rank.work and rank.work.call_id == reply.id:
                 failed = reply.error or reply.value.failure
                 interrupted = getattr(failed, "name", "") == "KeyboardInterrupt"
                 state = "interrupted" if interrupted else "failed" if failed else "done"
-                rank.work[2].set_state(rank.number, state)
+                rank.work.operation.set_state(rank.number, state)
                 rank.work = None
-            settle(rank.answers.pop(reply.id, None), reply)
+            replies.deliver(rank.answers, reply)
         elif isinstance(event, Began):
             rank.began = True
         elif isinstance(event, Exited):
@@ -177,14 +184,11 @@ class Ranks:
             if rank.crash_dump:
                 logs.append(self._folder, rank.number, rank.crash_dump)
             if rank.work:
-                rank.work[2].set_state(rank.number, "died")
+                rank.work.operation.set_state(rank.number, "died")
             _fail_calls(rank, rank.death())
         elif isinstance(event, State):
             if rank.work:
-                rank.work[2].set_state(rank.number, event.text)
-        elif isinstance(event, Status):
-            if rank.work:
-                rank.work[2].say(event.text)
+                rank.work.operation.set_state(rank.number, event.name)
         elif isinstance(event, Text) and (rank.crash_dump or _CRASH in event.text):
             self._hold_crash_dump(rank, event)
         else:
@@ -197,7 +201,7 @@ class Ranks:
         elif isinstance(event, Display) and not event.update:
             logs.append(self._folder, rank.number, f"{event.data['text/plain']}\n")
         if rank.work and rank.began:
-            rank.work[2].add_output(rank.number, event)
+            rank.work.operation.add_output(rank.number, event)
         else:
             rank.between_cells = rank.between_cells or Transcript(len(self.all))
             rank.between_cells.add(event)
@@ -238,8 +242,4 @@ def _by_node(ranks: Iterable[Rank]) -> dict[Node, list[Rank]]:
 
 def _fail_calls(rank: Rank, error: ClusterError) -> None:
     rank.work = None
-    for answer in rank.answers.values():
-        if not answer.done():
-            answer.set_exception(error)
-            answer.exception()  # its caller may have stopped waiting, which is no cause for a log
-    rank.answers.clear()
+    replies.fail_all(rank.answers, error)

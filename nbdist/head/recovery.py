@@ -17,8 +17,8 @@ from nbdist.head.ranks import Rank
 from nbdist.head.state import Head
 from nbdist.head.watch import outcomes_of
 from nbdist.head.wording import agree, subject
+from nbdist.holdings import GroupPlan, Holdings
 from nbdist.ranges import name_ranks
-from nbdist.waits import GroupPlan, Holdings
 
 Answers = Mapping[Rank, asyncio.Future[Any]]
 

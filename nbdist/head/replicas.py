@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from nbdist.head.wording import fold
+from nbdist.holdings import Replica, Survey
 from nbdist.ranges import name_ranks
-from nbdist.waits import Replica, Survey
 
 
 def to_reset(surveys: Mapping[int, Survey], mid_step: bool) -> tuple[set[str], set[str]]:

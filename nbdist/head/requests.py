@@ -12,7 +12,6 @@ from nbdist.errors import ClusterError, Error, Interrupted
 from nbdist.head import keeping, logs
 from nbdist.head.operation import Operation
 from nbdist.head.state import Head
-from nbdist.head.status import status as status
 from nbdist.messages import resolve
 from nbdist.reports import Progress
 

@@ -9,12 +9,11 @@ from nbdist import processes
 from nbdist.errors import ClusterError, Error
 from nbdist.head import layout, network, recovery, startup
 from nbdist.head.membership import Phase
-from nbdist.head.nodes import Node
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank
 from nbdist.head.state import Head
 from nbdist.options.cell import CellOptions
-from nbdist.placement.advice import count
+from nbdist.plurals import count
 from nbdist.ranges import name_ranks
 from nbdist.reports import Note
 
@@ -30,8 +29,7 @@ _working: set[asyncio.Task[None]] = set()
 
 async def resize(head: Head, operation: Operation) -> str:
     """Take the waiting nodes in. Below the minimum, wait for them. Says what has changed."""
-    if head.fault:
-        head.require_sound()
+    head.require_no_fault()
     nodes = head.nodes
     if not (head.options.elastic and nodes.launcher):
         raise ClusterError(
@@ -83,8 +81,7 @@ async def _enough_nodes(head: Head, operation: Operation) -> None:
         queued = nodes.launcher.queued if nodes.launcher else ""
         operation.say(queued or f"Waiting for nodes. {nodes.attendance()}")
         await nodes.changed(0.2)
-    if head.fault:
-        head.require_sound()
+    head.require_no_fault()
 
 
 async def _reshape_unasked(head: Head, loss: str) -> None:
@@ -214,5 +211,4 @@ def _size(head: Head) -> str:
 
 
 def _hosts(head: Head, members: Sequence[str]) -> str:
-    machines: list[list[Node]] = head.nodes.group(tuple(members))
-    return ", ".join(agents[0].host for agents in machines)
+    return ", ".join(agents[0].host for agents in head.nodes.group(members))

@@ -10,9 +10,9 @@ from nbdist import processes
 from nbdist.environment import SOCKET_NAMES, torchrun_environment
 from nbdist.errors import ClusterError, Error, OptionError, StartError
 from nbdist.head import backends, layout, network
+from nbdist.head.agents import Node
 from nbdist.head.membership import Phase
 from nbdist.head.network import open_store
-from nbdist.head.nodes import Node
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank, RankDied
 from nbdist.head.state import Head

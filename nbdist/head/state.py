@@ -34,7 +34,7 @@ class Head:
         self.faulted = asyncio.Event()
         self.outage = ""  # why none can run until an elastic cluster has its new size
         self.news: list[Note] = []  # for the next cell
-        self.operations: dict[int, Operation] = {}  # those unfinished, and the latest few
+        self.operations: dict[int, Operation] = {}  # until a kernel has seen them end
         self.turn = asyncio.Lock()  # operations run one at a time
         self.leaving = asyncio.Event()
         self.before_restart: list[Callable[[], None]] = []  # each is called once, also at the end
@@ -51,9 +51,12 @@ class Head:
         self.fault = self.outage = ""
         self.faulted.clear()
 
-    def require_sound(self) -> None:
+    def require_no_fault(self) -> None:
         if self.fault:
             raise fault_error(self.fault)
+
+    def require_sound(self) -> None:
+        self.require_no_fault()
         if self.outage:
             raise ClusterError(self.outage)
 

@@ -8,7 +8,7 @@ import os
 import socket
 
 from nbdist import sockets
-from nbdist.head.nodes import Node
+from nbdist.head.agents import Node
 from nbdist.head.ranks import Rank
 from nbdist.head.state import Head
 from nbdist.options.launching import meeting
@@ -68,7 +68,7 @@ def _node_status(agents: list[Node]) -> NodeStatus | None:
 def _state(rank: Rank) -> str:
     if not rank.alive:
         return "dead"
-    return (rank.work[2].state(rank.number) or "running") if rank.work else "idle"
+    return (rank.work.operation.state(rank.number) or "running") if rank.work else "idle"
 
 
 async def _listening(head: Head) -> tuple[Listening, ...]:

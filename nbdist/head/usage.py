@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 
 from nbdist.errors import Error
-from nbdist.head.nodes import Node
+from nbdist.head.agents import Node
 from nbdist.head.state import Head
 from nbdist.usage import Usage
 

@@ -14,7 +14,10 @@ _WITH_SETUP = (
 
 
 def agent_command(python: str, setup: str | None) -> list[str]:
-    command = python_command(python, "nbdist.node.boot")
+    return after_setup(setup, python_command(python, "nbdist.node.boot"))
+
+
+def after_setup(setup: str | None, command: list[str]) -> list[str]:
     return ["bash", "-c", _WITH_SETUP, "nbdist-setup", setup, *command] if setup else command
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import functools
 import re
 import shlex
+from typing import Any
 
 from nbdist import processes
 from nbdist.errors import StartError
@@ -41,17 +41,11 @@ def command(host: str, agent: list[str]) -> list[str]:
 class SshLauncher(Launcher):
     name = "ssh"
 
-    @functools.cached_property
-    def _sessions(self) -> dict[int, Child]:
-        return {}
-
-    @functools.cached_property
-    def _present(self) -> set[int]:
-        return set()
-
-    @functools.cached_property
-    def _given_up(self) -> set[int]:
-        return set()
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._sessions: dict[int, Child] = {}
+        self._present: set[int] = set()
+        self._given_up: set[int] = set()
 
     @property
     def size(self) -> NodeCount:

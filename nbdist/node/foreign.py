@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from nbdist.hello import Task
-
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's batch script and salloc's shell are not tasks
+from nbdist.identity import FIRST_SPECIAL_STEP
 
 # The launcher, its variables for the rank and the size, and those that tell its runs apart.
 # torchrun and mpirun may themselves run under srun, so they come first.
@@ -26,7 +25,7 @@ def read_task(environ: Mapping[str, str]) -> Task | None:
         rank, size = number(rank_name), number(size_name)
         if rank is None or size is None or rank >= size:
             continue
-        if launcher == "srun" and (number("SLURM_STEP_ID") or 0) >= _FIRST_SPECIAL_STEP:
+        if launcher == "srun" and (number("SLURM_STEP_ID") or 0) >= FIRST_SPECIAL_STEP:
             continue
         # srun's PMI plug-ins set MPICH's variables too. MPICH's own mpirun also sets this one.
         if rank_name == "PMI_RANK" and "MPI_LOCALRANKID" not in environ:

@@ -51,8 +51,7 @@ class RankLink:
 
     def send(self, call: bytes) -> None:
         idle = not self._unsent
-        header = wire.LENGTH.pack(len(call))
-        self._unsent += map(memoryview, (header + call,) if len(call) < 65536 else (header, call))
+        self._unsent += map(memoryview, wire.with_length(call))
         if idle:
             self._write()
 

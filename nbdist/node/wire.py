@@ -11,10 +11,14 @@ LENGTH = struct.Struct("!Q")
 
 
 def send(connection: socket.socket, message: Any) -> None:
-    payload = pickle.dumps(message, protocol=5)
-    header = LENGTH.pack(len(payload))
-    for part in (header + payload,) if len(payload) < 65536 else (header, payload):
+    for part in with_length(pickle.dumps(message, protocol=5)):
         connection.sendall(part)
+
+
+def with_length(payload: bytes) -> tuple[bytes, ...]:
+    """A small payload takes one write, and a large one is not copied."""
+    header = LENGTH.pack(len(payload))
+    return (header + payload,) if len(payload) < 65536 else (header, payload)
 
 
 def receive(connection: socket.socket) -> Any:

@@ -77,7 +77,7 @@ def _complete_option(code: str, cursor: int) -> Matches | None:
     elif not before:
         known = COMMANDS.names()
     elif before[0] in ("push", "pull") and not word.startswith("-"):
-        return _complete_variable(before[0], word, cursor)
+        return _complete_on_rank(word, cursor) if before[0] == "pull" else None
     elif before[0] in COMMANDS.names():
         known = _options_after(before, getattr(COMMANDS.load(before[0]), "OPTIONS", ()))
     else:
@@ -94,6 +94,6 @@ def _options_after(before: Sequence[str], options: Sequence[Option]) -> list[str
     return [each.flag for each in options]
 
 
-def _complete_variable(verb: str, word: str, cursor: int) -> Matches | None:
+def _complete_on_rank(word: str, cursor: int) -> Matches | None:
     found = _ask_rank("complete", f"%%distributed\n{word}", len(f"%%distributed\n{word}"))
-    return (cursor - len(word), cursor, found[2]) if verb == "pull" and found else None
+    return (cursor - len(word), cursor, found[2]) if found else None

@@ -11,10 +11,10 @@ from typing import Any
 
 from nbdist.cluster import session
 from nbdist.errors import Error, RankError
+from nbdist.identity import RANK_NAMES
 from nbdist.ranges import name_ranks
 
 _MISSING = re.compile(r"name '(\w+)' is not defined")
-_GIVEN_TO_RANKS = ("torch", "dist", "rank", "local_rank", "world_size", "device")
 
 
 @contextlib.contextmanager
@@ -44,6 +44,6 @@ def suggest_pull(result: Any) -> None:
         if having := [rank for rank, has in enumerate(answers) if has]:
             which = f" --rank {having[0]}" if len(having) < len(answers) else ""
             fix = f"To copy it: %nbdist pull {name}{which}"
-            if name in _GIVEN_TO_RANKS:
+            if name in RANK_NAMES:
                 fix = "To run a cell there, start it with %%distributed."
             print(f"{name} exists on {name_ranks(having)}, but not here. {fix}", file=sys.stderr)

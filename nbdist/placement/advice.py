@@ -8,11 +8,8 @@ from dataclasses import dataclass
 
 from nbdist.placement.bind import CpuMap
 from nbdist.placement.machine import NO_NODE, Cpus, Gpu, Machine
+from nbdist.plurals import count
 from nbdist.ranges import format_ranges, name_ranks
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 @dataclass(frozen=True)

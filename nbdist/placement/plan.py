@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nbdist.errors import OptionError
-from nbdist.placement.advice import Advice, count
+from nbdist.placement.advice import Advice
 from nbdist.placement.bind import CpuMap, parse_bind
 from nbdist.placement.machine import NO_NODE, Cpus, Gpu, Machine
 from nbdist.placement.shares import shares_for_cpu_ranks, shares_for_gpus
+from nbdist.plurals import count
 from nbdist.ranges import format_ranges
 
 RANKS_WITHOUT_GPU = 2

@@ -10,9 +10,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from nbdist.holdings import GroupPlan
 from nbdist.identity import context
 from nbdist.rank import gloo, gloo_threads, ledger, nccl, scripts, torch_private
-from nbdist.waits import GroupPlan
 
 # A slow rank is not an error, and a hang is found without any timeout.
 _TIMEOUT = timedelta(days=7)

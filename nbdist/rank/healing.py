@@ -14,9 +14,9 @@ from collections.abc import Sequence
 import torch.distributed as dist
 
 from nbdist.errors import ClusterError
+from nbdist.holdings import GroupPlan, Holdings
 from nbdist.identity import context
 from nbdist.rank import freeing, gloo, groups, ledger, nccl, torch_private
-from nbdist.waits import GroupPlan, Holdings
 
 _DRAIN_S = 2.0
 

@@ -127,11 +127,7 @@ def book_of(group: ProcessGroup) -> Book:
     if (book := books.get(group)) is None:
         try:
             name, members = str(group.group_name), torch_private.members(group)
-        except (
-            KeyError,
-            RuntimeError,
-            AttributeError,
-        ):  # made by hand, and unknown to torch's tables
+        except (KeyError, RuntimeError, AttributeError):  # made by hand: not in torch's tables
             name, members = "", ()
         key = _key(name, members)
         floor = _floors.get(key) or _floors.get("", {})

@@ -17,8 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, DistributedSampler
 
+from nbdist.holdings import Replica, Survey
 from nbdist.rank import groups, ledger, shell, torch_private
-from nbdist.waits import Replica, Survey
 
 _CHUNK = 2**22  # elements summed at a time, so that a checksum needs little memory
 _WIDEST_SEARCH = 64  # entries of a list, a dict or an object that are looked at for models

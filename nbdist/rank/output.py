@@ -11,7 +11,7 @@ import sys
 import threading
 from typing import Any
 
-from nbdist.messages import Display, RankEvent, Status
+from nbdist.messages import Display, RankEvent
 from nbdist.node.frames import FrameWriter
 
 _LINE_BUFFERED = 1  # _IOLBF
@@ -70,11 +70,6 @@ def send(event: RankEvent) -> None:
             _pipe.frames.write_event(event)
     elif isinstance(event, Display):  # a forked worker cannot share the lock
         print(event.data["text/plain"])
-
-
-def report_status(text: str) -> None:
-    """Show the user how far this rank's work has come."""
-    send(Status(text))
 
 
 def flush() -> None:

@@ -17,12 +17,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
 from nbdist.errors import ClusterError
-from nbdist.identity import context
+from nbdist.identity import RANK_NAMES, context
 from nbdist.rank import models, shell, torch_private
 
 _CHUNK = 64 * 2**20
 _TAG = 2**31 - 1  # so that no open isend of the user's is taken for ours
-_EVERY_RANKS_OWN = {"torch", "dist", "rank", "local_rank", "world_size", "device", "_"}
+_EVERY_RANKS_OWN = {*RANK_NAMES, "_"}
 
 
 def refill(

@@ -19,8 +19,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, distributed_c10d
 
+from nbdist.holdings import GroupPlan
 from nbdist.rank import torch_symbols
-from nbdist.waits import GroupPlan
 
 CHANGED = (AttributeError, TypeError)
 

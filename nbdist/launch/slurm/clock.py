@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from nbdist.errors import StartError
 from nbdist.launch.launcher import Listener
 from nbdist.launch.slurm.job import Job
-from nbdist.placement.advice import count
+from nbdist.plurals import count
 from nbdist.reports import JobStatus
 
 _WARNING_SECONDS = 300

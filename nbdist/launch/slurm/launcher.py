@@ -23,7 +23,7 @@ from nbdist.launch.slurm.queries import JobInfo, Slurm
 from nbdist.options.launching import NEW_JOB_OPTIONS, STEP_OPTIONS, by_slurm_arg
 from nbdist.options.nodes import NodeCount
 from nbdist.options.parser import flag_of
-from nbdist.placement.advice import count
+from nbdist.plurals import count
 from nbdist.reports import JobStatus
 from nbdist.ticket import Ticket
 

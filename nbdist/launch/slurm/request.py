@@ -10,8 +10,8 @@ from nbdist.errors import OptionError
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.launching import NEW_JOB_OPTIONS
 from nbdist.options.nodes import slurm_flag
-from nbdist.placement.advice import count
 from nbdist.placement.plan import RANKS_WITHOUT_GPU
+from nbdist.plurals import count
 
 _CPU_FLAGS = {"--cpus-per-task", "-c", "--cpus-per-gpu"}
 _GPU_FLAGS = {"--gpus", "-G", "--gpus-per-node", "--gpus-per-socket"}

@@ -11,10 +11,9 @@ from IPython.display import display
 from nbdist.cluster import session
 from nbdist.cluster.cluster import Cluster
 from nbdist.commands.topology import planned
-from nbdist.display.topology import Topology
+from nbdist.display.topology import Topology, as_reported
 from nbdist.options.parser import read_arguments
 from nbdist.options.placement import TOPOLOGY_OPTIONS
-from nbdist.placement.layout import observed_layout
 from nbdist.placement.machine_file import save_machine
 from nbdist.reports import ClusterStatus
 
@@ -49,13 +48,4 @@ def observed(cluster: Cluster, status: ClusterStatus) -> Topology:
         remark = "As the ranks reported it when they started: some are busy or gone now."
     else:
         reports = cluster.call("nbdist.rank.pinning:observe")
-    layouts = []
-    for place, node in enumerate(status.nodes):
-        ranks = [
-            (rank.rank, rank.seat, report)
-            for rank, report in zip(status.ranks, reports, strict=True)
-            if rank.node_rank == place and report
-        ]
-        if ranks:
-            layouts.append(observed_layout(node.host, node.machine, node.plan, ranks))
-    return Topology(layouts, live=True, remark=remark)
+    return as_reported(status, reports, remark)

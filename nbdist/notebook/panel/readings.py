@@ -8,10 +8,9 @@ from typing import Any
 
 from nbdist.cluster.cluster import Cluster
 from nbdist.display.status import headline
-from nbdist.display.topology import Topology
+from nbdist.display.topology import as_reported
 from nbdist.errors import Error
 from nbdist.notebook.panel.log_tails import LogTails
-from nbdist.placement.layout import observed_layout
 from nbdist.ranges import format_ranges
 from nbdist.reports import ClusterStatus, RankStatus
 from nbdist.usage import Usage
@@ -72,11 +71,8 @@ class Readings:
         seats = [(rank.rank, rank.node_rank, rank.seat, rank.observed) for rank in status.ranks]
         if seats == self._drawn or not (seats and all(rank.observed for rank in status.ranks)):
             return
-        layouts = []
-        for place, node in enumerate(status.nodes):
-            if own := [(r, seat, seen) for r, at, seat, seen in seats if at == place and seen]:
-                layouts.append(observed_layout(node.host, node.machine, node.plan, own))
-        topology = Topology(layouts, True, "As the ranks reported it when they started.")
+        reports = [rank.observed for rank in status.ranks]
+        topology = as_reported(status, reports, "As the ranks reported it when they started.")
         image = base64.b64encode(topology._repr_svg_().encode()).decode()
         self.state = {**self.state, "topology": {"svg": image, "text": repr(topology)}}
         self._drawn = seats
