@@ -7,10 +7,12 @@ import json
 import os
 import socket
 import time
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from nbdist.errors import ClusterError
+from nbdist.join_file import check_connection
+from nbdist.options import json_file
 from nbdist.options.values import suggest
 from nbdist.processes import birth_of
 from nbdist.ticket import Keys
@@ -77,22 +79,31 @@ def _cannot_record(path: Path, error: OSError) -> ClusterError:
 
 def read(path: Path) -> Record:
     try:
-        stored = json.loads(path.read_text())
-        if stored["format"] > FORMAT:
+        stored = json_file.read_object(path, most_mib=1)
+        if json_file.decode(int, stored.get("format"), key="format") > FORMAT:
             raise ClusterError(f"{path} is from a newer nbdist.\nUpgrade nbdist to use it.")
-        known = {each.name: stored[each.name] for each in fields(Record)}
-        record = Record(**{**known, "keys": Keys(**stored["keys"])})
-        if not (isinstance(record.port, int) and isinstance(record.pid, int) and record.pid > 0):
-            raise TypeError
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        raise ClusterError(f"{path} cannot be read as a cluster's record.\nDelete it.") from None
+        record: Record = json_file.decode(Record, stored)
+        record = replace(record, logs=json_file.decode(str, stored["logs"], json_file.for_system))
+        if record.is_here and record.is_alive:
+            _check_usable(record)
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise ClusterError(
+            f"{path} cannot be read as a cluster's record: {cause}.\nDelete it."
+        ) from None
     return record
+
+
+def _check_usable(record: Record) -> None:
+    check_connection("localhost", record.port, record.keys)
+    if not Path(record.logs).name.startswith(f"nbdist-{record.id}-"):  # a stop deletes that folder
+        raise ValueError("logs is not the cluster's folder")
 
 
 def read_all() -> tuple[list[Record], list[str]]:
     """The records of live clusters, and a complaint for each unreadable one. Clears stale ones."""
     records, complaints = [], []
-    for path in sorted(folder().glob("*.json")):
+    for path in sorted(filter(os.path.isfile, folder().glob("*.json"))):
         try:
             record = read(path)
             silent = time.time() - path.stat().st_mtime

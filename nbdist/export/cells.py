@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-import json
+import tokenize
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,10 @@ from typing import Any, NamedTuple
 from IPython.core.inputtransformer2 import TransformerManager
 
 from nbdist.errors import Error
+from nbdist.options import json_file
+from nbdist.options.values import brief
 
+_MOST_MIB = 512
 _NOT_MEANT_TO_PASS = {"raises-exception", "nbval-raises-exception", "skip-execution"}
 
 
@@ -32,13 +35,15 @@ class Magic(NamedTuple):
 
 def read_cells(path: Path) -> list[Cell]:
     try:
-        notebook = json.loads(path.read_bytes())
+        notebook = json_file.read_object(path, _MOST_MIB)
         if (version := notebook["nbformat"]) != 4:
-            raise Error(f"{path} has notebook format {version}, not 4.\nSave it again in Jupyter.")
+            raise Error(
+                f"{path} has notebook format {brief(version)}, not 4.\nSave it again in Jupyter."
+            )
         return [_cell(number, each) for number, each in enumerate(notebook["cells"], 1)]
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}.\nName a saved notebook.") from None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise Error(f"{path} is not a Jupyter notebook: {cause}.\nName an .ipynb file.") from None
 
@@ -57,8 +62,8 @@ def parse(source: str) -> tuple[str, ast.Module]:
             source.encode()
             python: str = TransformerManager().transform_cell(source)
             return python, ast.parse(python)
-        except (ValueError, RuntimeError, MemoryError) as error:
-            raise SyntaxError(str(error)) from None
+        except (ValueError, RuntimeError, MemoryError, IndexError, tokenize.TokenError) as error:
+            raise SyntaxError(str(error) or "too deeply nested") from None
 
 
 def magic_of(node: ast.AST | None) -> Magic | None:

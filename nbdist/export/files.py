@@ -16,6 +16,7 @@ from nbdist.export.program import Program
 from nbdist.launch.slurm.queries import Slurm
 from nbdist.options import presets
 from nbdist.options.cluster import ClusterOptions, spell_options
+from nbdist.options.json_file import showable
 from nbdist.ranges import format_ranges
 
 _MARK = "Made by nbdist export"
@@ -37,7 +38,7 @@ def export(
     for flags in (*program.starts, given):
         options = presets.resolve(flags, options, folder)
     assert options
-    elsewhere = target.resolve().parent != folder.resolve()
+    elsewhere = os.path.dirname(os.path.realpath(target)) != os.path.realpath(folder)
     origin = commented(f"{_MARK} from {notebook.name}.")
     texts = {
         target: f"{origin}\n{script.script_text(program.steps, options, target.name, elsewhere)}"
@@ -64,7 +65,7 @@ def export(
             path.write_text(text, encoding="utf-8", errors="surrogateescape")
         except OSError as error:
             raise Error(f"Cannot write {path}: {error.strerror}.\nName another file.") from None
-    return notes
+    return [showable(note) for note in notes]
 
 
 def _options_left_out(
@@ -87,9 +88,9 @@ def _options_left_out(
 
 
 def _check_targets(notebook: Path, targets: list[Path]) -> None:
-    if len({path.resolve() for path in (notebook, *targets)}) <= len(targets):
+    if len({os.path.realpath(path) for path in (notebook, *targets)}) <= len(targets):
         raise OptionError("The notebook, -o and --sbatch must be different files.\nRename one.")
-    for path in filter(Path.is_file, targets):
+    for path in filter(os.path.isfile, targets):
         try:
             with path.open(errors="replace") as file:
                 start = file.read(200)

@@ -41,6 +41,9 @@ class Literals:
         self._forget_what_changes(statement)
         self._known.update(assigned)
 
+    def forget_all(self) -> None:
+        self._known.clear()
+
     def expand(self, line: str) -> str:
         """A magic's line with `$name` and `{name}` filled in, or UNKNOWN in their place."""
         try:
@@ -61,7 +64,7 @@ class Literals:
             return (
                 format(ast.literal_eval(value)) if value and not (spec or conversion) else UNKNOWN
             )
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, OverflowError):
             return UNKNOWN
 
     def _value_of(self, name: str) -> ast.expr | None:
@@ -93,7 +96,7 @@ class Literals:
 
     def _forget_what_changes(self, statement: ast.stmt) -> None:
         if _SETS_ANY_NAME.search(ast.unparse(statement)):
-            self._known.clear()
+            self.forget_all()
         only_shown = _only_shows(statement)
         for node in ast.walk(statement):
             if isinstance(node, _DEFERRED):

@@ -6,6 +6,7 @@ import ast
 import io
 import re
 import tokenize
+import warnings
 from collections.abc import Callable, Iterable
 
 from nbdist.export.cells import Magic, magic_of, parse, spell
@@ -40,8 +41,15 @@ def translate(source: str, has_group: bool, note: Note) -> str:
     python = _edited(python, edits).strip("\n")
     if re.search(r"\bget_ipython\(|^\s*(from|import) (IPython|ipywidgets)\b", python, re.M):
         note("The code uses IPython itself, which a batch job may lack.")
-    compile(python, "<cell>", "exec", dont_inherit=True)  # finds a top-level await
+    check(python)
     return python
+
+
+def check(python: str) -> None:
+    """Raises SyntaxError, also for what only a cell may have, such as a top-level await."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        compile(python, "<cell>", "exec", dont_inherit=True)
 
 
 def _statements(tree: ast.AST) -> Iterable[ast.stmt]:

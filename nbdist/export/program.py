@@ -64,7 +64,13 @@ class Program:
             self._start({})
             self._step.code = cell.source
         elif cell.kind == "code":
-            self._take_kernel_code(cell.source)
+            try:
+                self._take_kernel_code(cell.source)
+            except OptionError:
+                raise
+            except (RecursionError, ValueError):  # ValueError: a number too long to write out
+                self._literals.forget_all()
+                self._note("The cell is too large or too deeply nested to follow, and is left out.")
         if cell.excusing_tag and self._step.code:
             self._step.code = ""
             self._note(f"The cell has the tag {cell.excusing_tag}, and is left out.")

@@ -46,8 +46,11 @@ def script_text(
 def _plain_code(step: Step, has_group: bool) -> str:
     try:
         code = plain.translate(step.code, has_group, step.notes.append)
-    except SyntaxError as error:
-        step.notes.append(f"The cell is not valid in a script ({error.msg}), and is left out.")
+        if step.ranks and ast.parse(bare := _FUTURE.sub("", code)).body:
+            plain.check(f"if rank:\n{plain.indented(bare)}")  # not all code can move into a block
+    except (SyntaxError, RecursionError, MemoryError, ValueError) as error:
+        cause = error.msg if isinstance(error, SyntaxError) else "too large or too deeply nested"
+        step.notes.append(f"The cell is not valid in a script ({cause}), and is left out.")
         return plain.commented(step.code)
     if re.search(r"\.end_training\(", code) and has_group:
         step.notes.append("In a script, end_training() ends the process group for good.")

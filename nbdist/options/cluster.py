@@ -53,11 +53,7 @@ def _keep(value: Any, flag: str) -> float | None:
 
 
 def _join_file(value: Any, flag: str) -> str:
-    return os.path.abspath(os.path.expanduser(values.text(value, flag)))
-
-
-def _python(value: Any, flag: str) -> str:
-    return os.path.expanduser(values.text(value, flag))
+    return os.path.abspath(values.path(value, flag))
 
 
 @dataclass(frozen=True)
@@ -106,7 +102,7 @@ class ClusterOptions:
         repeats=True,
     )
     python: str | None = option(
-        None, _python, "PATH", "The ranks' Python. The default is the notebook's."
+        None, values.path, "PATH", "The ranks' Python. The default is the notebook's."
     )
     setup: str | None = option(
         None,

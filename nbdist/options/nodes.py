@@ -5,6 +5,7 @@ from __future__ import annotations
 import ipaddress
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,7 +67,7 @@ def host(value: Any, flag: str) -> str:
     try:
         address = ipaddress.ip_address(name)
     except ValueError:
-        if not re.fullmatch(r"\w[\w.-]*", name):
+        if not re.fullmatch(r"\w[\w-]{0,62}(\.[\w-]{1,63})*\.?", name):
             raise values.refuse(flag, "a host name or an IP address", value) from None
         return name
     if address.is_unspecified:
@@ -97,10 +98,12 @@ def _names(value: Any, flag: str, pattern: str, wanted: str) -> tuple[str, ...]:
     ]
     if not listed:
         raise values.refuse(flag, wanted, value)
-    for name in listed:
+    if len(listed) > MOST_NODES:
+        raise OptionError(f"{flag} has {len(listed)} names.\nGive {MOST_NODES} at most.")
+    for name, count in Counter(listed).items():
         if not re.fullmatch(pattern, name):
             raise values.refuse(flag, wanted, name)
-        if listed.count(name) > 1:
+        if count > 1:
             raise OptionError(f"{flag} has {name} twice.\nName each one once.")
     return tuple(listed)
 

@@ -48,6 +48,11 @@ def options_of(holder: Any) -> tuple[Option, ...]:
 
 def split_line(line: str) -> list[str]:
     """Split a magic's line as a shell would, dropping a trailing comment."""
+    if len(line) > values.LONGEST:
+        raise OptionError(
+            f"The line has {len(line):,} characters, and {values.LONGEST:,} are the most.\n"
+            "Copy large values to the ranks with %nbdist push."
+        )
     plain: list[str] = []
     quote = ""
     escaped = False
@@ -69,7 +74,7 @@ def split_line(line: str) -> list[str]:
         return shlex.split("".join(plain))
     except ValueError:
         cause = f"the quote {quote} is never closed" if quote else "it ends in a backslash"
-        raise OptionError(f"Cannot read {line.strip()!r}: {cause}.") from None
+        raise OptionError(f"Cannot read {values.brief(line.strip())}: {cause}.") from None
 
 
 def find_option(spelling: str, options: Sequence[Option]) -> Option:
@@ -112,6 +117,13 @@ def read_value(found: Option, value: Any, spelling: str) -> Any:
         if character := first_pasted("".join(texts)):
             raise pasted_error(character, f"The value of {spelling} contains") from None
         raise
+    except (TypeError, ValueError, RecursionError):
+        if isinstance(value, str):
+            raise
+        # An array, say, which fails when it is compared, counted or written out.
+        raise OptionError(
+            f"{spelling} cannot take {values.brief(value)}.\nGive it as text, as on a line."
+        ) from None
     if isinstance(checked, str) and "\u00a0" in checked:  # no shell takes it for a space
         raise pasted_error("\u00a0", f"The value of {spelling} contains")
     return checked
@@ -143,7 +155,7 @@ def read_arguments(
     given = read_keywords(raw, options)
     if len(rest) > words:
         raise OptionError(
-            f"Did not expect {rest[words]!r} here.\n"
+            f"Did not expect {values.brief(rest[words])} here.\n"
             "Options start with --, and a value with spaces needs quotes."
         )
     return given, rest

@@ -23,6 +23,9 @@ NAME = "nbdist.toml"
 FORMAT = 1
 
 _MOST_BYTES = 2**20
+_ENDLESS_KEY = re.compile(
+    r"""^[ \t\[]*(?:(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\.[ \t]*){50}""", re.M
+)
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,8 @@ def _parse(text: str) -> dict[str, Any]:
     else:
         import tomli as tomllib
 
+    if _ENDLESS_KEY.search(text):  # tomllib's time and memory grow with the square of its parts
+        raise OptionError("A key has too many dots.\nA preset is [presets.NAME].")
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -151,13 +156,13 @@ def _as_typed(found: Option, value: Any, folder: Path) -> Any:
         if (not found.metavar or found.bare is True) and value.lower() in ("true", "false"):
             return value.lower() == "true"
         if found.name == "join_file" or (found.name == "python" and "/" in value):
-            return os.path.normpath(folder / os.path.expanduser(value))
+            return os.path.normpath(folder / values.path(value, found.name))
     return value
 
 
 def _variable(name: str, value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
-    if not isinstance(value, str | int | float):
+    if not isinstance(value, str | float | int) or (isinstance(value, int) and abs(value) > 2**64):
         raise values.refuse(f"env.{name}", "text or a number", value)
     return str(value)

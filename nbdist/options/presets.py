@@ -117,5 +117,5 @@ def _displaced(chosen: Mapping[str, Any], given: Mapping[str, Any]) -> set[str]:
 def _flags_of(options: ClusterOptions) -> dict[str, Any]:
     flags = {name: v for name, v in options.given().items() if options.sources[name] == _FLAG}
     if typed := re.findall(rf"(\w+): {_FLAG}(?=;|$)", options.sources.get("env", "")):
-        flags["env"] = {name: options.env[name] for name in typed}
+        flags["env"] = {name: options.env[name] for name in typed if name in options.env}
     return flags

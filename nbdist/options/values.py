@@ -3,32 +3,47 @@
 from __future__ import annotations
 
 import difflib
-import math
+import itertools
 import operator
 import os
 import re
+import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from nbdist.errors import OptionError
-from nbdist.ranges import parse_ranges
+from nbdist.ranges import LARGEST, parse_ranges
 
 Reader = Callable[[Any, str], Any]
 
+LONGEST = 100_000  # characters; Linux passes no argument or variable above 128 KiB to a program
+
+_MOST_SECONDS = 36525 * 86400  # Python's own waits overflow at 292 years
 _NUMBER_WORDS = ["one", "two", "three", "four", "five", "six", "seven", "eight"]
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
+def brief(value: object) -> str:
+    """A value as an error quotes it."""
+    short = reprlib.Repr()
+    short.maxstring = short.maxother = 80
+    short.maxlevel = 2
+    try:
+        return short.repr(value)
+    except ValueError:  # Python does not write out a number of over 4,300 digits
+        return "a huge number"
+
+
 def refuse(flag: str, wanted: str, value: object, fix: str = "") -> OptionError:
     """The error for a value of the wrong form."""
-    if isinstance(value, str) and re.search(r"\$\w|\{.+\}", value):
+    if isinstance(value, str) and re.search(r"\$\w|\{[^{]+\}", value):
         fix = "$name and {expr} expand only when every name on the line exists in the notebook."
-    return OptionError(f"{flag} takes {wanted}, not {value!r}.\n{fix}".strip())
+    return OptionError(f"{flag} takes {wanted}, not {brief(value)}.\n{fix}".strip())
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """`Did you mean …?` for the nearest known word, or nothing."""
-    nearest = difflib.get_close_matches(word, list(known), n=1)
+    nearest = difflib.get_close_matches(word[:100], list(known), n=1)
     return f"Did you mean {nearest[0]}?" if nearest else ""
 
 
@@ -53,10 +68,14 @@ def whole_number(least: int, most: int) -> Reader:
 
 def seconds(value: Any, flag: str) -> float:
     """A positive time: seconds, or a number with s, m, h or d."""
-    match = re.fullmatch(r"\s*([0-9]*\.?[0-9]+(?:e-?[0-9]{1,2})?)\s*([smhd]?)\s*", str(value))
+    match = re.fullmatch(
+        r"((?:[0-9]*\.)?[0-9]+(?:e[+-]?[0-9]{1,3})?)\s*([smhd]?)", str(value).strip()
+    )
     total = float(match[1]) * _SECONDS[match[2]] if match else 0.0
-    if not 0 < total < math.inf:
+    if total <= 0:
         raise refuse(flag, "a time above zero, such as 30, 90s, 5m or 2h", value)
+    if total > _MOST_SECONDS:
+        raise refuse(flag, "a time of 100 years at most", value)
     return total
 
 
@@ -73,22 +92,44 @@ def choice(*choices: str) -> Reader:
 def text(value: Any, flag: str) -> str:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if not isinstance(value, str) or not value.strip() or "\0" in value:
+    if not isinstance(value, str) or not value.strip() or not is_passable(value):
         raise refuse(flag, "some text", value)
+    if len(value) > LONGEST:
+        raise refuse(flag, f"{LONGEST:,} characters at most", value)
     return value
+
+
+def is_passable(text: str) -> bool:
+    """Whether the system can take it as a path, an argument or a variable."""
+    try:
+        return b"\0" not in os.fsencode(text)
+    except UnicodeEncodeError:
+        return False
+
+
+def path(value: Any, flag: str) -> str:
+    return os.path.expanduser(text(value, flag))
 
 
 def switch(value: Any, flag: str) -> bool:
     if not isinstance(value, bool):
-        raise OptionError(f"{flag} is on or off and takes no value, but was given {value!r}.")
+        raise OptionError(f"{flag} is on or off and takes no value, but was given {brief(value)}.")
     return value
 
 
 def number_list(value: Any, flag: str) -> tuple[int, ...]:
     """`0,2-3`, one number, or several."""
-    if isinstance(value, Iterable) and not isinstance(value, str):
-        value = ",".join(map(str, value))
-    return parse_ranges(str(value), flag)
+    return parse_ranges(",".join(map(str, items(value, flag))), flag)
+
+
+def items(value: Any, flag: str) -> list[Any]:
+    """What any iterable gives, even an endless one, or else the value alone."""
+    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
+        return [value]
+    found = list(itertools.islice(value, LARGEST + 2))
+    if len(found) > LARGEST + 1:
+        raise refuse(flag, f"{LARGEST + 1:,} values at most", value)
+    return found
 
 
 def several(value: Any) -> list[Any]:
@@ -106,11 +147,11 @@ def modules(value: Any, flag: str) -> tuple[str, ...]:
 
 def variables(value: Any, flag: str) -> dict[str, str]:
     """`K=V` items, or a mapping."""
-    items = [f"{k}={v}" for k, v in value.items()] if isinstance(value, Mapping) else several(value)
+    pairs = [f"{k}={v}" for k, v in value.items()] if isinstance(value, Mapping) else several(value)
     found = {}
-    for item in items:
-        match = re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)=([^\0]*)", str(item))
-        if not match:
+    for item in pairs:
+        if not (match := re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", str(item), re.S)):
             raise refuse(flag, "NAME=VALUE", item, f"For example: {flag} NCCL_DEBUG=INFO.")
+        text(match[0], flag)
         found[match[1]] = match[2]
     return found

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Mapping
 
 from nbdist.errors import OptionError
-from nbdist.ranges import parse_ranges
+from nbdist.ranges import parse_lists
 
 MODES = ("auto", "local", "none")
 
@@ -19,10 +20,10 @@ def parse_bind(text: str) -> str | CpuMap:
     parts = text.split(":")
     if not all(part.strip()[:1].isdigit() for part in parts):
         raise OptionError(
-            f"--bind takes auto, local, none or a map, not {text!r}.\n"
+            f"--bind takes auto, local, none or a map, not {reprlib.repr(text)}.\n"
             "A map is one CPU list per local rank, joined by colons, as in 0-3:4-7."
         )
-    return tuple(tuple(sorted(parse_ranges(part, "--bind"))) for part in parts)
+    return tuple(tuple(sorted(cpus)) for cpus in parse_lists(parts, "--bind"))
 
 
 def openmp_binding(environ: Mapping[str, str]) -> list[str]:

@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from nbdist.errors import OptionError
+from nbdist.options import json_file
+from nbdist.options.values import brief
 from nbdist.placement.machine import NO_NODE, Cpus, Gpu, Machine, NumaNode
-from nbdist.ranges import format_ranges, parse_ranges
+from nbdist.ranges import LARGEST, format_ranges, parse_ranges
 
 FORMAT = 1
+
+_MOST_MIB = 4
+_MOST_CPUS = 8192  # the most that Linux can be built for
+_MOST_PARTS = {"numa": 1024, "gpus": 512, "cores": _MOST_CPUS, "l3": _MOST_CPUS}
 
 
 def load_machine(path: str | Path) -> Machine:
     fix = "`nbdist topology --save FILE` writes a file of the right form."
     try:
-        return from_json(json.loads(Path(path).read_text(encoding="utf-8")))
+        return from_json(json_file.read_object(path, _MOST_MIB))
     except OSError as error:
         raise OptionError(f"Cannot read {path}: {error.strerror}.\n{fix}") from None
     except KeyError as error:
         raise OptionError(f"{path} is not a machine: it lacks the key {error}.\n{fix}") from None
-    except (ValueError, TypeError, AttributeError, OverflowError) as error:
-        raise OptionError(f"{path} is not a machine: {error}\n{fix}") from None
+    except ValueError as error:
+        raise OptionError(f"{path} is not a machine: {str(error).rstrip('.')}.\n{fix}") from None
 
 
 def save_machine(machine: Machine, path: str | Path) -> None:
@@ -36,57 +43,48 @@ def save_machine(machine: Machine, path: str | Path) -> None:
 
 
 def from_json(data: Mapping[str, Any]) -> Machine:
-    if not isinstance(data, Mapping):
-        raise OptionError("it is not a JSON object.")
-    if data.get("format", FORMAT) != FORMAT:
-        raise OptionError(f"its format is {data['format']!r}, and this nbdist reads {FORMAT}.")
-    numa = tuple(
-        NumaNode(
-            int(node["id"]),
-            _cpus(node["cpus"] or "", "numa[].cpus"),
-            tuple(int(distance) for distance in node.get("distances") or ()),
-        )
-        for node in data["numa"]
-    )
+    """Raises KeyError or ValueError."""
+    if (version := _number(data.get("format", FORMAT), "format")) != FORMAT:
+        raise ValueError(f"its format is {version}, and this nbdist reads {FORMAT}")
+    if "numa" not in data:
+        raise KeyError("numa")
+    numa = tuple(map(_numa_node, _list(data, "numa", dict)))
+    _check_once((cpu for node in numa for cpu in node.cpus), "numa[].cpus")
     in_nodes = [cpu for node in numa for cpu in node.cpus]
     listed = data.get("allowed_cpus")
     allowed = tuple(sorted(in_nodes)) if listed is None else _cpus(listed, "allowed_cpus")
     if not allowed:
-        raise OptionError("it allows no CPU.")
+        raise ValueError("it allows no CPU")
     cpus = {*in_nodes, *allowed}
-    if data.get("cores"):
-        cores = [_cpus(core, "cores") for core in data["cores"]]
+    if cores := _cpu_lists(data, "cores"):
         cores += [(cpu,) for cpu in cpus.difference(*cores)]
     else:
-        cores = _regular_cores(
-            cpus, int(data.get("threads_per_core") or 1), int(data.get("smt_offset") or 0)
-        )
+        threads = _number(data.get("threads_per_core") or 1, "threads_per_core")
+        cores = _regular_cores(cpus, threads, _number(data.get("smt_offset") or 0, "smt_offset"))
     gpus = sorted(
-        (_gpu(entry, place) for place, entry in enumerate(data.get("gpus") or ())),
+        (_gpu(entry, place) for place, entry in enumerate(_list(data, "gpus", dict))),
         key=lambda gpu: gpu.index,
     )
-    visible = data.get("visible_gpus")
-    _check_once(in_nodes, "numa[].cpus")
+    visible = [_number(index, "visible_gpus") for index in _list(data, "visible_gpus")]
     _check_once((node.id for node in numa), "numa[].id")
-    _check_once((cpu for core in cores for cpu in core), "cores")
     _check_once((gpu.index for gpu in gpus), "gpus[].index")
-    _check_once(visible or (), "visible_gpus")
-    if not {gpu.index for gpu in gpus}.issuperset(visible or ()):
-        raise OptionError("visible_gpus names a GPU that is not in gpus.")
-    quota = None if data.get("cpu_quota") is None else float(data["cpu_quota"])
-    if quota is not None and not 0 < quota < float("inf"):
-        raise OptionError(f"cpu_quota is {quota}, not a number of CPUs.")
+    _check_once(visible, "visible_gpus")
+    if not {gpu.index for gpu in gpus}.issuperset(visible):
+        raise ValueError("visible_gpus names a GPU that is not in gpus")
+    quota = json_file.decode(float | None, data.get("cpu_quota"), key="cpu_quota")
+    if quota == 0:
+        raise ValueError("cpu_quota is 0, not a number of CPUs")
     return Machine(
-        name=str(data.get("name") or "machine"),
+        name=_text(data.get("name") or "machine"),
         numa=numa,
-        cores=tuple(sorted(core for core in cores if core)),
+        cores=tuple(sorted(cores)),
         allowed_cpus=allowed,
         gpus=tuple(gpus),
-        visible=None if visible is None else tuple(visible),
-        l3=tuple(_cpus(cache, "l3") for cache in data.get("l3") or ()),
+        visible=None if data.get("visible_gpus") is None else tuple(visible),
+        l3=tuple(_cpu_lists(data, "l3")),
         cpu_quota=quota,
-        in_slurm_job=bool(data.get("in_slurm_job")),
-        notes=tuple(str(note) for note in data.get("notes") or ()),
+        in_slurm_job=json_file.decode(bool, data.get("in_slurm_job") or False, key="in_slurm_job"),
+        notes=tuple(map(_text, _list(data, "notes"))),
     )
 
 
@@ -115,17 +113,57 @@ def to_json(machine: Machine) -> dict[str, Any]:
     }
 
 
+def _numa_node(entry: Mapping[str, Any]) -> NumaNode:
+    distances = tuple(_number(each, "numa[].distances") for each in _list(entry, "distances"))
+    cpus = _cpus(entry["cpus"] or "", "numa[].cpus")
+    return NumaNode(_number(entry["id"], "numa[].id"), cpus, distances)
+
+
 def _gpu(entry: Mapping[str, Any], place: int) -> Gpu:
-    texts = {key: str(entry[key]) for key in ("vendor", "pci", "uuid", "name") if entry.get(key)}
-    numa = NO_NODE if entry.get("numa") is None else int(entry["numa"])
+    texts = {key: _text(entry[key]) for key in ("vendor", "pci", "uuid", "name") if entry.get(key)}
+    numa = NO_NODE if entry.get("numa") is None else _number(entry["numa"], "gpus[].numa", NO_NODE)
     cpus = _cpus(entry.get("cpus") or "", "gpus[].cpus")
-    return Gpu(index=int(entry.get("index", place)), numa=numa, cpus=cpus, **texts)
+    index = _number(entry.get("index", place), "gpus[].index")
+    return Gpu(index=index, numa=numa, cpus=cpus, **texts)
+
+
+def _list(holder: Mapping[str, Any], key: str, kind: type = object) -> list[Any]:
+    found = holder.get(key) or []
+    if not (isinstance(found, list) and all(isinstance(each, kind) for each in found)):
+        raise ValueError(
+            f"{key} must be a list{' of objects' * (kind is dict)}, not {brief(found)}"
+        )
+    if len(found) > _MOST_PARTS.get(key, len(found)):
+        raise ValueError(f"{key} has {len(found)} entries, and {_MOST_PARTS[key]} are the most")
+    return found
+
+
+def _number(value: Any, key: str, least: int = 0) -> int:
+    if isinstance(value, str) and re.fullmatch(r"\s*-?[0-9]{1,9}\s*", value):
+        value = int(value)
+    if type(value) not in (int, float) or not least <= value <= LARGEST or value % 1:
+        raise ValueError(f"{key} must be a number from {least} to {LARGEST}, not {brief(value)}")
+    return int(value)
+
+
+def _text(value: object) -> str:
+    return json_file.showable(value if isinstance(value, str) else brief(value))
 
 
 def _cpus(text: object, key: str) -> Cpus:
     if not isinstance(text, str):
-        raise OptionError(f'{key} must be a CPU list such as "0-7", not {text!r}.')
-    return tuple(sorted(parse_ranges(text, key))) if text.strip() else ()
+        raise ValueError(f'{key} must be a CPU list such as "0-7", not {brief(text)}')
+    return tuple(sorted(parse_ranges(text, key, _MOST_CPUS - 1))) if text.strip() else ()
+
+
+def _cpu_lists(data: Mapping[str, Any], key: str) -> list[Cpus]:
+    """Lists that have no CPU in common, which also bounds their size."""
+    lists, seen = [], set[int]()
+    for text in _list(data, key):
+        if cpus := _cpus(text, key):
+            _check_once(cpus, key, seen)
+            lists.append(cpus)
+    return lists
 
 
 def _regular_cores(cpus: Iterable[int], threads: int, offset: int) -> list[Cpus]:
@@ -138,9 +176,9 @@ def _regular_cores(cpus: Iterable[int], threads: int, offset: int) -> list[Cpus]
     return [tuple(core) for core in cores.values()]
 
 
-def _check_once(numbers: Iterable[int], key: str) -> None:
-    seen = set()
+def _check_once(numbers: Iterable[int], key: str, seen: set[int] | None = None) -> None:
+    seen = set() if seen is None else seen
     for number in numbers:
         if number in seen:
-            raise OptionError(f"{key} has {number} twice.")
+            raise ValueError(f"{key} has {number} twice")
         seen.add(number)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from nbdist.errors import OptionError
 from nbdist.options import values
 from nbdist.options.parser import option, options_of
-from nbdist.ranges import parse_ranges
+from nbdist.ranges import parse_lists
 from nbdist.timings import units
 
 BACKENDS = ("gloo", "nccl")
@@ -24,15 +23,16 @@ _PAIRS = "all, ranks such as 0-3, or SOURCE:DESTINATION such as 0:1,2:4-7"
 PairGroup = tuple[tuple[int, ...], tuple[int, ...]]
 
 
-def _items(value: Any) -> list[str]:
-    several = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    return [part.strip() for item in several for part in str(item).split(",")]
+def _items(value: Any, flag: str) -> list[str]:
+    """At least one, so that an empty list is refused like empty text."""
+    listed = values.items(value, flag) or [""]
+    return [part.strip() for item in listed for part in str(item).split(",")]
 
 
 def _sizes(value: Any, flag: str) -> tuple[int, ...]:
     wanted = "sizes in bytes such as 40000,1MiB, or a range such as 1KiB-16MiB"
     found: set[int] = set()
-    for item in _items(value) or [""]:
+    for item in _items(value, flag):
         ends = [units.parse_size(end) for end in re.split(r"-|\.\.|:", item)]
         first, last = ends[0], ends[-1]
         if len(ends) > 2 or first is None or last is None:
@@ -50,23 +50,25 @@ def _sizes(value: Any, flag: str) -> tuple[int, ...]:
 def _pairs(value: Any, flag: str) -> tuple[PairGroup, ...] | str:
     if isinstance(value, str) and value == "all":
         return value
-    if isinstance(value, Iterable) and not isinstance(value, str):
-        value = [":".join(map(str, p)) if isinstance(p, tuple | list) else p for p in value]
-    groups = []
-    for item in _items(value) or [""]:
+    listed = values.items(value, flag)
+    items = _items(
+        [":".join(map(str, p)) if isinstance(p, tuple | list) else p for p in listed], flag
+    )
+    for item in items:
         if not re.fullmatch(r"\d+-\d+|\d+(-\d+)?:\d+(-\d+)?", item):
             raise values.refuse(flag, _PAIRS, item or value)
-        sides = [parse_ranges(side, flag) for side in item.split(":")]
-        if len({*sides[0], *sides[-1]}) == 1:
-            raise OptionError(f"{flag} pairs rank {sides[0][0]} with itself.\nName two ranks.")
-        groups.append((sides[0], sides[-1]))
-    return tuple(groups)
+    sides = parse_lists((item.split(":")[side] for item in items for side in (0, -1)), flag)
+    groups = tuple(zip(sides[::2], sides[1::2], strict=True))
+    for sources, destinations in groups:
+        if len({*sources, *destinations}) == 1:
+            raise OptionError(f"{flag} pairs rank {sources[0]} with itself.\nName two ranks.")
+    return groups
 
 
 def _among(choices: tuple[str, ...]) -> values.Reader:
     def read(value: Any, flag: str) -> tuple[str, ...]:
         one = values.choice(*choices)
-        return tuple(dict.fromkeys(one(item.lower(), flag) for item in _items(value) or [""]))
+        return tuple(dict.fromkeys(one(item.lower(), flag) for item in _items(value, flag)))
 
     return read
 

@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import csv
 import dataclasses
-import functools
 import io
 import json
-import math
 import os
-import types
-import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from nbdist.errors import Error, OptionError
-from nbdist.options import values
+from nbdist.options import json_file, values
 from nbdist.timings import units
 from nbdist.timings.document import Presentable
 from nbdist.timings.links import Site
@@ -27,7 +23,9 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 
-_NEVER_ZERO = ("bytes", "median_s", "gb_per_s", "busbw_gb_per_s")
+_MOST_MIB = 256
+_DIVISORS = ("bytes", "median_s", "gb_per_s", "busbw_gb_per_s")
+_LEAST_FIGURE = 1e-15
 
 PathLike = str | os.PathLike[str]
 
@@ -112,7 +110,7 @@ def data_frame(records: list[dict[str, Any]]) -> Any:
 
 def write(path: PathLike, text: str) -> None:
     try:
-        Path(values.text(path, "save")).expanduser().write_text(text, encoding="utf-8")
+        Path(values.path(path, "save")).write_text(text, encoding="utf-8", errors="replace")
     except OSError as error:
         raise OptionError(f"Cannot write {path}: {error.strerror}.\nChoose another file.") from None
 
@@ -123,46 +121,41 @@ def load_timings(path: PathLike) -> Timings:
     from nbdist.timings.p2p import P2PResult
 
     fix = "Give a .json file that p2p or collectives has saved."
+    kinds = {each.kind: each for each in (P2PResult, CollectivesResult)}
+    name = values.path(path, "load_timings")
     try:
-        data = json.loads(Path(values.text(path, "load_timings")).expanduser().read_bytes())
-        if isinstance(data["format"], int) and data["format"] > FORMAT:
+        data = json_file.read_object(name, _MOST_MIB)
+        if (version := json_file.decode(int, data.get("format"), key="format")) > FORMAT:
             raise OptionError(
-                f"{path} has format {data['format']}, and this nbdist reads format {FORMAT}.\n"
+                f"{path} has format {version}, and this nbdist reads format {FORMAT}.\n"
                 "Upgrade nbdist."
             )
-        kinds = {each.kind: each for each in (P2PResult, CollectivesResult)}
-        result: Timings = _decode(kinds[data["kind"]], data)
-        figures = [getattr(row, name, None) for row in result.rows for name in _NEVER_ZERO]
-        if not figures or 0 in figures:
-            raise ValueError("a measurement is missing")
-        result.bundle()  # fails on rows that do not fit together
+        if (kind := json_file.decode(str, data.get("kind"), key="kind")) not in kinds:
+            raise ValueError(f"its kind is {values.brief(kind)}")
+        result: Timings = json_file.decode(kinds[kind], data)
+        _check_whole(result)
         return result
     except OptionError:
         raise
     except OSError as error:
         raise OptionError(f"Cannot read {path}: {error.strerror}.\n{fix}") from None
-    except (ValueError, LookupError, TypeError, ArithmeticError, RecursionError):
-        raise OptionError(f"{path} holds no timings, or they are damaged.\n{fix}") from None
+    except ValueError as error:
+        raise OptionError(
+            f"{path} holds no timings, or they are damaged: {error}.\n{fix}"
+        ) from None
 
 
-def _decode(kind: Any, value: Any) -> Any:
-    """A value of the annotated type, from JSON. Keys that this version lacks are passed over."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(value, dict):
-        hints = _hints(kind)
-        names = (field.name for field in dataclasses.fields(kind) if field.name in value)
-        return kind(**{name: _decode(hints[name], value[name]) for name in names})
-    if origin in (types.UnionType, typing.Union):
-        return None if value is None else _decode(arguments[0], value)
-    if origin is tuple and isinstance(value, list):
-        return tuple(_decode(arguments[0], each) for each in value)
-    if origin is Mapping and isinstance(value, dict):
-        return {key: _decode(arguments[1], each) for key, each in value.items()}
-    if kind in (int, float) and type(value) in (int, kind) and 0 <= value < math.inf:
-        return value
-    if kind in (str, bool) and type(value) is kind:
-        return value
-    raise TypeError(f"{value!r} is not {kind}")
-
-
-_hints = functools.cache(typing.get_type_hints)
+def _check_whole(result: Timings) -> None:
+    """Raises ValueError unless the result can be shown and compared."""
+    if not (result.rows and result.machine):
+        raise ValueError("it has no rows, or no machine")
+    for number, row in enumerate(result.rows):
+        if getattr(row, "unsupported", "") and row.median_s is None:
+            continue
+        for name in _DIVISORS:
+            if (getattr(row, name, 1) or 0) < _LEAST_FIGURE:
+                raise ValueError(f"row {number} has no {name}")
+    try:
+        result.bundle()
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
+        raise ValueError("its rows do not fit together") from None
