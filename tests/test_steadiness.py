@@ -19,6 +19,17 @@ STEPS = {
     "stop": "%nbdist stop",
 }
 
+# An interrupt that lands in ipykernel's own code, around the cell, can lose the cell's reply.
+FENCED = """
+import signal
+code = get_ipython().transform_cell({step!r})
+try:
+    print("begun", flush=True)
+    exec(code)
+finally:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+"""
+
 
 @pytest.mark.parametrize("step", STEPS)
 def test_an_interrupt_at_any_moment_leaves_a_working_cluster_or_none(new_kernel, step):
@@ -28,7 +39,8 @@ def test_an_interrupt_at_any_moment_leaves_a_working_cluster_or_none(new_kernel,
     for _ in range(4 if step in ("start", "stop") else 10):
         kernel.run("%nbdist stop" if step == "start" else START)
         began = time.monotonic()
-        cell = kernel.follow(kernel.begin(STEPS[step]), lambda cell: cell.messages)
+        cell = kernel.begin(FENCED.format(step=STEPS[step]))
+        kernel.follow(cell, lambda cell: cell.stdout)
         if longest:  # the first round only measures the step
             time.sleep(chance.uniform(0, longest))
             kernel.interrupt()

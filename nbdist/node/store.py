@@ -7,13 +7,20 @@ import socket
 
 import torch.distributed as dist
 
+from nbdist import resolver
+
 
 def serve(descriptor: int) -> None:
     """Serve on a bound socket. Given only a host name, torch would listen on every interface."""
     listener = socket.socket(fileno=descriptor)
     address, port = listener.getsockname()[:2]
-    _kept_alive = dist.TCPStore(
-        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    with resolver.impatient(address):
+        _kept_alive = dist.TCPStore(
+            address,
+            port,
+            is_master=True,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
     while True:
         signal.pause()

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from nbdist.holdings import GroupPlan
+from nbdist import resolver
 from nbdist.identity import context
 from nbdist.rank import gloo, gloo_threads, ledger, nccl, scripts, torch_private
 
@@ -88,7 +89,8 @@ def open_store(generation: int) -> dist.Store:
     """Every generation has keys of its own, so no rank can find an old address."""
     prepare()
     ledger.begin_generation(generation)
-    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    with resolver.impatient(host := os.environ["MASTER_ADDR"]):
+        store = dist.TCPStore(host, int(os.environ["MASTER_PORT"]))
     return dist.PrefixStore(f"nbdist/{generation}", store)
 
 

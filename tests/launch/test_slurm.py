@@ -1,5 +1,6 @@
 """Slurm jobs, on the test bed."""
 
+import contextlib
 import re
 import secrets
 import sys
@@ -32,7 +33,8 @@ def marked(name, **options):
 
 
 @pytest.fixture
-def login_kernel(slurm, new_kernel):
+def login_kernel(name, new_kernel):
+    """Ends before `name` looks for jobs that are left."""
     return new_kernel
 
 
@@ -221,12 +223,14 @@ def test_no_job_outlives_a_killed_kernel(slurm, login_kernel, name, partition, v
         doomed += login_kernel.process.children(recursive=True)
     if "guard" in victims:
         mark = {"nbdist-guard", slurm.job(job)["JobName"]}
-        guards = [p for p in psutil.process_iter(["cmdline"]) if mark <= set(p.info["cmdline"])]
+        everyone = psutil.process_iter(["cmdline"], ad_value=[])  # a zombie has no command line
+        guards = [p for p in everyone if mark <= set(p.info["cmdline"])]
         assert guards
         doomed += guards
     for signal in (psutil.Process.suspend, psutil.Process.kill):  # so that none acts for another
         for process in set(doomed):
-            signal(process)
+            with contextlib.suppress(psutil.NoSuchProcess):  # such as a passing squeue
+                signal(process)
     wait_until(lambda: not jobs(slurm, name), "the job to go", 30)
 
 

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from nbdist import resolver
 from nbdist.identity import context
 from nbdist.rank import gloo_threads, ledger, torch_private
 from nbdist.timings.venue import Stopped, Venue
@@ -39,7 +40,8 @@ class Meeting:
         self.group: Any = None
         self._key = venue.key
         self._turn = 0
-        store = dist.TCPStore(*venue.store, timeout=_PATIENCE)
+        with resolver.impatient(venue.store[0]):
+            store = dist.TCPStore(*venue.store, timeout=_PATIENCE)
         self._store = dist.PrefixStore(venue.key, store)
         # So that a rank whose peer has died can be freed from its wait in the store.
         making = ledger.Making(Operation("new_group", venue.members), store)
