@@ -32,13 +32,24 @@ import statistics, time
 layers = [layer for _ in range(3) for layer in (torch.nn.Linear(256, 256), torch.nn.ReLU())]
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
 optimizer, batch, times = torch.optim.SGD(model.parameters(), lr=0.01), torch.randn(256, 256), []
-for _ in range(60):
+for _ in range(210):
     began = time.perf_counter()
     optimizer.zero_grad(); model(batch).square().mean().backward(); optimizer.step()
     times.append(time.perf_counter() - began)
 if not rank: print(1000 * statistics.median(times[10:]), flush=True)
 """
 RESTART, MANY = "restart to an all_reduce (s)", "start of 64 ranks (s)"
+PUSH, PULL = "push of 256 MiB to every rank (s)", "pull of 256 MiB from every rank (s)"
+# An array, because ipyparallel sends one without a copy, where it would pickle a tensor.
+ARRAY = "import numpy; sent = array = numpy.random.default_rng(0).random(256 * 2**17)"
+ARRIVED = f"assert [numpy.array_equal(each, sent) for each in array] == [True] * {RANKS}"
+
+
+def transfers(running: Running, push: str, pull: str) -> dict[str, float]:
+    running.kernel.run(ARRAY)
+    figures = {PUSH: timed(running.kernel, push), PULL: timed(running.kernel, pull)}
+    running.kernel.run(ARRIVED)
+    return figures
 
 
 def idle_percent(processes: list[psutil.Process], seconds: float = 5) -> float:
@@ -72,10 +83,13 @@ def one_round() -> dict[str, dict[str, float]]:
         results["nbdist"][STEP] = float(
             running.kernel.run(running.header + TRAINING).stdout.split()[-1]
         )
+        results["nbdist"] |= transfers(running, "%nbdist push array", "%nbdist pull array")
     with contestants.nbdist(64) as running:
         results["nbdist"][MANY] = running.start_s
     with contestants.ipyparallel(RANKS) as running:
         results["ipyparallel"] = in_a_kernel(running)
+        moves = ("client[:].push({'array': array}, block=True)", "array = client[:]['array']")
+        results["ipyparallel"] |= transfers(running, *moves)
     with contestants.jupyter_distributed(RANKS) as running:
         results["jupyter-distributed"] = in_a_kernel(running)
     with contestants.torchrun(RANKS, TRAINING) as (start_s, process):
