@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from nbdist.errors import Error
 from nbdist.ranges import name_ranks
-from nbdist.rank import groups, ledger, recorder, torch_private
+from nbdist.rank import ledger, recorder, torch_private
 
 _STRAGGLERS_S = 1.0  # how long a disagreement waits for the other ranks, to tell who is odd
 
@@ -58,17 +58,17 @@ def checking(cell: int) -> Iterator[None]:
         arguments: dict[str, Any],
         proceed: Callable[[], Any],
     ) -> Any:
-        if group in torch_private.groups():
-            key = ledger.book_of(group).key
-            counts[key] += 1
-            _compare(group, f"check/{cell}", counts[key], _signature(operator, group, arguments))
+        with torch_private.needed_for("--check"):
+            if group in torch_private.groups():
+                key = ledger.book_of(group).key
+                counts[key] += 1
+                signature = _signature(operator, group, arguments)
+                _compare(group, f"check/{cell}", counts[key], signature)
         return proceed()
 
     with ExitStack() as hooks:
-        try:
+        with torch_private.needed_for("--check"):
             hooks.enter_context(torch_private.around_operators(_COMPARED, check))
-        except torch_private.CHANGED as error:
-            raise Error(f"--check cannot work here: {groups.lacking(error)}.") from None
         yield
 
 

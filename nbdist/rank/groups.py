@@ -10,8 +10,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from nbdist.holdings import GroupPlan
 from nbdist import resolver
+from nbdist.holdings import GroupPlan
 from nbdist.identity import context
 from nbdist.rank import gloo, gloo_threads, ledger, nccl, scripts, torch_private
 
@@ -47,7 +47,7 @@ def watchable() -> Iterator[None]:
     try:
         yield
     except torch_private.CHANGED as error:
-        unwatchable = lacking(error)
+        unwatchable = torch_private.lacking(error)
 
 
 def create(backend: str, generation: int) -> None:
@@ -114,7 +114,3 @@ def why_foreign() -> str:
     if world is not None and world.rank() != context().rank:
         return "your default group numbers its ranks differently from the cluster"
     return unwatchable
-
-
-def lacking(error: Exception) -> str:
-    return f"torch {torch.__version__} has changed a private name that nbdist needs ({error})"

@@ -34,7 +34,7 @@ def release() -> Holdings:
         gloo.cut()
         if dist.is_initialized():
             inspect.unwrap(dist.destroy_process_group)()  # past the wrapper that only hides it
-        return Holdings((), 0, groups.lacking(error))
+        return Holdings((), 0, torch_private.lacking(error))
     finally:
         ledger.reset()
         freeing.has_cut = False
@@ -71,7 +71,7 @@ def rebuild(plans: Sequence[GroupPlan], group_count: int, generation: int, backe
     try:
         return _adopt(group_count)
     except torch_private.CHANGED as error:
-        return groups.lacking(error)
+        return torch_private.lacking(error)
 
 
 def _adopt(group_count: int) -> str:
@@ -82,7 +82,7 @@ def _adopt(group_count: int) -> str:
             try:
                 torch_private.transplant(group, old)
             except torch_private.CHANGED as error:
-                reason = groups.lacking(error)
+                reason = torch_private.lacking(error)
     for group in sorted(torch_private.groups(), key=lambda group: group.group_name):
         if not nccl.confirm(group, context().device):
             raise ClusterError(f"The new NCCL group {group.group_name} gave a wrong sum.")

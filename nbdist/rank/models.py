@@ -18,7 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, DistributedSampler
 
 from nbdist.holdings import Replica, Survey
-from nbdist.rank import groups, ledger, shell, torch_private
+from nbdist.rank import ledger, shell, torch_private
 
 _CHUNK = 2**22  # elements summed at a time, so that a checksum needs little memory
 _WIDEST_SEARCH = 64  # entries of a list, a dict or an object that are looked at for models
@@ -53,7 +53,7 @@ def reset(abandon: Collection[str], start_over: Collection[str], sharded: bool) 
         for root in torch_private.fsdp_roots() if sharded else ():
             torch_private.fsdp_abandon_step(root)
     except torch_private.CHANGED as error:
-        return groups.lacking(error)
+        return torch_private.lacking(error)
     return ""
 
 

@@ -86,7 +86,7 @@ def read(entries: Iterable[Entry], book: Book, backend: str, threads: Collection
 
 def may_be_busy(backend: str) -> bool:
     """Whether a collective may be under way. Cheap, and it errs towards yes."""
-    with suppress(*torch_private.CHANGED):
+    with suppress(*torch_private.CHANGED, KeyError):
         for number, status in torch_private.recorder_status(backend).items():
             behind = status["last_completed_collective"] != status["last_enqueued_collective"]
             if behind and int(number) > ledger.recorder_floor(backend):

@@ -25,6 +25,7 @@ _TAG = 2**31 - 1  # so that no open isend of the user's is taken for ours
 _EVERY_RANKS_OWN = {*RANK_NAMES, "_"}
 
 
+@torch_private.needed_for("refill")
 def refill(
     names: Sequence[str], source: int, targets: Sequence[int]
 ) -> tuple[list[str], dict[str, str]] | None:
@@ -40,7 +41,8 @@ def refill(
     variables, refused = {}, {}
     for name, value in _chosen(names).items():
         try:
-            _Trial(_Nowhere(), targets).dump(value)
+            with torch_private.needed_for("copying it"):
+                _Trial(_Nowhere(), targets).dump(value)
             variables[name] = value
         except Exception as error:
             refused[name] = str(error)

@@ -66,6 +66,7 @@ def _init(original: Callable[..., None]) -> Callable[..., None]:
 
 
 def _destroy(original: Callable[..., None]) -> Callable[..., None]:
+    @torch_private.needed_for("destroy_process_group")
     def destroy_process_group(group: dist.ProcessGroup | None = None) -> None:
         global _hidden
         world = dist.group.WORLD
@@ -74,8 +75,9 @@ def _destroy(original: Callable[..., None]) -> Callable[..., None]:
         for each in reversed(torch_private.groups()):
             if each is not world and each not in _older:
                 original(each)
+        torch_private.set_default_group(None)
         _hidden = world
-        return torch_private.set_default_group(None)
+        return None
 
     return destroy_process_group
 

@@ -15,6 +15,7 @@ from nbdist.identity import context
 from nbdist.rank import ledger, models, shell, torch_private
 
 
+@torch_private.needed_for("sync")
 def sync(names: Sequence[str], source: int) -> None:
     """Copy within the group of the first DDP model named, or else to every rank."""
     if not dist.is_initialized():

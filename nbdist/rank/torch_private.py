@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import json
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial, wraps
 from types import CodeType
@@ -19,12 +20,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, distributed_c10d
 
+from nbdist.errors import Error
 from nbdist.holdings import GroupPlan
 from nbdist.rank import torch_symbols
 
 CHANGED = (AttributeError, TypeError)
 
 _c10d: Any = distributed_c10d
+_dist: Any = dist
 _C: Any = torch._C
 _BUILTIN_HOOK = "nbdist_builtin_hook"
 _TABLES_BY_GROUP = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag")
@@ -32,6 +35,23 @@ _TABLES_BY_GROUP = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config",
 Around = Callable[[str, ProcessGroup, dict[str, Any], Callable[[], Any]], Any]
 _arounds: dict[str, list[Around]] = {}  # by operator, outermost first
 _libraries: dict[str, Any] = {}
+
+
+def lacking(error: Exception) -> str:
+    return f"torch {torch.__version__} has changed a private name that nbdist needs ({error})"
+
+
+@contextmanager
+def needed_for(feature: str) -> Iterator[None]:
+    """Word a failure of this module for the user. Those of the user's own code pass."""
+    try:
+        yield
+    except CHANGED as error:
+        below = list(traceback.walk_tb(error.__traceback__))[1:]  # the first frame is this one
+        if not any(frame.f_code.co_filename == __file__ for frame, _ in below):
+            raise
+        raise Error(f"{feature} cannot work here: {lacking(error)}.") from None
+
 
 # Groups and their backends
 
@@ -57,6 +77,11 @@ def backend_name(backend: Any) -> str:
 def operations_begun(backend: Any) -> int:
     """gloo counts collectives, sends and receives; NCCL only collectives."""
     return int(backend._get_sequence_number_for_group())
+
+
+def sender_of(work: Any) -> int:
+    """Of a finished receive from anyone, in its group. The public way prints a warning."""
+    return int(work._source_rank())
 
 
 def group_count() -> int:
@@ -113,6 +138,7 @@ def make_subgroup(plan: GroupPlan, store: dist.Store, device: torch.device | Non
         _c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(plan.members)}
 
 
+@needed_for("Timing")
 def loose_group(store: dist.Store, backend: Any, device_type: str) -> ProcessGroup:
     """A group around one backend. It is in none of torch's tables, and uses up no name."""
     group: Any = ProcessGroup(store, backend.rank(), backend.size())
@@ -140,21 +166,29 @@ def transplant(new: Any, old: Any) -> None:
     """Give the handle `old` the connections of `new`, and its place in torch's tables."""
     if type(old) is not ProcessGroup or type(new) is not ProcessGroup:
         raise TypeError("only torch's own ProcessGroup has backends to exchange")
+    # Every name is looked up first: a missing one must leave `new` whole, to be used instead.
+    world, registry, make_default = _c10d._world, _C._distributed_c10d, _c10d._update_default_pg
+    register, unregister = registry._register_process_group, registry._unregister_process_group
+    tables, tags = [getattr(world, name) for name in _TABLES_BY_GROUP], world.tags_to_pg
+    is_default = world.default_pg is new
+
     kinds: Any = ProcessGroup.BackendType
+    add_backend = old._register_backend
+    moving = [
+        (torch.device(device), getattr(kinds, backend_name(backend).upper(), kinds.CUSTOM), backend)
+        for device, backend in backends(new).items()
+    ]
     torch_symbols.empty_group(old._id(), store_from=new._id())  # type: ignore[attr-defined]
-    for device, backend in backends(new).items():
-        kind = getattr(kinds, backend_name(backend).upper(), kinds.CUSTOM)
-        old._register_backend(torch.device(device), kind, backend)
-    world = _c10d._world
-    for name in _TABLES_BY_GROUP:
-        table = getattr(world, name)
+    for device, kind, backend in moving:
+        add_backend(device, kind, backend)
+    for table in tables:
         table[old] = table.pop(new)
-    for tagged in world.tags_to_pg.values():
+    for tagged in tags.values():
         tagged[:] = [old if group is new else group for group in tagged]
-    _C._distributed_c10d._unregister_process_group(old.group_name)
-    _C._distributed_c10d._register_process_group(old.group_name, old)
-    if world.default_pg is new:
-        set_default_group(old)
+    unregister(old.group_name)
+    register(old.group_name, old)
+    if is_default:
+        make_default(old)
 
 
 def backend_address(group: Any, kind: str) -> int:
@@ -241,7 +275,8 @@ def around_operators(names: Iterable[str], around: Around) -> Iterator[None]:
         for name in hooked:
             _arounds[name].remove(around)
             if not _arounds[name]:
-                _libraries.pop(name)._destroy()
+                with suppress(*CHANGED):  # then it is destroyed when it is collected
+                    _libraries.pop(name)._destroy()
 
 
 def _hook_operator(name: str) -> Any:
@@ -334,7 +369,7 @@ def fsdp_roots() -> list[Any]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp is None:
         return []
-    modules = list(sys.modules["torch.distributed._composable_state"]._module_state_mapping)
+    modules = list(_dist._composable_state._module_state_mapping)
     sharded: list[Any] = [each for each in modules if isinstance(each, fsdp.FSDPModule)]
     return [each for each in sharded if each._get_fsdp_state()._is_root]
 

@@ -106,7 +106,7 @@ def probe() -> RankState:
             return RankState(rank, blind=f"the ranks cannot be probed ({error!r})")
         return RankState(rank, activity=time.monotonic_ns())
     except torch_private.CHANGED as error:
-        return RankState(rank, blind=groups.lacking(error))
+        return RankState(rank, blind=torch_private.lacking(error))
 
 
 def _progress() -> object:

@@ -28,7 +28,7 @@ from torch.utils.module_tracker import ModuleTracker
 import nbdist
 from nbdist.errors import Error
 from nbdist.identity import context
-from nbdist.rank import groups, ledger, torch_private
+from nbdist.rank import ledger, torch_private
 from nbdist.timings.measuring import traffic
 from nbdist.timings.measuring.trace_log import TraceLog
 from nbdist.timings.recording import EARLIER_CALL, Channel, Origin, Recording
@@ -70,7 +70,7 @@ def tracing(most_spans: int) -> Iterator[None]:
             ):
                 hooks.enter_context(_wrapped(owner, name, wrap))
         except torch_private.CHANGED as error:
-            raise Error(f"--trace cannot work here: {groups.lacking(error)}.") from None
+            raise Error(f"--trace cannot work here: {torch_private.lacking(error)}.") from None
         _latest[:] = [log]
         log.began = time.perf_counter()
         try:
@@ -209,8 +209,7 @@ class _Tracer:
     def _note_sender(self, work: Any, ticket: int) -> None:
         channel, members = self._from_anyone.pop(ticket)
         with suppress(RuntimeError, IndexError, *torch_private.CHANGED):
-            # The public source_rank() prints a warning.
-            self._log.place(ticket, channel._replace(src=members[work._source_rank()]))
+            self._log.place(ticket, channel._replace(src=members[torch_private.sender_of(work)]))
             self._log.unknown_senders -= 1
 
     def wait(self, original: Any) -> Callable[..., Any]:
