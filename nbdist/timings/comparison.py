@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbdist.errors import OptionError
+from nbdist.ranges import format_ranges
 from nbdist.timings import units
 from nbdist.timings.document import Document, Presentable, Table
 from nbdist.timings.rows import PairRow
 from nbdist.timings.stored import Timings, data_frame
 
 _NOTABLE = 1.25  # a smaller ratio is within what one run differs from the next
-_ONE_LINK = 2.0
+_ONE_LINK = 2.0  # a single pair is named if it has changed this much more than its kind
+_MOST_PAIRS_NAMED = 6
 
 
 @dataclass(frozen=True)
@@ -97,10 +99,20 @@ def compare(before: Timings, now: Timings) -> Comparison:
     rows = [_change(earlier[r.key], r) for r in now.rows if r.median_s and r.key in earlier]
     if not rows:
         raise OptionError(
-            "The two runs have no measurement in common.\nUse the earlier one's ranks, with "
-            f"--backend {','.join(before.backends)} --sizes {','.join(map(str, before.sizes))}."
+            "The two runs have no measurement in common.\n"
+            f"To repeat the earlier one, use {_options_of(before)}."
         )
     return Comparison(before, now, tuple(rows))
+
+
+def _options_of(result: Any) -> str:
+    options = f"--backend {','.join(result.backends)} --sizes {','.join(map(str, result.sizes))}"
+    if result.kind == "collectives":
+        ops = ",".join(dict.fromkeys(row.op for row in result.rows))
+        return f"{options} --ops {ops} --ranks {format_ranges(result.members)}"
+    if len(result.pairs) > _MOST_PAIRS_NAMED:
+        return f"{options} on {len(result.machine)} ranks"
+    return f"{options} --pairs {','.join(f'{src}:{dst}' for src, dst in result.pairs)}"
 
 
 def _change(old: Any, new: Any) -> Change:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 
+MOST_RANKS_IN_A_MATRIX = 10  # as text
+
 _TEXT_WIDTH = 100
 
 

@@ -8,11 +8,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from nbdist.timings import p2p_findings, units
-from nbdist.timings.document import Document, Table
+from nbdist.timings.document import MOST_RANKS_IN_A_MATRIX, Document, Table
 from nbdist.timings.rows import PairRow, SlowLink, middle
 from nbdist.timings.stored import Timings
-
-_MOST_RANKS_IN_A_MATRIX = 10  # as text
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -77,7 +75,7 @@ class P2PResult(Timings):
 
     def _matrices(self) -> Iterable[Table]:
         ranks, sizes = self.ranks, self.sizes
-        if not 2 < len(ranks) <= _MOST_RANKS_IN_A_MATRIX:
+        if not 2 < len(ranks) <= MOST_RANKS_IN_A_MATRIX:
             return
         found = {row.key: row for row in self.rows}
         for backend in self.backends:

@@ -13,6 +13,8 @@ from nbdist.timings.rows import PairRow, SlowLink, middle
 if TYPE_CHECKING:
     from nbdist.timings.p2p import P2PResult
 
+OSU_WINDOW = 64
+
 _MOST_NAMED = 4
 _WORTH_A_WARNING = 1.2  # how far the mean of the first ten sends is off
 
@@ -35,9 +37,11 @@ def notes(result: P2PResult) -> list[str]:
             f"Some figures rest on as few as {fewest} rounds, and below 100 p99 is the slowest "
             "round. A larger --budget gives more."
         )
-    if fewer := {row.window for row in result.rows} - {64}:
-        windows = " or ".join(map(str, sorted(fewer)))
-        said.append(f"Some bandwidths are of {windows} messages in flight, where OSU's are of 64.")
+    if other := {row.window for row in result.rows} - {OSU_WINDOW}:
+        windows = " to ".join(map(str, sorted({min(other), max(other)})))
+        said.append(
+            f"Some bandwidths are of {windows} messages in flight, where OSU's are of {OSU_WINDOW}."
+        )
     if any(row.shared_core for row in result.rows):
         said.append("* The two ranks share a core.")
     slow = {(each.backend, each.src, each.dst) for each in result.slow_links}
@@ -69,15 +73,16 @@ def _warm_up(backend: str, rows: Sequence[PairRow]) -> str:
 def _rivalry(result: P2PResult) -> Iterator[str]:
     if len(result.backends) != 2:
         return
-    claims = []
+    claims, named = [], ""
     for size in dict.fromkeys((result.sizes[0], result.sizes[-1])):
         (fast, winner), (slow, loser) = sorted(
             (middle([r for r in result.rows if (r.backend, r.bytes) == (b, size)], "median_s"), b)
             for b in result.backends
         )
-        claims.append(
-            f"{winner} is {units.times(slow / fast)} as fast as {loser} at {units.size(size)}"
-        )
+        lead = f"{units.times(slow / fast)} as fast"
+        claim = lead if winner == named else f"{winner} is {lead} as {loser}"
+        claims.append(f"{claim} at {units.size(size)}")
+        named = winner
     yield f"Once warm, {', and '.join(claims)}."
 
 

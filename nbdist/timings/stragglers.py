@@ -5,8 +5,8 @@ from __future__ import annotations
 import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 from nbdist.timings import pairing
 from nbdist.timings.recording import Origin, Recording
@@ -14,8 +14,7 @@ from nbdist.timings.recording import Origin, Recording
 _LEAST_WAIT_S = 0.02
 _LEAST_SHARE = 0.02  # of the traced time
 _LEAD = 2.0  # over the rank that is next most to blame
-
-Interval = tuple[float, float]
+_MOST_STEPS = 100_000  # along chains of waits: a long pipeline's would take a minute to follow
 
 
 class Wait(NamedTuple):
@@ -25,6 +24,14 @@ class Wait(NamedTuple):
     end: float
     origin: Origin
     first: bool  # whether it was the first call from there
+
+
+class _Stretch(NamedTuple):
+    start: float
+    end: float
+
+
+_Timed = TypeVar("_Timed", Wait, _Stretch)
 
 
 @dataclass(frozen=True)
@@ -40,25 +47,85 @@ class Straggler:
 
 
 def waits(recordings: Sequence[Recording]) -> list[Wait]:
-    """Each stretch in which a rank was in a call that its last partner had yet to begin."""
+    """Each stretch in which a rank was held up by another that was busy with its own code."""
+    recordings = [_buckets_deferred(recording) for recording in recordings]
+    direct: dict[int, list[Wait]] = {recording.rank: [] for recording in recordings}
+    for wait in _for_partners(recordings):
+        direct[wait.rank].append(wait)
+    direct = {rank: _one_at_a_time(own) for rank, own in direct.items()}
+    in_calls = {
+        each.rank: _one_at_a_time(_Stretch(span.waits_from, span.end) for span in each.spans)
+        for each in recordings
+    }
+    depth = max(1, min(len(direct), _MOST_STEPS // (1 + sum(map(len, direct.values())))))
+    return [
+        part._replace(start=start, end=end)
+        for own in direct.values()
+        for wait in own
+        for part in _passed_on(wait, direct, depth)
+        for start, end, call in _cut(part, in_calls[part.culprit])
+        if call is None  # otherwise data was on its way, which is no rank's fault
+    ]
+
+
+def _buckets_deferred(recording: Recording) -> Recording:
+    """A backward pass goes on beside its buckets until it has begun the last of them."""
+    buckets = sorted((span.start, span.backward) for span in recording.spans if span.backward)
+    last = {backward: start for start, backward in buckets}
+    spans = [
+        span._replace(waits_from=last[span.backward]) if span.backward else span
+        for span in recording.spans
+    ]
+    return replace(recording, spans=spans)
+
+
+def _for_partners(recordings: Sequence[Recording]) -> Iterator[Wait]:
+    """When a rank was in a call that its last partner had yet to begin."""
     began = {recording.rank: recording.began for recording in recordings}
-    # A backward pass goes on beside its buckets until it has begun the last of them.
-    computes_until: dict[tuple[int, int], float] = {}
-    for recording in recordings:
-        for span in recording.spans:
-            if span.backward:
-                key = recording.rank, span.backward
-                computes_until[key] = max(span.start, computes_until.get(key, span.start))
-    found = []
     for present in pairing.partners(recordings):
         culprit, last = max(present, key=lambda each: each[1].start)
         for rank, span in present:
-            held_from = computes_until.get((rank, span.backward), span.waits_from)
             # Ranks get a cell at slightly different times, which is nobody's fault.
-            start, end = max(held_from, began[culprit]), min(span.end, last.start)
+            start, end = max(span.waits_from, began[culprit]), min(span.end, last.start)
             if start < end:
-                found.append(Wait(rank, culprit, start, end, span.origin, span.first))
+                yield Wait(rank, culprit, start, end, span.origin, span.first)
+
+
+def _passed_on(wait: Wait, direct: Mapping[int, Sequence[Wait]], depth: int) -> Iterator[Wait]:
+    """While the culprit was itself kept waiting, the blame goes to whoever kept it."""
+    parts = [(wait, 1)]
+    while parts:
+        part, steps = parts.pop()
+        for start, end, excuse in _cut(part, direct[part.culprit]):
+            if excuse is None:
+                yield part._replace(start=start, end=end)
+            elif steps < depth and excuse.culprit != wait.rank:  # threads can make a circle
+                parts.append(
+                    (part._replace(culprit=excuse.culprit, start=start, end=end), steps + 1)
+                )
+
+
+def _one_at_a_time(stretches: Iterable[_Timed]) -> list[_Timed]:
+    """Calls overlap, as DDP's buckets do. The rank then waits once, for the longest."""
+    found: list[_Timed] = []
+    for each in sorted(stretches, key=lambda each: (each.start, -each.end)):
+        start = max(each.start, found[-1].end) if found else each.start
+        if start < each.end:
+            found.append(each._replace(start=start))
     return found
+
+
+def _cut(wait: Wait, others: Sequence[_Timed]) -> Iterator[tuple[float, float, _Timed | None]]:
+    """The parts of a wait, each with the one of `others` that it lies in."""
+    start = wait.start
+    index = bisect.bisect_right(others, start, key=lambda other: other.end)
+    while index < len(others) and (other := others[index]).start < wait.end:
+        if start < other.start:
+            yield start, other.start, None
+        yield max(start, other.start), min(wait.end, other.end), other
+        start, index = other.end, index + 1
+    if start < wait.end:
+        yield start, wait.end, None
 
 
 def culprits(found: Sequence[Wait], traced_s: float, clock_error_s: float) -> list[Straggler]:
@@ -82,39 +149,14 @@ def _leaders(blamed: Sequence[Straggler], least: float) -> list[Straggler]:
 
 
 def _blame(found: Sequence[Wait]) -> list[Straggler]:
-    """The worst come first. A rank is not blamed for time in which it was itself kept waiting."""
-    own: dict[int, list[Interval]] = defaultdict(list)
-    caused: dict[int, dict[int, list[Interval]]] = defaultdict(lambda: defaultdict(list))
+    """The worst come first."""
+    waited: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
     places: dict[int, dict[Origin, float]] = defaultdict(lambda: defaultdict(float))
     for wait in found:
-        own[wait.rank].append((wait.start, wait.end))
-        caused[wait.culprit][wait.rank].append((wait.start, wait.end))
+        waited[wait.culprit][wait.rank] += wait.end - wait.start
         places[wait.culprit][wait.origin] += wait.end - wait.start
-    blamed = []
-    for culprit, by_rank in caused.items():
-        excuses = _joined(own[culprit])
-        waited = {rank: _outside(_joined(each), excuses) for rank, each in sorted(by_rank.items())}
-        place = max(places[culprit], key=places[culprit].__getitem__)
-        blamed.append(Straggler(culprit, waited, place))
+    blamed = (
+        Straggler(culprit, dict(sorted(waited[culprit].items())), max(own, key=own.__getitem__))
+        for culprit, own in places.items()
+    )
     return sorted(blamed, key=lambda each: -each.waited_s)
-
-
-def _joined(intervals: Iterable[Interval]) -> list[Interval]:
-    """Calls overlap, as DDP's buckets do, and a rank waits for them all at once."""
-    joined: list[Interval] = []
-    for start, end in sorted(intervals):
-        if joined and start <= joined[-1][1]:
-            joined[-1] = (joined[-1][0], max(end, joined[-1][1]))
-        else:
-            joined.append((start, end))
-    return joined
-
-
-def _outside(intervals: Sequence[Interval], others: Sequence[Interval]) -> float:
-    def overlaps(start: float, end: float) -> Iterator[float]:
-        index = bisect.bisect_right(others, start, key=lambda other: other[1])
-        while index < len(others) and others[index][0] < end:
-            yield min(end, others[index][1]) - max(start, others[index][0])
-            index += 1
-
-    return sum(end - start - sum(overlaps(start, end)) for start, end in intervals)

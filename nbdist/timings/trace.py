@@ -12,11 +12,11 @@ from typing import Any
 
 from nbdist.ranges import format_ranges, name_ranks
 from nbdist.timings import perfetto, stored, stragglers, units
-from nbdist.timings.document import Document, Presentable, Table
+from nbdist.timings.document import MOST_RANKS_IN_A_MATRIX, Document, Presentable, Table
 from nbdist.timings.recording import EARLIER_CALL, Origin, Recording, Total
 
 _MOST_LINES = 25
-_MOST_RANKS_IN_A_MATRIX = 10  # as text
+_MOST_PAIRS = 10
 _SOURCE_WIDTH = 36
 
 Traffic = dict[tuple[int, int], int]  # bytes by source and destination
@@ -153,6 +153,11 @@ class Trace(Presentable):
 
     def _notes(self) -> Iterator[str]:
         yield "A call's time runs from its start to its end, so it includes waiting for peers."
+        if any(span.backward for each in self.recordings for span in each.spans):
+            yield (
+                "DDP's buckets overlap each other and the backward pass, so their total is not "
+                "time lost. A rank is counted as waiting only once it has begun its last bucket."
+            )
         if any(row.op in ("send", "recv") for row in self.rows):
             yield "An isend or irecv lasts until its wait() returns, however late that is called."
         if self.shared:
@@ -172,10 +177,13 @@ class Trace(Presentable):
             yield self.caveat
 
     def _traffic(self) -> Iterator[Table]:
-        for title, traffic in (("Sent", self.sent), ("Sent in collectives", self.shared)):
+        for title, traffic in (
+            ("Bytes in sends", self.sent),
+            ("Bytes in collectives", self.shared),
+        ):
             ranks = sorted({rank for pair in traffic for rank in pair})
-            if len(ranks) > _MOST_RANKS_IN_A_MATRIX:
-                most = sorted(traffic, key=lambda pair: -traffic[pair])[:_MOST_RANKS_IN_A_MATRIX]
+            if len(ranks) > MOST_RANKS_IN_A_MATRIX:
+                most = sorted(traffic, key=lambda pair: -traffic[pair])[:_MOST_PAIRS]
                 lines = [[f"{a} → {b}", units.size(traffic[a, b])] for a, b in most]
                 yield Table(
                     f"{title}: the busiest of {len(traffic):,} pairs", ["pair", "bytes"], lines

@@ -22,6 +22,7 @@ def test_menus_choose_the_heatmap_and_a_cell_shows_its_samples(jupyter):
         expect(word).to_have_text("1.30")
         output.locator("[data-cell='0 0 1']").hover()
         expect(output.get_by_role("tooltip")).to_contain_text("0 → 1: NVLink")
+        expect(output.get_by_role("tooltip")).to_contain_text("40 kB over nccl")
         expect(output.get_by_role("tooltip")).to_contain_text("47 of 140 samples")
         expect(output.locator("rect.ground")).to_have_css("fill", "rgb(20, 23, 27)")
         assert notebook.foreign == []

@@ -17,7 +17,9 @@ def test_the_findings_give_the_warm_up_the_copies_and_the_faster_backend():
     assert "Copies through the CPU are 24% of the time at 16 MiB" in gloo
     assert "takes 1.30 s and later ones 17.5 µs" in nccl
     assert "7,400 times too high" in nccl
-    assert rivalry.startswith("Once warm, nccl is 4.7 times as fast as gloo at 40 kB")
+    assert rivalry == (
+        "Once warm, nccl is 4.7 times as fast as gloo at 40 kB, and 9.9 times as fast at 16 MiB."
+    )
     assert evenness == "No link stands out from the others of its kind."
 
 
@@ -38,6 +40,13 @@ def test_the_picture_has_a_cell_for_every_pair_in_both_heatmaps(nodes, per_node)
     cells = ElementTree.fromstring(result.svg()).findall(".//*[@data-cell]")
     assert len(cells) == 2 * len(result.pairs)
     assert len(repr(result).splitlines()) < 60
+
+
+def test_two_backends_side_by_side_have_one_scale_of_colours():
+    svg = ElementTree.fromstring(p2p(1, 2).svg())
+    assert [each.text for each in svg.findall(".//*[@data-low]")] == ["200 GB/s"] * 2
+    assert [each.text for each in svg.findall(".//*[@data-high]")] == ["2.00 GB/s"] * 2
+    assert len({each.get("fill") for each in svg.findall(".//*[@data-cell]")}) == 2
 
 
 def test_a_name_from_a_file_stays_text():

@@ -7,6 +7,7 @@ import pytest
 
 import nbdist
 from nbdist.timings import pairing
+from nbdist.timings.charts.canvas import COLOURS
 
 TRAINING = """\
 torch.manual_seed(0)
@@ -76,7 +77,7 @@ dist.all_to_all_single(y[: 3 * rank], x[:3], [rank] * 3, [0, 1, 2], async_op=Tru
     assert trace.sent == {(0, 1): 400, (1, 2): 400, (2, 0): 400, (2, 1): 40}
     assert trace.shared == {(0, 1): 4, (0, 2): 8, (1, 0): 20, (1, 2): 408, (2, 0): 20, (2, 1): 4}
     assert not any(recording.unfinished for recording in trace.recordings)
-    assert "Bytes sent" in ElementTree.fromstring(trace.svg()).itertext()
+    assert "Bytes in sends" in ElementTree.fromstring(trace.svg()).itertext()
 
 
 def test_every_kind_of_collective_is_seen_to_its_end(cluster):
@@ -108,7 +109,22 @@ x = torch.ones(1)
 dist.recv(x, rank - 1) if rank else time.sleep(1)
 if rank < 2: dist.send(x, rank + 1)
 """
-    assert traced(cluster, code).straggler.rank == 0
+    trace = traced(cluster, code)
+    assert trace.straggler.rank == 0
+    assert trace.straggler.waits_s[2] > trace.straggler.waits_s[1] / 2
+
+
+def test_a_rank_is_not_blamed_for_the_time_that_its_data_is_on_the_way(cluster):
+    code = """
+x, small = torch.empty(2**24), torch.ones(1)
+if rank == 0: dist.send(x, 1)
+if rank == 1: dist.recv(x, 0), dist.send(small, 2)
+if rank == 2: dist.recv(small, 1)
+"""
+    trace = traced(cluster, code)
+    receive, _ = trace.recordings[1].spans
+    blamed = [wait for wait in trace.waits if wait.culprit == 1]
+    assert all(wait.end <= receive.start or wait.start >= receive.end for wait in blamed)
 
 
 def test_ranks_that_take_turns_to_be_late_have_no_straggler(cluster):
@@ -159,6 +175,20 @@ step(0, 0), step(0, 0)
     _, second, _, fourth = sorted(span.start for span in buckets)
     waits = [wait for wait in trace.waits if wait.rank == 0 and wait.origin.op == "all_reduce"]
     assert [(wait.culprit, wait.start) for wait in waits] == [(2, second), (2, fourth)]
+
+
+def test_tracing_a_backward_pass_keeps_none_of_its_tensors(cluster):
+    code = """
+import gc, weakref
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+gc.disable()
+loss = model(torch.ones(2)).sum()
+loss.backward()
+loss = weakref.ref(loss)
+freed = loss() is None
+"""
+    assert any(span.backward for span in traced(cluster, code).recordings[0].spans)
+    assert cluster.pull("freed") == [True] * 3
 
 
 def pairs_of_lines(trace):
@@ -222,6 +252,18 @@ if rank == 0: dist.recv(x), dist.irecv(x, group=pair).wait()
     assert "Warning" not in capsys.readouterr().out
 
 
+def test_a_receive_that_stays_open_does_not_hide_the_calls_within_it(cluster):
+    code = """
+if rank == 0: work = dist.irecv(torch.ones(1), 1)
+dist.barrier()
+if rank == 1: dist.send(torch.ones(1), 0)
+if rank == 0: work.wait()
+"""
+    paths = ElementTree.fromstring(traced(cluster, code).svg()).findall("{*}path")
+    barrier, recv = COLOURS[:2]
+    assert [path.get("stroke") for path in paths[:2]] == [recv, barrier]
+
+
 def test_a_long_loop_keeps_its_ends_and_counts_every_call(cluster):
     code = """
 alone, _ = dist.new_subgroups(1)
@@ -256,7 +298,6 @@ def test_a_receive_may_stay_open_past_the_cell(cluster):
 
 def test_the_file_for_perfetto_has_overlapping_calls_on_tracks_of_their_own(cluster, tmp_path):
     code = """
-import time
 if rank == 0:
     for work in [dist.irecv(torch.ones(1), peer) for peer in (1, 2)]: work.wait()
 else:
@@ -268,6 +309,9 @@ else:
     assert first["pid"] == second["pid"] and first["tid"] != second["tid"]
     assert first["ph"] == "X" and first["ts"] < second["ts"] < first["ts"] + first["dur"]
     assert (first["args"]["bytes"], first["args"]["peer"]) == (4, 1)
+    named = [(event["pid"], event["tid"]) for event in events if event["name"] == "thread_name"]
+    assert set(named) == {(event["pid"], event["tid"]) for event in events if event["ph"] == "X"}
+    assert len({tid for _, tid in named}) == len(named)
 
 
 def test_the_magic_shows_the_trace_after_the_output_and_saves_it(kernel, tmp_path):

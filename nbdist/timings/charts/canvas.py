@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 from html import escape
 
-WIDTH, MARGIN = 864, 14
+WIDTH, MARGIN, COLUMN = 864, 14, 410
+COLUMNS = (MARGIN, WIDTH - MARGIN - COLUMN)  # where each of two charts in a row begins
 LETTER = 6.7  # the width of one, in the monospaced font
 # Each shows on both grounds, and they differ for the colour-blind.
 COLOURS = (
@@ -29,6 +30,8 @@ _STYLE = f"""
 .nbdist-chart .card{{fill:#f3f5f7;fill:var(--card)}}
 .nbdist-chart .rule{{stroke:#d0d7de;stroke:var(--rule)}}
 .nbdist-chart .edge{{stroke:#59636e;stroke:var(--quiet)}}
+.nbdist-chart .frame{{stroke:#1f2328;stroke:var(--ink);stroke-width:1.5}}
+.nbdist-chart [data-cell]{{shape-rendering:crispEdges}}
 """
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 

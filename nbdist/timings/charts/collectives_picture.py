@@ -6,15 +6,13 @@ from typing import TYPE_CHECKING
 
 from nbdist.timings import units
 from nbdist.timings.charts import curves, warm_up
-from nbdist.timings.charts.canvas import COLOURS, MARGIN, WIDTH, Canvas
+from nbdist.timings.charts.canvas import COLOURS, COLUMNS, MARGIN, Canvas
 from nbdist.timings.charts.curves import Curve
 from nbdist.timings.options import OPERATIONS
 from nbdist.timings.rows import CollectiveRow
 
 if TYPE_CHECKING:
     from nbdist.timings.collectives import CollectivesResult
-
-_PANEL = 410
 
 
 def draw(result: CollectivesResult) -> str:
@@ -29,14 +27,14 @@ def draw(result: CollectivesResult) -> str:
     first, last = result.backends[0], result.backends[-1]
     over = f"over {first}" + f" (dashed: {last})" * (first != last)
     for x, title, measure, spell in (
-        (MARGIN, "Time", "median_s", units.duration),
-        (WIDTH - MARGIN - _PANEL, "busbw", "busbw_gb_per_s", units.rate),
+        (COLUMNS[0], "Time", "median_s", units.duration),
+        (COLUMNS[1], "busbw", "busbw_gb_per_s", units.rate),
     ):
         drawn = [
             Curve(colours[op], [(r.bytes, getattr(r, measure)) for r in rows], (), backend != first)
             for (backend, op), rows in series.items()
         ]
-        curves.draw(canvas, x, MARGIN, _PANEL, f"{title} {over}", drawn, spell)
+        curves.draw(canvas, x, MARGIN, f"{title} {over}", drawn, spell)
     y = canvas.legend(MARGIN + curves.HEIGHT + 4, [(colour, op) for op, colour in colours.items()])
     entries = [
         warm_up.Entry(f"{backend}, {op}", colours[op], rows[0].warmup_s or 0, rows[0].median_s or 0)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from nbdist.timings import units
-from nbdist.timings.charts.canvas import LETTER, Canvas
+from nbdist.timings.charts.canvas import COLUMN, LETTER, Canvas
 
 HEIGHT = 196
 
@@ -50,7 +50,6 @@ def draw(
     canvas: Canvas,
     x: float,
     y: float,
-    width: float,
     title: str,
     curves: Sequence[Curve],
     spell: Spell,
@@ -59,7 +58,8 @@ def draw(
     values = [value for curve in curves for _, value in curve.points]
     values += [value for curve in curves for ends in curve.band for value in ends]
     marks = ticks(min(values), max(values), 7)
-    left, right, top, bottom = x + 9 * LETTER, x + width, y + 24, y + HEIGHT - 20
+    indent = max(9, 1 + max(len(spell(mark, False)) for mark in marks)) * LETTER
+    left, right, top, bottom = x + indent, x + COLUMN, y + 24, y + HEIGHT - 20
     across = LogScale(sizes[0], sizes[-1], left + 14, right - 22)
     up = LogScale(marks[0], marks[-1], bottom, top)
 

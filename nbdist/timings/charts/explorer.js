@@ -68,27 +68,29 @@
   }
 
   function describe(tip, data, name, src, dst) {
-    const { link, rounds, samples, measured } = rowOf(data, data.views[name], src, dst);
+    const view = data.views[name];
+    const { link, rounds, samples, measured } = rowOf(data, view, src, dst);
+    const [, size] = data.sizes.find(([bytes]) => bytes === Number(view[1]));
     const lines = data.measures
       .filter(([measure]) => measured[measure])
       .map(([measure, label]) => `${label.padEnd(23)}${spell(measured[measure], measure)}`);
     const hosts = [...new Set([data.hosts[src], data.hosts[dst]])].join(" → ");
     tip.replaceChildren(
       make("b", "", `${src} → ${dst}: ${link}`),
-      make("div", "", [hosts, ...lines].join("\n")),
+      make("div", "", [hosts, `${size} over ${view[0]}`, ...lines].join("\n")),
     );
     if (!samples.length) return;
     const most = Math.max(...samples);
     const bars = make("div", "display:flex;align-items:flex-end;gap:1px;height:40px;margin-top:6px");
     for (const sample of samples) {
-      bars.append(make("div", `flex:1;background:#3b8ad9;min-height:1px;height:${(100 * sample) / most}%`));
+      bars.append(make("div", `flex:1;max-width:12px;background:#3b8ad9;min-height:1px;height:${(100 * sample) / most}%`));
     }
     const range = [Math.min(...samples), most].map((each) => spell(each / 1e6, "")).join(" to ");
     tip.append(bars, make("div", "", `${samples.length} of ${rounds} samples, ${range}`));
   }
 
   function explore(figure, svg, data) {
-    const controls = make("div", "display:flex;padding-top:6px");
+    const controls = make("div", "display:flex;padding:6px 12px 0 0");
     controls.append(...data.views.map((_, name) => menus(svg, data, name)));
     const tip = make("div", "position:absolute;display:none;z-index:9;pointer-events:none;white-space:pre;padding:6px 8px;border-radius:4px;color:var(--ink);background:var(--ground);border:1px solid var(--quiet)");
     tip.setAttribute("role", "tooltip");
@@ -103,7 +105,9 @@
       const frame = figure.getBoundingClientRect();
       const x = event.clientX - frame.left;
       tip.style.left = `${x > frame.width / 2 ? x - tip.offsetWidth - 14 : x + 14}px`;
-      tip.style.top = `${event.clientY - frame.top + 14}px`;
+      // An output cuts off what reaches beyond it.
+      const y = Math.min(event.clientY - frame.top + 14, frame.height - tip.offsetHeight);
+      tip.style.top = `${Math.max(0, y)}px`;
     };
   }
 

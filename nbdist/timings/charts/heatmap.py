@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from nbdist.timings.charts.canvas import ALARM, LETTER, Canvas
 
-WIDTH = 410
+FRAME_KEY = "a frame holds one node's pairs"
 
-_ANCHORS = ((253, 236, 176), (160, 218, 170), (62, 176, 190), (44, 116, 184), (74, 62, 168))
+_ANCHORS = ((246, 214, 92), (150, 210, 130), (62, 176, 190), (44, 116, 184), (74, 62, 168))
 _LEAST_SPAN = 4.0  # or a few percent of noise would fill the whole range of colours
 _SIDE, _LARGEST_CELL, _SMALLEST_MARK, _LABELLED_CELL = 368, 72, 3, 45
 
@@ -37,11 +37,13 @@ class Layer:
     spell: Callable[[float], str]
     alarms: Collection[Pair] = ()
     falling: bool = False  # for a rate, so that dark is slow in every map
+    beside: Collection[float] = ()  # other maps' values, whose colours must mean the same
 
     @property
     def ends(self) -> tuple[float, float]:
         """The values of the lightest colour and the darkest."""
-        low, high = min(self.values.values()), max(self.values.values())
+        values = [*self.values.values(), *self.beside]
+        low, high = min(values), max(values)
         widening = math.sqrt(max(1.0, _LEAST_SPAN * low / high))
         low, high = low / widening, high * widening
         return (high, low) if self.falling else (low, high)
@@ -70,7 +72,8 @@ def draw(
     gap = 1.0 if cell > 12 else 0.0
     mark = max(cell - gap, _SMALLEST_MARK)
     dense: dict[str, list[str]] = defaultdict(list)  # small marks, as one path for each colour
-    for pair, value in layer.values.items():
+    # Alarms come last, so that no neighbour covers their outline.
+    for pair, value in sorted(layer.values.items(), key=lambda each: each[0] in layer.alarms):
         corner = left + places[pair[1]] * cell + gap / 2, top + places[pair[0]] * cell + gap / 2
         colour, ink = RAMP[round(math.log(value / low) / math.log(high / low) * (len(RAMP) - 1))]
         if not (name or gap):
@@ -122,5 +125,5 @@ def _axes(
     start = 0.0
     for _, members in itertools.groupby(nodes):  # a frame around each node's own pairs
         size = len(list(members)) * cell
-        canvas.box(left + start, top + start, size, size, "edge", fill="none")
+        canvas.box(left + start, top + start, size, size, "frame", fill="none")
         start += size

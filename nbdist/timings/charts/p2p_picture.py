@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbdist.timings import units
 from nbdist.timings.charts import curves, heatmap, warm_up
-from nbdist.timings.charts.canvas import ALARM, COLOURS, MARGIN, WIDTH, Canvas
+from nbdist.timings.charts.canvas import ALARM, COLOURS, COLUMNS, MARGIN, Canvas
 from nbdist.timings.charts.curves import Curve
 from nbdist.timings.rows import PairRow, middle
 
@@ -26,7 +27,6 @@ _MEASURES = {
     "gb_per_s": "Bandwidth",
     "both_ways_gb_per_s": "Bandwidth both ways",
 }
-_COLUMNS = (MARGIN, WIDTH - MARGIN - heatmap.WIDTH)
 _SAMPLES_IN_A_PAGE = 12_000
 
 
@@ -36,11 +36,11 @@ def draw(result: P2PResult) -> str:
     shared = {(row.src, row.dst) for row in result.rows if row.shared_core}
     y = max(
         heatmap.draw(canvas, x, MARGIN, _layer(result, view), nodes, shared, str(place))
-        for place, (x, view) in enumerate(zip(_COLUMNS, _first_views(result), strict=True))
+        for place, (x, view) in enumerate(zip(COLUMNS, _first_views(result), strict=True))
     )
     keys = {
         "* the two share a core": shared and len(nodes) <= 32,
-        "a frame holds one node's pairs": len(set(nodes.values())) > 1,
+        heatmap.FRAME_KEY: len(set(nodes.values())) > 1,
         "red: a slow link": result.slow_links,
         "blank: not timed": len(result.pairs) < len(nodes) * (len(nodes) - 1),
     }
@@ -86,12 +86,17 @@ def exploration(result: P2PResult) -> dict[str, Any]:
             " ".join(map(str, row.key)): [
                 labels.index(row.label),
                 row.rounds,
-                [_short(sample * 1e6) for sample in row.samples_s[:kept]],
+                [_short(sample * 1e6) for sample in _thinned(row.samples_s, kept)],
                 *(_short(getattr(row, name) or 0) for name in measures),
             ]
             for row in result.rows
         },
     }
+
+
+def _thinned(samples: Sequence[float], most: int) -> Sequence[float]:
+    """From the whole run. One or two would show nothing of the spread."""
+    return samples[:: math.ceil(len(samples) / most)] if samples and most > 2 else ()
 
 
 def _short(value: float) -> float:
@@ -107,13 +112,14 @@ def _first_views(result: P2PResult) -> list[View]:
 
 def _layer(result: P2PResult, view: View) -> heatmap.Layer:
     backend, size, measure = view
-    rows = (row for row in result.rows if row.backend == backend and row.bytes == size)
+    rows = [row for row in result.rows if row.bytes == size and getattr(row, measure)]
     return heatmap.Layer(
         f"{_MEASURES[measure]} at {units.size(size)} over {backend}",
-        {(row.src, row.dst): value for row in rows if (value := getattr(row, measure))},
+        {(row.src, row.dst): getattr(row, measure) for row in rows if row.backend == backend},
         units.rate if measure.endswith("gb_per_s") else units.duration,
         {(each.src, each.dst) for each in result.slow_links if each.backend == backend},
         falling=measure.endswith("gb_per_s"),
+        beside=[getattr(row, measure) for row in rows if row.backend != backend],
     )
 
 
@@ -130,14 +136,14 @@ def _against_size(
     staged = any(row.copy_s for row in result.rows)
     for x, title, solid, dashed, spell in (
         (
-            _COLUMNS[0],
+            COLUMNS[0],
             "Latency" + " (dashed: its copies)" * staged,
             "median_s",
             "copy_s",
             units.duration,
         ),
         (
-            _COLUMNS[1],
+            COLUMNS[1],
             "Bandwidth (dashed: both ways)",
             "gb_per_s",
             "both_ways_gb_per_s",
@@ -146,7 +152,7 @@ def _against_size(
     ):
         drawn = [curve(colour, rows, solid) for _, colour, rows in kinds]
         drawn += [curve(colour, rows, dashed, True) for _, colour, rows in kinds]
-        curves.draw(canvas, x, y, heatmap.WIDTH, title, [c for c in drawn if c.points], spell)
+        curves.draw(canvas, x, y, title, [c for c in drawn if c.points], spell)
     y = canvas.legend(y + curves.HEIGHT + 4, [(colour, name) for name, colour, _ in kinds])
     canvas.text(MARGIN, y + 12, "A line is the median pair, and its band holds all pairs.", "quiet")
     return y + 14

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from nbdist.timings import units
 from nbdist.timings.charts import heatmap
-from nbdist.timings.charts.canvas import ALARM, COLOURS, LETTER, MARGIN, WIDTH, Canvas
+from nbdist.timings.charts.canvas import ALARM, COLOURS, COLUMNS, LETTER, MARGIN, WIDTH, Canvas
 
 if TYPE_CHECKING:
     from nbdist.timings.trace import Trace
@@ -27,16 +27,20 @@ def draw(trace: Trace) -> str:
     layers = [
         heatmap.Layer(title, traffic, units.size)
         for title, traffic in (
-            ("Bytes sent", trace.sent),
-            ("Bytes sent in collectives", trace.shared),
+            ("Bytes in sends", trace.sent),
+            ("Bytes in collectives", trace.shared),
         )
         if traffic
     ]
     bottoms = [y]
-    for x, layer in zip((MARGIN, WIDTH - MARGIN - heatmap.WIDTH), layers, strict=False):
+    for x, layer in zip(COLUMNS, layers, strict=False):
         hosts = {rank: trace.hosts.get(rank, "") for pair in layer.values for rank in pair}
         bottoms.append(heatmap.draw(canvas, x, y + 16, layer, hosts))
-    return canvas.svg(max(bottoms), "Each rank's sends, receives and collectives in time")
+    y = max(bottoms)
+    if layers and len(set(trace.hosts.values())) > 1:
+        y += 14
+        canvas.text(MARGIN, y, heatmap.FRAME_KEY, "quiet")
+    return canvas.svg(y, "Each rank's sends, receives and collectives in time")
 
 
 def _lanes(canvas: Canvas, top: float, trace: Trace) -> float:
@@ -56,13 +60,13 @@ def _lanes(canvas: Canvas, top: float, trace: Trace) -> float:
         if path := "".join(f"M{start:g} {y:g}H{end:g}" for start, end in runs):
             canvas.add("path", d=path, stroke=colour, stroke_width=width)
 
-    stride = math.ceil(13 / lane)
+    stride = 2 ** max(0, math.ceil(math.log2(13 / lane)))
     late_place = next((i for i, r in enumerate(trace.recordings) if r.rank == late), -math.inf)
     for place, recording in enumerate(trace.recordings):
         y = top + place * lane
         length = (recording.ended - recording.began) * scale
         canvas.box(_LEFT + recording.began * scale, y, length, thickness, "card")
-        if place == late_place or (place % stride == 0 and abs(place - late_place) >= stride):
+        if place == late_place or (place % stride == 0 and abs(place - late_place) * lane > 12):
             paint = ALARM if place == late_place else "ink"
             canvas.text(_LEFT - 6, y + thickness / 2 + 4, f"rank {recording.rank}", paint, "end")
         if recording.gap:
@@ -70,8 +74,9 @@ def _lanes(canvas: Canvas, top: float, trace: Trace) -> float:
         by_op = defaultdict(list)
         for span in recording.spans:
             by_op[span.origin.op].append((span.start, span.end))
-        for op, colour in colours.items():
-            bars(by_op[op], y + thickness / 2, thickness, colour)
+        # Long calls go underneath, or a receive that stays open would hide all the others.
+        for op in sorted(by_op, key=lambda op: sum(start - end for start, end in by_op[op])):
+            bars(by_op[op], y + thickness / 2, thickness, colours[op])
         visible = [
             (start, end) for start, end in waited[recording.rank] if (end - start) * scale > 0.1
         ]

@@ -16,6 +16,7 @@ from nbdist.timings.conducting.steps import Budget, step
 from nbdist.timings.links import link_between, share_a_core
 from nbdist.timings.options import P2POptions
 from nbdist.timings.p2p import P2PResult
+from nbdist.timings.p2p_findings import OSU_WINDOW
 from nbdist.timings.rows import PairRow, SlowLink
 from nbdist.timings.suspects import Suspect
 
@@ -25,7 +26,6 @@ _SIZE_FOR_GPUS = 2**25  # below this, NVLink is far from full
 _FEW_PAIRS = 12
 _PAIRS_PER_SECOND = 9  # of the budget: 9 ranks are timed in full by default
 _MOST_SECONDS_PER_PAIR = 2.0  # by default; more would only keep the user of two ranks waiting
-_OSU_WINDOW = 64
 _WINDOW_BYTES = {"gloo": 2**22, "nccl": 2**30}
 _RETRIAL_S = 0.03
 _RETRIAL_SHARE = 0.2  # beyond the budget, for suspects after the worst few
@@ -142,4 +142,4 @@ class _Timing:
 
 
 def _window(backend: str, size: int) -> int:
-    return max(2, min(_OSU_WINDOW, _WINDOW_BYTES[backend] // size))
+    return max(2, min(OSU_WINDOW, _WINDOW_BYTES[backend] // size))

@@ -239,11 +239,10 @@ class _Tracer:
         """The number of the one that this thread is running, or 0."""
         if not self._autograd.is_bw:
             return 0
-        for top in (sys._getframe(), _main_threads_frame()):  # on a GPU, autograd has its own
-            calls = [each for each in _stack(top) if each.f_code is _BACKWARD]
-            if calls:  # the number is left in the frame: to hold that would hold its tensors
-                return int(calls[-1].f_locals.setdefault("nbdist_pass", next(self._passes)))
-        return 0
+        # On a GPU, autograd has a thread of its own.
+        frame = _backward_frame(sys._getframe()) or _backward_frame(_main_threads_frame())
+        # The number is left in the frame: to hold the frame would hold its tensors.
+        return int(frame.f_locals.setdefault("nbdist_pass", next(self._passes))) if frame else 0
 
     def release(self) -> None:
         self._collectives.clear()
@@ -274,6 +273,11 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
 
 def _main_threads_frame() -> FrameType | None:
     return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def _backward_frame(top: FrameType | None) -> FrameType | None:
+    """The outermost, as a checkpoint may run a pass within the pass."""
+    return [None, *(frame for frame in _stack(top) if frame.f_code is _BACKWARD)][-1]
 
 
 def _caller() -> str:
