@@ -48,7 +48,7 @@ class Request:
 @dataclass(frozen=True)
 class Command:
     name: str
-    holder: Callable[..., SweepOptions]
+    make_sweep: Callable[..., SweepOptions]
     own: Sequence[Option]
 
     @property
@@ -61,7 +61,7 @@ class Command:
         from nbdist.timings.stored import load_timings
 
         given, _ = read_arguments(argv, (*self.options, *more))
-        sweep = self.holder(**{o.name: given.pop(o.name) for o in self.own if o.name in given})
+        sweep = self.make_sweep(**{o.name: given.pop(o.name) for o in self.own if o.name in given})
         save, path, as_json = (given.pop(name, None) for name in ("save", "compare", "json"))
         earlier = load_timings(path) if path else None
         if earlier and earlier.kind != self.name:

@@ -12,7 +12,7 @@ from nbdist.head.operation import Operation
 from nbdist.head.state import Head
 from nbdist.options.cell import check_ranks
 from nbdist.timings.collectives import CollectivesResult
-from nbdist.timings.conducting.setting import look
+from nbdist.timings.conducting.setting import examine
 from nbdist.timings.conducting.steps import Budget, step
 from nbdist.timings.links import crowded
 from nbdist.timings.options import CollectiveOptions
@@ -25,7 +25,7 @@ _FLOAT = 4
 
 
 async def run(head: Head, operation: Operation, options: CollectiveOptions) -> CollectivesResult:
-    setting = await look(head, operation, "collectives")
+    setting = await examine(head, operation, "collectives")
     backends = setting.backends(options.backend, head.backend)
     members = tuple(sorted(options.ranks or range(len(setting.sites))))
     check_ranks(members, len(setting.sites), "--ranks")

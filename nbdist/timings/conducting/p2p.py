@@ -11,7 +11,7 @@ from typing import Any
 from nbdist.head.operation import Operation
 from nbdist.head.state import Head
 from nbdist.timings import sampling, suspects
-from nbdist.timings.conducting.setting import Setting, look
+from nbdist.timings.conducting.setting import Setting, examine
 from nbdist.timings.conducting.steps import Budget, step
 from nbdist.timings.links import link_between, share_a_core
 from nbdist.timings.options import P2POptions
@@ -33,7 +33,7 @@ _BUFFERS = 3  # one each way, and room to compare them
 
 
 async def run(head: Head, operation: Operation, options: P2POptions) -> P2PResult:
-    setting = await look(head, operation, "p2p")
+    setting = await examine(head, operation, "p2p")
     backends = setting.backends(options.backend, head.backend)
     ranks = len(setting.sites)
     if options.pairs:

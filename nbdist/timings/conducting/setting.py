@@ -74,7 +74,7 @@ class Setting:
             )
 
 
-async def look(head: Head, operation: Operation, command: str) -> Setting:
+async def examine(head: Head, operation: Operation, command: str) -> Setting:
     head.require_sound()
     head.remind(operation)
     ranks = head.ranks.all
