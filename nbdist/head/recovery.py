@@ -6,17 +6,16 @@ import asyncio
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbdist import processes
 from nbdist.errors import ClusterError, fault_error
-from nbdist.head import deaths, replicas, startup
+from nbdist.head import deaths, replicas, startup, wording
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank
 from nbdist.head.state import Head
 from nbdist.head.watch import outcomes_of
-from nbdist.head.wording import agree, subject
 from nbdist.holdings import GroupPlan, Holdings
 from nbdist.ranges import name_ranks
 
@@ -59,7 +58,7 @@ async def heal(head: Head, operation: Operation, mid_step: bool = False) -> str:
     empty = [rank.number for rank in head.ranks.all if rank not in before]
     settled = await settle(head, mid_step, healed=True, newcomers=bool(empty))
     kept = sorted((rank for rank in head.ranks.all if rank in before), key=emptied.__contains__)
-    report = _describe_heal(empty, [rank.number for rank in kept], stale)
+    report = wording.describe_heal(empty, [rank.number for rank in kept], stale)
     return "\n".join(filter(None, [report, settled]))
 
 
@@ -203,8 +202,10 @@ async def _wait_for(
             seen = operation.interrupts
         elif waited > patience and late != reported:
             reported = late
-            operation.say(f"Waiting for {name_ranks(rank.number for rank in late)} to stop")
-            operation.note("\n".join(filter(None, [headline, _describe_deaf(late)])), warning=True)
+            deaf = [rank.number for rank in late]
+            operation.say(f"Waiting for {name_ranks(deaf)} to stop")
+            lines = [headline, wording.describe_deaf(deaf)]
+            operation.note("\n".join(filter(None, lines)), warning=True)
         elif reported and operation.interrupts > seen:
             killed += late
             await asyncio.gather(*map(head.ranks.kill, late))
@@ -221,34 +222,3 @@ async def _ask_survivors(head: Head, function: str, kwargs: Mapping[str, Any]) -
     await asyncio.wait(answers.values())
     head.require_sound()
     return {rank.number: value for rank, value in outcomes_of(answers).items()}
-
-
-def _describe_deaf(late: Iterable[Rank]) -> str:
-    ranks = [rank.number for rank in late]
-    return (
-        f"{subject(ranks)} {agree(ranks, 'has', 'have')} not stopped: a loop in C ignores the "
-        "interrupt, and so does code that catches KeyboardInterrupt.\nWait, or interrupt again to "
-        f"replace {name_ranks(ranks)} and lose {agree(ranks, 'its', 'their')} variables."
-    )
-
-
-def _describe_heal(empty: Sequence[int], survivors: Sequence[int], stale: str) -> str:
-    rebuilt = "The process groups were rebuilt."
-    if stale:
-        rebuilt = (
-            f"The process groups could not be rebuilt in place: {stale}.\nMake your subgroups, "
-            "device meshes and DDP or FSDP wrappers again."
-        )
-    if not empty:
-        return f"{rebuilt} Your variables are intact."
-    replaced = (
-        f"{subject(empty)} {agree(empty, 'was replaced and is', 'were replaced and are')} empty."
-    )
-    if not survivors:
-        return f"{replaced} {rebuilt}"
-    source = survivors[0]
-    return (
-        f"{replaced} {subject(survivors)} kept {agree(survivors, 'its', 'their')} variables. "
-        f"{rebuilt}\nTo copy the variables of rank {source} into {name_ranks(empty)}:\n"
-        f"  %nbdist refill --rank {source}"
-    )

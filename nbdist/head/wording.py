@@ -1,4 +1,4 @@
-"""Puts verdicts, waits and stacks into words. Pure."""
+"""Puts verdicts, waits, stacks and heals into words. Pure."""
 
 from __future__ import annotations
 
@@ -70,6 +70,36 @@ def describe_stacks(stacks: Mapping[int, Sequence[Frame] | None]) -> str:
     """Each distinct stack once. None stands for a rank that did not answer."""
     blocks = fold((rank, _stack_text(stacks[rank])) for rank in sorted(stacks))
     return "\n".join(f"{label(ranks)} {text}" for text, ranks in blocks.items())
+
+
+def describe_deaf(ranks: Sequence[int]) -> str:
+    return (
+        f"{subject(ranks)} {agree(ranks, 'has', 'have')} not stopped: a loop in C ignores the "
+        "interrupt, and so does code that catches KeyboardInterrupt.\nWait, or interrupt again to "
+        f"replace {name_ranks(ranks)} and lose {agree(ranks, 'its', 'their')} variables."
+    )
+
+
+def describe_heal(empty: Sequence[int], survivors: Sequence[int], stale: str) -> str:
+    rebuilt = "The process groups were rebuilt."
+    if stale:
+        rebuilt = (
+            f"The process groups could not be rebuilt in place: {stale}.\nMake your subgroups, "
+            "device meshes and DDP or FSDP wrappers again."
+        )
+    if not empty:
+        return f"{rebuilt} Your variables are intact."
+    replaced = (
+        f"{subject(empty)} {agree(empty, 'was replaced and is', 'were replaced and are')} empty."
+    )
+    if not survivors:
+        return f"{replaced} {rebuilt}"
+    source = survivors[0]
+    return (
+        f"{replaced} {subject(survivors)} kept {agree(survivors, 'its', 'their')} variables. "
+        f"{rebuilt}\nTo copy the variables of rank {source} into {name_ranks(empty)}:\n"
+        f"  %nbdist refill --rank {source}"
+    )
 
 
 def fold(pairs: Iterable[tuple[int, Key]]) -> dict[Key, list[int]]:
