@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import subprocess
 import sys
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
@@ -32,6 +34,22 @@ def python_command(python: str, module: str, *arguments: str) -> list[str]:
     """The command that calls `main()` in a module of ours."""
     init = Path(__file__).with_name("__init__.py")
     return [python, "-c", f"exec({_BOOT!r}, {{}})", str(init), module, *arguments]
+
+
+def start_logged(
+    command: Sequence[str], log: str | Path, folder: str, environ: Mapping[str, str]
+) -> subprocess.Popen[bytes]:
+    """Start a command in a session of its own, with a pipe for its input."""
+    with open(log, "wb") as output:
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            cwd=folder,
+            env=environ,
+            start_new_session=True,
+        )
 
 
 def _prctl(option: int, value: int) -> int:

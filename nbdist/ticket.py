@@ -47,10 +47,6 @@ class Ticket:
         return json.dumps(asdict(self)).encode() + b"\n"
 
     @classmethod
-    def from_line(cls, line: bytes) -> Ticket:
-        return cls.from_fields(json.loads(line))
-
-    @classmethod
     def from_fields(cls, given: Mapping[str, Any]) -> Ticket:
         fields = {name: given[name] for name in cls.__dataclass_fields__ if name in given}
         fields.update(keys=Keys(**fields["keys"]), recipe=Recipe(**fields["recipe"]))

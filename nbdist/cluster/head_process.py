@@ -34,7 +34,7 @@ class HeadProcess:
     child: subprocess.Popen[bytes] | None = None  # if this process started it
 
     @classmethod
-    def start(cls, token: str) -> HeadProcess:
+    def start(cls, token: str, early_agent: bytes = b"") -> HeadProcess:
         cluster_id = secrets.token_hex(4)
         folder = ""
         try:
@@ -45,8 +45,8 @@ class HeadProcess:
             with open(os.path.join(folder, "head.log"), "wb") as log:
                 # A session of its own keeps Jupyter's interrupts, which go to the group, from it.
                 child = subprocess.Popen(
-                    processes.python_command(sys.executable, "nbdist.head.main", *arguments),
-                    stdin=subprocess.DEVNULL,
+                    processes.python_command(sys.executable, "nbdist.head.boot", *arguments),
+                    stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,
                     cwd="/",
@@ -59,7 +59,9 @@ class HeadProcess:
                 "It needs a little room in the temporary folder. TMPDIR chooses another."
             ) from None
         head = cls(cluster_id, folder, child.pid, processes.birth_of(child.pid), child=child)
-        assert child.stdout
+        assert child.stdin and child.stdout
+        with contextlib.suppress(BrokenPipeError), child.stdin as order:
+            order.write(early_agent)
         with child.stdout as announcement:
             line = announcement.readline()
         if not line:

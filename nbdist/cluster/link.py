@@ -23,9 +23,9 @@ _LIFE_CHECK_MS = 200
 class HeadLink:
     """Calls a head's functions, from any thread. Given no head, it starts one."""
 
-    def __init__(self, process: HeadProcess | None = None) -> None:
+    def __init__(self, process: HeadProcess | None = None, early_agent: bytes = b"") -> None:
         self.token = secrets.token_hex(8)  # tells kernels apart; the secret is in the keys
-        self.process = process or HeadProcess.start(self.token)
+        self.process = process or HeadProcess.start(self.token, early_agent)
         self._ids = itertools.count()
         self._idle_sockets: list[zmq.Socket[bytes]] = []
         self._closed = False

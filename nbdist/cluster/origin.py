@@ -8,10 +8,14 @@ import site
 import sys
 import sysconfig
 
+from nbdist import early_agent, processes
 from nbdist.environment import inheritable
 from nbdist.errors import StartError
 from nbdist.messages import PACKAGES, STANDARD_LIBRARY
+from nbdist.options.cluster import ClusterOptions
+from nbdist.options.launching import named_launcher
 from nbdist.reports import Origin
+from nbdist.ticket import Recipe
 
 
 def origin() -> Origin:
@@ -25,6 +29,18 @@ def origin() -> Origin:
     environ = inheritable(os.environ)
     environ.pop("PYTEST_CURRENT_TEST", None)  # it changes with each test: no cause to relaunch
     return Origin(sys.executable, folder, environ)
+
+
+def order_early_agent(options: ClusterOptions) -> bytes:
+    """Empty unless the launcher is sure to be the local one, with no command to run first."""
+    here = origin()
+    launcher = named_launcher(options)
+    plain = not (launcher or options.nnodes or "SLURM_JOB_ID" in here.environ)
+    if options.setup or not (plain or launcher == "local"):
+        return b""
+    command = processes.python_command(options.python or here.python, "nbdist.node.boot")
+    recipe = Recipe(here.folder, dict(options.env), list(options.preload), list(import_path()))
+    return early_agent.order(command, here.folder, here.environ, vars(recipe))
 
 
 def import_path() -> tuple[str, ...]:

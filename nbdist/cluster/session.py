@@ -11,6 +11,7 @@ from typing import Any, Literal, overload
 from nbdist.cluster import following, interrupts
 from nbdist.cluster.cluster import Cluster
 from nbdist.cluster.link import HeadLink
+from nbdist.cluster.origin import order_early_agent
 from nbdist.cluster.rehearsal import rehearse
 from nbdist.display.views import View, open_view
 from nbdist.errors import ClusterError, OptionError
@@ -122,9 +123,10 @@ def _start_new(
     given: Mapping[str, Any], first_cell: CellOptions | None, view: View | None
 ) -> Cluster:
     options, cluster = presets.resolve(given), None
+    early_agent = order_early_agent(options)
     try:
         with interrupts.postponed():
-            _under_way.add(cluster := Cluster(HeadLink(), ClusterOptions()))
+            _under_way.add(cluster := Cluster(HeadLink(early_agent=early_agent), ClusterOptions()))
         cluster.start_ranks(options, first_cell or CellOptions(), view)
         _started.append(cluster)
     except BaseException:

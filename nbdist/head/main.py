@@ -12,7 +12,6 @@ import json
 import os
 import shutil
 import signal
-import sys
 import traceback
 from dataclasses import asdict
 from pathlib import Path
@@ -27,13 +26,8 @@ from nbdist.head.state import Head
 from nbdist.messages import Call, Reply, resolve
 
 
-def main() -> None:
-    cluster_id, folder, kernel, token = sys.argv[1:]
-    processes.adopt_orphans()
-    processes.use_all_cpus_of(int(kernel))
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    keeping.take_driver(token, int(kernel))
+def run(cluster_id: str, folder: str, kernel: int, token: str) -> None:
+    keeping.take_driver(token, kernel)
     asyncio.run(_live(cluster_id, Path(folder)))
 
 

@@ -22,19 +22,11 @@ class Child:
         folder: str,
         environ: Mapping[str, str],
         feed: bytes = b"",
+        started: subprocess.Popen[bytes] | None = None,
     ) -> None:
         """Raises OSError. Its input stays open after `feed`, until we stop it or die."""
         self.log = log
-        with open(log, "wb") as output:
-            self._process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                cwd=folder,
-                env=environ,
-                start_new_session=True,
-            )
+        self._process = started or processes.start_logged(command, log, folder, environ)
         self._loop = asyncio.get_running_loop()
         self.exit: asyncio.Future[int] = self._loop.create_future()
         threading.Thread(target=self._attend, args=(feed,), daemon=True).start()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 
-from nbdist import processes
+from nbdist import early_agent, processes
 from nbdist.errors import StartError
 from nbdist.hello import Hello
 from nbdist.launch.child import Child
@@ -23,9 +23,10 @@ class LocalLauncher(Launcher):
         return shlex.join(self.agent_command)
 
     def launch(self, ticket: Ticket) -> None:
-        command, log = self.agent_command, self.folder / "agent.log"
+        command, log = self.agent_command, self.folder / early_agent.LOG
+        where = self.origin.folder, self.origin.environ
         try:
-            agent = Child(command, log, self.origin.folder, self.origin.environ, ticket.to_line())
+            agent = Child(command, log, *where, ticket.to_line(), early_agent.take(command, *where))
         except OSError as error:
             raise StartError(
                 f"Cannot run {command[0]}: {error.strerror}.\n"

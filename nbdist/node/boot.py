@@ -67,14 +67,26 @@ def _allow_many_descriptors() -> None:
 
 
 def main() -> None:
-    run(Ticket.from_line(sys.stdin.buffer.readline()))
+    """Its input has the ticket. An early agent gets the recipe on a line before that."""
+    fields = json.loads(sys.stdin.buffer.readline())
+    template = _begin(Recipe(**fields["recipe"]), fields["scratch"])
+
+    from nbdist.node import agent
+
+    if "keys" not in fields:
+        fields = json.loads(sys.stdin.buffer.readline())
+    agent.run(Ticket.from_fields(fields), template, None)
 
 
 def run(ticket: Ticket, task: Task | None = None) -> NoReturn:
-    processes.adopt_orphans()
-    _allow_many_descriptors()
-    template = start_template(ticket.recipe, ticket.scratch)
+    template = _begin(ticket.recipe, ticket.scratch)
 
     from nbdist.node import agent
 
     agent.run(ticket, template, task)
+
+
+def _begin(recipe: Recipe, scratch: str) -> StartedTemplate:
+    processes.adopt_orphans()
+    _allow_many_descriptors()
+    return start_template(recipe, scratch)

@@ -46,6 +46,18 @@ def test_a_start_that_fails_says_why_and_leaves_nothing(leaves_nothing, options,
         assert part in str(failure.value)
 
 
+def test_a_local_start_runs_one_agent_and_one_template(leaves_nothing, tmp_path):
+    python, log = tmp_path / "python", tmp_path / "runs"
+    python.write_text(f'#!/bin/sh\necho $$ >> {log}\nexec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    (tmp_path / "counted.py").write_text(f"print('import', file=open({str(log)!r}, 'a'))")
+    with nbdist.start(
+        nproc=1, device="cpu", python=python, preload="counted", env={"PYTHONPATH": str(tmp_path)}
+    ) as cluster:
+        cluster.run("import psutil; agent = psutil.Process().parents()[1].pid")
+        assert log.read_text().split() == [str(cluster.pull("agent", rank=0)), "import"]
+
+
 def test_a_python_without_the_dependencies_is_named(leaves_nothing, tmp_path):
     venv.create(tmp_path / "bare")
     with pytest.raises(nbdist.StartError, match=r"(?s)bare/bin/python.*No module named"):
