@@ -12,6 +12,7 @@ import json
 import math
 import operator
 import os
+import re
 import socket
 import threading
 from dataclasses import asdict
@@ -391,6 +392,7 @@ CODE = [
 code = st.lists(st.sampled_from(CODE), max_size=8).map("".join)
 
 
+@pytest.mark.filterwarnings("ignore::SyntaxWarning")
 @fuzz
 @given(code, code, code)
 def test_any_cells_give_a_script_that_compiles(kernel, first, second):
@@ -407,17 +409,33 @@ def test_any_cells_give_a_script_that_compiles(kernel, first, second):
 @pytest.mark.parametrize(
     "source",
     [
+        "from __future__ import (\n    annotations,\n)\nn: Unknown = 2",
+        "from __future__ import annotations; n: Unknown = 2",
+        "if n:\n    global n\n    n = 2",
+        "%time global n\nn = 2",
+    ],
+)
+def test_code_that_only_suits_the_top_of_a_cell_is_kept(source):
+    cells = "%%distributed\nn = 1", f"%%distributed --ranks 0\n{source}"
+    use("notebook", written("notebook", notebook_of(*cells)))
+    assert re.search(r"^ +[^#\n]*\bn.* = 2$", Path("train.py").read_text(), re.M)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
         "n = " + "+".join("1" * 900),
         "+".join("n" * 900),
         "n = 0x" + "f" * 5000,
         "%%time\n" * 500,
+        "  if n:\n%cd a\0",
         "n = " + "[" * 500 + "]" * 500,
         "n = 1\n" + "n = n, n\n" * 25,
         "".join(f"{' ' * depth}if n:\n" for depth in range(99)) + " " * 99 + "pass",
     ],
     ids=lambda source: source[:12],
 )
-def test_code_that_is_too_deep_to_follow_does_not_stop_an_export(source):
+def test_code_that_cannot_be_followed_does_not_stop_an_export(source):
     cells = (
         source,
         "%nbdist push n",

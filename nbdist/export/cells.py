@@ -56,6 +56,8 @@ def _cell(number: int, saved: Any) -> Cell:
 
 def parse(source: str) -> tuple[str, ast.Module]:
     """The Python that IPython makes of a cell, and its tree. Raises SyntaxError."""
+    if "\0" in source:
+        raise SyntaxError("it has a null character")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:

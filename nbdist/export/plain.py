@@ -18,7 +18,10 @@ _ONLY_MEASURING = ("%%time", "%%prun", "%%capture")
 
 
 def translate(source: str, has_group: bool, note: Note) -> str:
-    """The code, with `note` told of all that is left out of it. Raises SyntaxError."""
+    """The code, with `note` told of all that is left out of it. Raises SyntaxError.
+
+    Imports from __future__ come first, each on a line of its own.
+    """
     python, tree = parse(source)
     if tree.body and (magic := magic_of(tree.body[0])) and magic.name.startswith("%%"):
         if magic.name not in _ONLY_MEASURING:
@@ -29,16 +32,18 @@ def translate(source: str, has_group: bool, note: Note) -> str:
 
     edits = [
         (node, new)
-        for node in sorted(_statements(tree), key=lambda each: (each.lineno, each.col_offset))
+        for node in _statements(tree)
         if (new := _replacement(node, has_group, note)) is not None
     ]
+    futures = [n for n in tree.body if isinstance(n, ast.ImportFrom) and n.module == "__future__"]
+    edits += [(node, "pass") for node in (*futures, *_idle_globals(tree))]
     last = tree.body[-1] if tree.body else None
     if isinstance(last, ast.Expr) and last not in dict(edits) and _is_shown(last, python):
         if isinstance(last.value, ast.Call):  # which may well give None
             edits.append((last, f"sys.displayhook({ast.get_source_segment(python, last)})"))
         else:
             edits.append((last, f"print({ast.unparse(last.value)})"))
-    python = _edited(python, edits).strip("\n")
+    python = "\n".join([*map(ast.unparse, futures), _edited(python, edits)]).strip("\n")
     if re.search(r"\bget_ipython\(|^\s*(from|import) (IPython|ipywidgets)\b", python, re.M):
         note("The code uses IPython itself, which a batch job may lack.")
     check(python)
@@ -56,14 +61,21 @@ def _statements(tree: ast.AST) -> Iterable[ast.stmt]:
     return (node for node in ast.walk(tree) if isinstance(node, ast.stmt))
 
 
+def _idle_globals(node: ast.AST) -> Iterable[ast.stmt]:
+    """Outside a function `global` means nothing, and is an error after an earlier cell's use."""
+    if isinstance(node, ast.Global):
+        yield node
+    elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.expr):
+        for child in ast.iter_child_nodes(node):
+            yield from _idle_globals(child)
+
+
 def _replacement(statement: ast.stmt, has_group: bool, note: Note) -> str | None:
     if magic := magic_of(statement):
         if (new := _for_magic(magic, statement)) is None:
             note(f"{spell(magic)} needs IPython, and is left out.")
         return new or "pass"
     match statement:
-        case ast.Global() if statement.col_offset == 0:
-            return "pass"  # it means nothing there, and is an error after an earlier cell's use
         case ast.Expr(ast.Call(ast.Name(name) | ast.Attribute(attr=name), arguments, keywords)):
             ends_another = name == "destroy_process_group" and (arguments or keywords)
             if has_group and name in _GROUP_CALLS and not ends_another:
@@ -76,8 +88,8 @@ def _for_magic(magic: Magic, statement: ast.stmt) -> str | None:
     assigned = statement.targets if isinstance(statement, ast.Assign) else []
     if magic.name == "%time":
         code = " = ".join([*map(ast.unparse, assigned), magic.line])
-        python, _ = parse(code)
-        return code if python.strip() == code else None
+        python, tree = parse(code)
+        return code if python.strip() == code and not any(_idle_globals(tree)) else None
     if assigned or re.search(r"[${]", magic.line):  # $name and {expr} are IPython's to fill in
         return None
     if magic.name == "!":
@@ -102,7 +114,7 @@ def _is_shown(last: ast.Expr, python: str) -> bool:
 
 def _edited(python: str, edits: Iterable[tuple[ast.stmt, str]]) -> str:
     lines = python.encode().split(b"\n")  # a tree's columns count bytes
-    for node, new in reversed(list(edits)):
+    for node, new in sorted(edits, key=lambda edit: (-edit[0].lineno, -edit[0].col_offset)):
         first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
         line = lines[first][: node.col_offset] + new.encode() + lines[last][node.end_col_offset :]
         lines[first : last + 1] = [] if line == b"pass" else [line]

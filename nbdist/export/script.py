@@ -15,7 +15,7 @@ from nbdist.options.cluster import ClusterOptions
 
 CARRIED = ("nproc", "backend", "device", "gpus", "threads", "env", "preload", "preset")
 
-_FUTURE = re.compile(r"^\f*from __future__ import [\w, ]+(#.*)?$\n?", re.M)
+_FUTURE = re.compile(r"\A(from __future__ import .*\n*)+")
 # From Python 3.14 on, workers are started by forkserver unless the code says otherwise.
 _SPAWNS = r"\b(spawn|forkserver)\b" + ("|num_workers" if sys.version_info >= (3, 14) else "")
 
@@ -28,10 +28,11 @@ def script_text(
     codes = [_plain_code(step, has_group) for step in steps]
     everything = "\n".join(codes)
     body = _body(steps, [_FUTURE.sub("", code) for code in codes], has_group)
+    futures = (line for code in codes for m in _FUTURE.finditer(code) for line in m[0].split("\n"))
     ranks = options.nproc or len(options.gpus or ()) or (2 if options.device == "cpu" else "auto")
     sections = [
         plain.commented(f"torchrun --standalone --nproc-per-node {ranks} {shlex.quote(name)}"),
-        "\n".join(dict.fromkeys(found[0].strip() for found in _FUTURE.finditer(everything))),
+        "\n".join(dict.fromkeys(filter(None, futures))),
         *_imports(options, everything, imports_from_folder),
         _identity(options),
         _group(options),

@@ -9,6 +9,7 @@ import os
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
+from keyword import iskeyword
 from typing import Any
 
 from nbdist.errors import OptionError
@@ -96,13 +97,18 @@ def text(value: Any, flag: str) -> str:
         raise refuse(flag, "some text", value)
     if len(value) > LONGEST:
         raise refuse(flag, f"{LONGEST:,} characters at most", value)
+    try:
+        os.fsencode(value)
+    except UnicodeEncodeError:
+        fix = "Start Python in a UTF-8 locale, or with PYTHONUTF8=1."
+        raise refuse(flag, "only characters that this locale has", value, fix) from None
     return value
 
 
 def is_passable(text: str) -> bool:
-    """Whether the system can take it as a path, an argument or a variable."""
+    """Whether it could be a path, an argument or a variable."""
     try:
-        return b"\0" not in os.fsencode(text)
+        return b"\0" not in text.encode(errors="surrogateescape")
     except UnicodeEncodeError:
         return False
 
@@ -140,7 +146,7 @@ def several(value: Any) -> list[Any]:
 def modules(value: Any, flag: str) -> tuple[str, ...]:
     names = [name.strip() for item in several(value) for name in text(item, flag).split(",")]
     for name in names:
-        if not all(part.isidentifier() for part in name.split(".")):
+        if not all(part.isidentifier() and not iskeyword(part) for part in name.split(".")):
             raise refuse(flag, "module names joined by commas, such as numpy,torch._dynamo", name)
     return tuple(dict.fromkeys(names))
 

@@ -110,7 +110,7 @@ def data_frame(records: list[dict[str, Any]]) -> Any:
 
 def write(path: PathLike, text: str) -> None:
     try:
-        Path(values.path(path, "save")).write_text(text, encoding="utf-8", errors="replace")
+        Path(values.path(path, "save")).write_text(text, encoding="utf-8")
     except OSError as error:
         raise OptionError(f"Cannot write {path}: {error.strerror}.\nChoose another file.") from None
 

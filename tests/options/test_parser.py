@@ -56,6 +56,7 @@ def test_a_line_gives_checked_values(line, expected):
         ("--device gpu", "'gpu'", "cuda"),
         ("--env DEBUG", "NAME=VALUE", "NCCL_DEBUG=INFO"),
         ("--env RANK=3", "cannot set RANK", "Leave it out"),
+        ("--preload a.class", "'a.class'", "module names"),
         ("--preload a-b", "'a-b'", "module names"),
         ("--setup 'module load", "never closed", "'"),
         ("--setup module load", "'load'", "needs quotes"),
