@@ -32,7 +32,7 @@ from nbdist.commands.topology import planned
 from nbdist.export.files import export
 from nbdist.options import presets
 from nbdist.options.cell import CELL_OPTIONS
-from nbdist.options.cluster import CLUSTER_OPTIONS, ClusterOptions, spell_options
+from nbdist.options.cluster import CLUSTER_OPTIONS, spell_options
 from nbdist.options.parser import read_keywords
 from nbdist.options.placement import TOPOLOGY_OPTIONS
 from nbdist.processes import birth_of
@@ -81,7 +81,7 @@ def use_option(option, value):
     checked = read_keywords({option.name: value}, [option]).get(option.name)
     assert not isinstance(checked, float) or checked < threading.TIMEOUT_MAX
     if checked is not None and option in CLUSTER_OPTIONS:
-        use_cluster_options(ClusterOptions().updated({option.name: checked}))
+        use_cluster_options(presets.resolve({option.name: checked}))
 
 
 def use_cluster_options(options):

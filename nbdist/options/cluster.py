@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import re
 from collections.abc import Mapping
@@ -230,14 +229,6 @@ class ClusterOptions:
     @property
     def elastic(self) -> bool:
         return bool(self.nnodes and self.nnodes.elastic)
-
-    def updated(self, given: Mapping[str, Any], source: str = "flag") -> ClusterOptions:
-        """These options, with checked values laid over them."""
-        gone = launching.displaced_by(given)
-        defaults = {name: getattr(ClusterOptions, name) for name in gone}
-        sources = {name: where for name, where in self.sources.items() if name not in gone}
-        sources.update(dict.fromkeys(given, source))
-        return dataclasses.replace(self, **defaults, **given, sources=sources)
 
     def given(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.sources}

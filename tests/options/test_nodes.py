@@ -3,14 +3,15 @@
 import pytest
 
 from nbdist.errors import OptionError
-from nbdist.options.cluster import CLUSTER_OPTIONS, ClusterOptions, spell_options
+from nbdist.options.cluster import CLUSTER_OPTIONS, spell_options
 from nbdist.options.launching import named_launcher
 from nbdist.options.parser import read_arguments, split_line
+from nbdist.options.presets import resolve
 
 
 def read(line, over=None):
     given, _ = read_arguments(split_line(line), CLUSTER_OPTIONS)
-    return (over or ClusterOptions()).updated(given)
+    return resolve(given, over)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 import nbdist
 from nbdist.options.cell import CELL_OPTIONS
-from nbdist.options.cluster import CLUSTER_OPTIONS, ClusterOptions, spell_options
+from nbdist.options.cluster import CLUSTER_OPTIONS, spell_options
 from nbdist.options.parser import read_arguments, read_keywords, split_line
+from nbdist.options.presets import resolve
 from nbdist.ranges import format_ranges, parse_ranges
 
 ALL = (*CELL_OPTIONS, *CLUSTER_OPTIONS)
@@ -113,5 +114,5 @@ anything = st.recursive(
 @given(st.dictionaries(st.sampled_from([o.name for o in CLUSTER_OPTIONS]), anything, max_size=3))
 def test_any_keywords_give_options_or_our_own_error(keywords):
     with contextlib.suppress(nbdist.Error):
-        options = ClusterOptions().updated(read_keywords(keywords, CLUSTER_OPTIONS))
+        options = resolve(read_keywords(keywords, CLUSTER_OPTIONS))
         assert set(options.sources) == set(keywords)
