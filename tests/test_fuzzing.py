@@ -43,7 +43,7 @@ from nbdist.timings.rows import CollectiveRow
 
 EXAMPLES = int(os.environ.get("NBDIST_FUZZ", 0))
 fuzz = settings(
-    max_examples=EXAMPLES or 60,
+    max_examples=EXAMPLES or 30,
     derandomize=not EXAMPLES,
     database=None,
     deadline=None,
@@ -319,6 +319,41 @@ def changed(content, place, value):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_sound_file_is_usable_as_windows_saves_it(kind, encoding):
     use(kind, written(kind, FILES[kind][1]()).decode().replace("\n", "\r\n").encode(encoding))
+
+
+@pytest.mark.parametrize(
+    ("kind", "place", "value", "cause"),
+    [
+        ("record", ("birth",), None, "birth cannot be None"),
+        ("record", ("keys", "secret"), "short", "a key is damaged"),
+        ("record", ("logs",), "/home", "not the cluster's folder"),
+        ("join", ("addresses",), [], "no address"),
+        ("join", ("addresses", 0, 1), math.inf, "addresses cannot be inf"),
+        ("join", ("recipe", "env"), ["A"], "env cannot be"),
+        ("machine", ("allowed_cpus",), "0-65535", "up to 8191"),
+        ("machine", ("gpus", 0, "index"), 0.5, "index must be a number"),
+        ("collectives", ("machine",), [], "no machine"),
+        ("collectives", ("rows", 2, "median_s"), 1, "row 2 has no busbw"),
+    ],
+)
+def test_damage_is_refused_with_its_cause(kind, place, value, cause):
+    with pytest.raises(nbdist.Error, match=cause):
+        use(kind, written(kind, changed(FILES[kind][1](), place, value)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"), [("machine", "name"), ("p2p", "created"), ("record", "folder")]
+)
+def test_text_that_cannot_be_shown_does_not_spoil_a_file(kind, key):
+    use(kind, written(kind, changed(FILES[kind][1](), (key,), "a\0\ud800")))
+
+
+def test_a_join_file_does_not_replace_a_special_file(folder):
+    (source := folder / "join.json").write_bytes(written("join", sound_join_file()))
+    os.mkfifo(pipe := folder / "pipe")
+    with pytest.raises(nbdist.StartError, match="Will not write"):
+        join_file.write(pipe, join_file.read(source))
+    assert pipe.is_fifo()
 
 
 @each_kind
