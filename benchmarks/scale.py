@@ -70,7 +70,7 @@ class MadeUpRanks:
             return Answer(pickle.dumps(Reply(call.id, value)))
 
         if call.function.endswith(":probe"):  # all but rank 0 wait in an all_reduce
-            waited = (waits.Operation("all_reduce", tuple(range(self.count)), "0", 1),)
+            waited = (waits.Exchange("all_reduce", tuple(range(self.count)), "0", 1),)
             state = waits.RankState(rank, waits.Phase.WAITING, waited, waited, {"0": 1})
             return [(0, answer(state if rank else waits.RankState(0)))]
         code = call.kwargs["work"].code

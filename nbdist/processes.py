@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -74,6 +75,13 @@ def signal_on_parent_death(number: int) -> None:
 def adopt_orphans(adopt: bool = True) -> None:
     """Keep descendants that lose their parent, daemons too, below this process."""
     _prctl(_PR_SET_CHILD_SUBREAPER, adopt)
+
+
+def allow_many_descriptors() -> None:
+    """The agent needs two for each rank, and the store and gloo one for each peer."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses its own "unlimited"
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def use_all_cpus_of(pid: int) -> None:

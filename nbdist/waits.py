@@ -11,7 +11,7 @@ _NEED_EVERY_MEMBER = {"all_reduce", "all_gather", "reduce_scatter", "barrier", "
 
 
 @dataclass(frozen=True)
-class Operation:
+class Exchange:
     """A collective, send or receive that a rank has begun."""
 
     name: str
@@ -47,8 +47,8 @@ class RankState:
 
     rank: int
     phase: Phase = Phase.RUNNING
-    waits: tuple[Operation, ...] = ()  # it goes on when one of these finishes
-    latest: tuple[Operation, ...] = ()  # its unfinished collectives, and each channel's last
+    waits: tuple[Exchange, ...] = ()  # it goes on when one of these finishes
+    latest: tuple[Exchange, ...] = ()  # its unfinished collectives, and each channel's last
     begun: Mapping[str, int] = field(default_factory=dict)  # by channel
     threads: tuple[str, ...] = ()  # the user's threads that could still communicate
     activity: int = 0  # changes whenever the waiting threads run

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from nbdist.options.parser import JSON
 from nbdist.timings import terminal
-from nbdist.timings.command import COLLECTIVES, JSON
+from nbdist.timings.command import COLLECTIVES
 
 OPTIONS = (JSON, *COLLECTIVES.options)
 

@@ -13,14 +13,14 @@ from pathlib import Path
 from nbdist.errors import OptionError
 from nbdist.options import values
 from nbdist.options.cluster import CLUSTER_OPTIONS
-from nbdist.options.parser import Option, read_arguments
+from nbdist.options.parser import JSON, Option, read_arguments
 
 OPTIONS = (
     Option(
         "o", values.text, "The script. Default: the notebook's name with .py.", "FILE", ("output",)
     ),
     Option("sbatch", values.text, "Also write a job script that runs it under Slurm.", "FILE"),
-    Option("json", values.switch, "Print JSON alone."),
+    JSON,
     *(each for each in CLUSTER_OPTIONS if each.name != "dry_run"),
 )
 

@@ -24,7 +24,7 @@ OPTIONS = (
         "This node's rank. With it, the command stands for a whole node under any launcher.",
         "K",
     ),
-    Option("rdzv_id", nodes.slurm_word, "Join only a cluster that has this --rdzv-id.", "ID"),
+    Option("rdzv_id", nodes.plain_word, "Join only a cluster that has this --rdzv-id.", "ID"),
 )
 
 

@@ -6,10 +6,9 @@ import json
 import sys
 
 from nbdist.cluster import kept
-from nbdist.options import values
-from nbdist.options.parser import Option, read_arguments
+from nbdist.options.parser import JSON, read_arguments
 
-OPTIONS = (Option("json", values.switch, "Print JSON alone."),)
+OPTIONS = (JSON,)
 
 
 def main(argv: list[str]) -> int:

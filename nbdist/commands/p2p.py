@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from nbdist.options.parser import JSON
 from nbdist.timings import terminal
-from nbdist.timings.command import JSON, P2P
+from nbdist.timings.command import P2P
 
 OPTIONS = (JSON, *P2P.options)
 

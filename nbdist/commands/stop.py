@@ -6,10 +6,9 @@ import json
 
 from nbdist.cluster import kept
 from nbdist.errors import OptionError
-from nbdist.options import values
-from nbdist.options.parser import Option, read_arguments
+from nbdist.options.parser import JSON, read_arguments
 
-OPTIONS = (Option("json", values.switch, "Print JSON alone."),)
+OPTIONS = (JSON,)
 
 
 def main(argv: list[str]) -> int:

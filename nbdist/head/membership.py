@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass, replace
 
 
-class Phase(enum.Enum):
+class Stage(enum.Enum):
     GATHERING = "gathering"  # fewer than the minimum have come
     LAST_CALL = "last call"
     RUNNING = "running"
@@ -18,7 +18,7 @@ class Membership:
     least: int
     most: int
     last_call: float
-    phase: Phase = Phase.GATHERING
+    phase: Stage = Stage.GATHERING
     members: tuple[str, ...] = ()  # those that have ranks, or are about to
     waiting: tuple[str, ...] = ()
     dropped: frozenset[str] = frozenset()
@@ -26,7 +26,7 @@ class Membership:
 
     @property
     def started(self) -> bool:
-        return self.phase in (Phase.RUNNING, Phase.SHORT)
+        return self.phase in (Stage.RUNNING, Stage.SHORT)
 
     @property
     def present(self) -> tuple[str, ...]:
@@ -51,7 +51,7 @@ class Membership:
             return self
         members = tuple(each for each in self.members if each != node)
         waiting = tuple(each for each in self.waiting if each != node)
-        phase = Phase.SHORT if self.started and len(members) < self.least else self.phase
+        phase = Stage.SHORT if self.started and len(members) < self.least else self.phase
         dropped = self.dropped | {node}
         return replace(self, phase=phase, members=members, waiting=waiting, dropped=dropped).tick(
             now
@@ -61,14 +61,14 @@ class Membership:
         if self.started:
             return self
         if not self.can_run:
-            return replace(self, phase=Phase.GATHERING, closes_at=None)
+            return replace(self, phase=Stage.GATHERING, closes_at=None)
         closes_at = now + self.last_call if self.closes_at is None else self.closes_at
         if self.full or now >= closes_at:
             return self.resize()
-        return replace(self, phase=Phase.LAST_CALL, closes_at=closes_at)
+        return replace(self, phase=Stage.LAST_CALL, closes_at=closes_at)
 
     def resize(self) -> Membership:
         """Take the waiting nodes in, behind the members, if there are then enough."""
         if not self.can_run:
             return self
-        return replace(self, phase=Phase.RUNNING, members=self.present, waiting=(), closes_at=None)
+        return replace(self, phase=Stage.RUNNING, members=self.present, waiting=(), closes_at=None)

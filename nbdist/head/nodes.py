@@ -15,7 +15,7 @@ from typing import Any, Protocol
 from nbdist import launch
 from nbdist.head import entrance, roll
 from nbdist.head.agents import Agents, Handlers, Node
-from nbdist.head.membership import Membership, Phase
+from nbdist.head.membership import Membership, Stage
 from nbdist.hello import SILENCE_SECONDS, Hello, dismissal
 from nbdist.messages import RankEvent
 from nbdist.options.cluster import ClusterOptions
@@ -187,7 +187,7 @@ class Nodes:
             state = self.membership
             if launcher.name == "local":
                 say("Starting Python")
-            elif state.phase is Phase.LAST_CALL:
+            elif state.phase is Stage.LAST_CALL:
                 left = max(0, math.ceil((state.closes_at or 0) - time.monotonic()))
                 more = f"up to {state.most - len(state.present)} more"
                 say(f"Last call: starting in {left} s, unless {more} come. {self.attendance()}")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from nbdist import processes
 from nbdist.errors import ClusterError, Error
 from nbdist.head import layout, network, recovery, startup
-from nbdist.head.membership import Phase
+from nbdist.head.membership import Stage
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank
 from nbdist.head.state import Head
@@ -56,7 +56,7 @@ def on_change(head: Head, loss: str) -> None:
         earlier = head.outage.partition("\n")[0] + "\n" if head.outage else ""
         head.outage = f"{earlier}{loss}\n{_prospect(head)}"
         head.end_calls(ClusterError(head.outage))
-    elif state.phase is not Phase.SHORT:
+    elif state.phase is not Stage.SHORT:
         head.announce(head.nodes.who_waits(), now_or_never=True)
         return
     _working.add(task := asyncio.create_task(_reshape_unasked(head, loss)))
@@ -91,7 +91,7 @@ async def _reshape_unasked(head: Head, loss: str) -> None:
         operation = Operation(0)
         losing_patience = asyncio.get_running_loop().call_later(_DEAF_SECONDS, operation.interrupt)
         try:
-            grow = head.nodes.membership.phase is Phase.SHORT
+            grow = head.nodes.membership.phase is Stage.SHORT
             report = await _reshape(head, operation, grow)
             headline = loss.partition("\n")[0]
             head.keep_for_next_cell(Note(f"{headline}\n{report}".strip(), warning=True))
@@ -113,7 +113,7 @@ async def _reshape(head: Head, operation: Operation, grow: bool) -> str:
         outage, head.outage = head.outage, ""  # from here on, one means another loss
         try:
             holders |= await _disband(head, operation)
-            if not nodes.membership.can_run or (not grow and nodes.membership.phase is Phase.SHORT):
+            if not nodes.membership.can_run or (not grow and nodes.membership.phase is Stage.SHORT):
                 head.outage = outage or _prospect(head)
                 break
             await _regroup(head, operation, grow)

@@ -11,7 +11,7 @@ from nbdist.environment import SOCKET_NAMES, torchrun_environment
 from nbdist.errors import ClusterError, Error, OptionError, StartError
 from nbdist.head import backends, layout, network
 from nbdist.head.agents import Node
-from nbdist.head.membership import Phase
+from nbdist.head.membership import Stage
 from nbdist.head.network import open_store
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank, RankDied
@@ -93,7 +93,7 @@ def _clock_runs(head: Head, options: ClusterOptions) -> bool:
     queued = nodes.launcher and nodes.launcher.queued and not nodes.launcher.expected()
     if queued and "start_timeout" not in options.sources:
         return False
-    return nodes.membership.phase is not Phase.LAST_CALL
+    return nodes.membership.phase is not Stage.LAST_CALL
 
 
 async def _start(

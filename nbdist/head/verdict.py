@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from nbdist.waits import Operation, Phase, RankState
+from nbdist.waits import Exchange, Phase, RankState
 
 States = Mapping[int, RankState]
 
@@ -23,7 +23,7 @@ class Stuck:
     """An operation that can never finish on this rank, and the ranks that are the reason."""
 
     rank: int
-    operation: Operation
+    operation: Exchange
     culprits: tuple[int, ...]
 
 
@@ -64,7 +64,7 @@ def awaited(state: RankState, states: States) -> tuple[int, ...]:
     return tuple(sorted(peers - {state.rank}))
 
 
-def rival(operation: Operation, state: RankState) -> Operation | None:
+def rival(operation: Exchange, state: RankState) -> Exchange | None:
     """What another rank began in this operation's place."""
     for other in state.latest:
         if (other.channel, other.number) == (operation.channel, operation.number):
@@ -124,7 +124,7 @@ def _doomed(state: RankState, states: States) -> Stuck | None:
 
 
 def _culprits(
-    state: RankState, operation: Operation, states: States, inert: Collection[int]
+    state: RankState, operation: Exchange, states: States, inert: Collection[int]
 ) -> tuple[int, ...]:
     absent = _absent(operation, states)
     # A rooted operation can finish here without a member, but then it is left over there.
@@ -146,7 +146,7 @@ def _culprits(
     return ()
 
 
-def _absent(operation: Operation, states: States) -> list[int]:
+def _absent(operation: Exchange, states: States) -> list[int]:
     if operation.number is None:
         return []
     return [
@@ -156,14 +156,14 @@ def _absent(operation: Operation, states: States) -> list[int]:
     ]
 
 
-def _clashing(operation: Operation, states: States) -> list[int]:
+def _clashing(operation: Exchange, states: States) -> list[int]:
     if operation.pairwise:
         return []
     rivals = ((rank, rival(operation, states[rank])) for rank in _present(operation, states))
     return [rank for rank, other in rivals if other and other.name != operation.name]
 
 
-def _present(operation: Operation, states: States) -> Iterable[int]:
+def _present(operation: Exchange, states: States) -> Iterable[int]:
     return (rank for rank in operation.members if rank in states)
 
 

@@ -205,7 +205,8 @@ class Watch:
         waiting = {rank: state.waits for rank, state in states.items() if state.phase in BLOCKED}
         since = {}
         for rank, waits in waiting.items():
-            identity = (waits, states[rank].where, states[rank].begun)
+            # The activity tells one recv of a loop from the next, which gloo does not number.
+            identity = (waits, states[rank].where, states[rank].begun, states[rank].activity)
             earlier = self._waiting_since.get(rank)
             since[rank] = earlier if earlier and earlier[0] == identity else (identity, now)
         self._waiting_since = since

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from nbdist.head.verdict import BLOCKED, FINISHED, States, Stuck, Verdict, awaited, rival
 from nbdist.ranges import label, name_ranks
-from nbdist.waits import Frame, Operation, Phase, RankState
+from nbdist.waits import Exchange, Frame, Phase, RankState
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -135,7 +135,7 @@ def _predicate(stuck: Stuck, states: States) -> str:
     return f"{call}, which {name_ranks(culprits)} will never join: {because}"
 
 
-def _reason(operation: Operation, waiter: RankState, state: RankState) -> tuple[str, str]:
+def _reason(operation: Exchange, waiter: RankState, state: RankState) -> tuple[str, str]:
     """Why a rank will not join, worded for one rank and for several."""
     other = None if operation.pairwise else rival(operation, state)
     if state.phase is Phase.RAISED:
@@ -176,7 +176,7 @@ def _describe_overflow(states: States) -> str:
     return _bounded(lines if operation.pairwise else [*lines, _CHECK_HINT])
 
 
-def _call(state: RankState, operation: Operation | None = None) -> str:
+def _call(state: RankState, operation: Exchange | None = None) -> str:
     name = (operation or state.waits[0]).name
     return (state.call or name) + _aside(state.where + state.during)
 

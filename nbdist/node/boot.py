@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
-import resource
 import socket
 import subprocess
 import sys
@@ -59,13 +57,6 @@ def start_template(recipe: Recipe, scratch_parent: str) -> StartedTemplate:
     return StartedTemplate(recipe, process, ours, scratch)
 
 
-def _allow_many_descriptors() -> None:
-    """The agent needs two for each rank, and the store and gloo one for each peer."""
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with contextlib.suppress(ValueError, OSError):  # macOS refuses its own "unlimited"
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
 def main() -> None:
     """Its input has the ticket. An early agent gets the recipe on a line before that."""
     fields = json.loads(sys.stdin.buffer.readline())
@@ -88,5 +79,5 @@ def run(ticket: Ticket, task: Task | None = None) -> NoReturn:
 
 def _begin(recipe: Recipe, scratch: str) -> StartedTemplate:
     processes.adopt_orphans()
-    _allow_many_descriptors()
+    processes.allow_many_descriptors()
     return start_template(recipe, scratch)

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from nbdist import processes
 from nbdist.doctor.facts import (
     ANSWER_MARK,
     Driver,
@@ -30,6 +31,7 @@ _NAME_PATIENCE = 3  # seconds for the resolver
 
 def main() -> None:
     """Write the facts, pickled, to the standard output."""
+    processes.allow_many_descriptors()  # as an agent would
     with open(os.dup(1), "wb") as answer:
         os.dup2(2, 1)  # imports may print
         machine = read_machine()

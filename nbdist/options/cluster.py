@@ -138,16 +138,16 @@ class ClusterOptions:
         "S",
         "How long a start may take. The default is 600 s, not counting time in Slurm's queue.",
     )
-    partition: str | None = option(None, nodes.slurm_word, "NAME", "Slurm: the job's partition.")
-    account: str | None = option(None, nodes.slurm_word, "NAME", "Slurm: the account to charge.")
-    qos: str | None = option(None, nodes.slurm_word, "NAME", "Slurm: the quality of service.")
+    partition: str | None = option(None, nodes.plain_word, "NAME", "Slurm: the job's partition.")
+    account: str | None = option(None, nodes.plain_word, "NAME", "Slurm: the account to charge.")
+    qos: str | None = option(None, nodes.plain_word, "NAME", "Slurm: the quality of service.")
     time: str | None = option(
         None, nodes.slurm_time, "TIME", "Slurm: the time limit, as in 30, 1:30:00, 90m or 2h."
     )
     constraint: str | None = option(
-        None, nodes.slurm_word, "FEATURES", "Slurm: features that the nodes must have."
+        None, nodes.plain_word, "FEATURES", "Slurm: features that the nodes must have."
     )
-    reservation: str | None = option(None, nodes.slurm_word, "NAME", "Slurm: a reservation to use.")
+    reservation: str | None = option(None, nodes.plain_word, "NAME", "Slurm: a reservation to use.")
     gpus_per_node: str | None = option(
         None, nodes.slurm_gpus, "[TYPE:]N", "Slurm: GPUs on each node. The default is one per rank."
     )
@@ -190,7 +190,7 @@ class ClusterOptions:
         "With static, an address of node 0. With c10d, an address of the notebook's machine.",
     )
     rdzv_id: str | None = option(
-        None, nodes.slurm_word, "ID", "The cluster's name. A node that gives another is refused."
+        None, nodes.plain_word, "ID", "The cluster's name. A node that gives another is refused."
     )
     master_addr: str | None = option(
         None, nodes.host, "HOST", "The address of the ranks' store, on node 0: MASTER_ADDR."

@@ -117,7 +117,7 @@ def interfaces(value: Any, flag: str) -> tuple[str, ...]:
     return _names(value, flag, r"\w[\w.:-]*", "network interfaces, such as ib0 or bond0,ib0")
 
 
-def slurm_word(value: Any, flag: str) -> str:
+def plain_word(value: Any, flag: str) -> str:
     """A name for Slurm. It goes into Slurm's records, whose lines it must not break."""
     word = values.text(str(value) if type(value) is int else value, flag)
     if not word.isprintable():

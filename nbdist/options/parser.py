@@ -29,6 +29,9 @@ class Option:
         return flag_of(self.name)
 
 
+JSON = Option("json", values.switch, "Print JSON alone.")
+
+
 def flag_of(name: str) -> str:
     return ("-" if len(name) == 1 else "--") + name.replace("_", "-")
 

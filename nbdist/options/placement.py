@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from nbdist.options import values
 from nbdist.options.cluster import CLUSTER_OPTIONS, ClusterOptions
-from nbdist.options.parser import Option
+from nbdist.options.parser import JSON, Option
 from nbdist.placement.plan import Request
 
 
@@ -13,16 +13,15 @@ def _cluster_options(*names: str) -> tuple[Option, ...]:
 
 
 _PLACEMENT = _cluster_options("nproc", "device", "gpus", "bind", "threads", "preset")
-_JSON = Option("json", values.switch, "Print JSON alone.")
 
 TOPOLOGY_OPTIONS = (
     *_PLACEMENT,
     Option("from", values.text, "Plan for the machine in this file, as --save writes it.", "FILE"),
     Option("cpus", values.number_list, "Narrow the CPUs that the job may use.", "LIST"),
     Option("save", values.text, "Write the machine to this file, as for a bug report.", "FILE"),
-    _JSON,
+    JSON,
 )
-DOCTOR_OPTIONS = (*_PLACEMENT, *_cluster_options("env", "python", "setup"), _JSON)
+DOCTOR_OPTIONS = (*_PLACEMENT, *_cluster_options("env", "python", "setup"), JSON)
 
 
 def request_of(options: ClusterOptions) -> Request:

@@ -10,7 +10,8 @@ import struct
 import termios
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from torch.distributed import ProcessGroup
@@ -24,12 +25,13 @@ _ESTABLISHED = 1
 _TCP_INFO = struct.Struct("B119xQQ")  # the state, bytes acknowledged, bytes received
 _A_TURN_NS = 20_000_000  # a loop that runs this long without reading a byte is going nowhere
 _SETTLE_S = 0.03
+_MOST_ADDED_WORKERS = 32
 
 # Why one of gloo's threads has stopped, since the groups were last made. Empty if none has.
 stopped_by = ""
 
 _abandoned: set[int] = set()  # threads of earlier groups that can never be woken
-_failed: set[int] = set()
+_added: Counter[int] = Counter()  # workers, by backend
 _kept_forever: list[object] = []
 _loop_times: dict[int, int] = {}
 
@@ -66,23 +68,30 @@ def cut() -> None:
             connection.shutdown(socket.SHUT_RDWR)
 
 
-def wake(waiters: Iterable[int], groups: Iterable[ProcessGroup]) -> None:
+def wake(waiters: Iterable[int], groups: Collection[ProcessGroup]) -> None:
     """After a cut, fail the waits that gloo has overlooked.
 
     It tells nobody about a message that was half sent or half read, or a receive from any source.
     """
-    # A stopped loop keeps a claim on a worker's buffer, which would spin for ever once woken.
-    workers = [] if stopped_by else native.threads_named(GLOO_WORKER)
-    threads = {*waiters, *workers} - _abandoned
+    workers = set(native.threads_named(GLOO_WORKER)) - _abandoned
+    threads = {*waiters, *workers}
     asleep = _sleepers(threads)
     if not asleep:
         return
     time.sleep(_SETTLE_S)  # whoever the cut has reached is gone by now, with their objects
     if stopped_by:
-        _fail_running_collectives(groups)
-    for _, awaited, _ in asleep & _sleepers(threads):
-        if stopped_by or torch_symbols.is_transfer(awaited):
+        _fail_running_collectives(_backends(groups))
+    in_callback = False
+    for tid, awaited, _ in asleep & _sleepers(threads):
+        if tid not in workers:
+            if stopped_by or torch_symbols.is_transfer(awaited):
+                torch_symbols.fail_wait(awaited, FREED)
+        elif not torch_symbols.is_transfer(awaited):
+            in_callback = True
+        elif not stopped_by:  # a stopped loop holds on to the buffer, and the worker would spin
             torch_symbols.fail_wait(awaited, FREED)
+    if in_callback:
+        _add_workers(_backends(groups))
 
 
 def abandon(backends: Iterable[object]) -> None:
@@ -124,14 +133,29 @@ def _stop_here(tid: int) -> None:
     threading.Event().wait()
 
 
-def _fail_running_collectives(groups: Iterable[ProcessGroup]) -> None:
-    for group in groups:
-        if "gloo" in ledger.watched_backends(group):
-            address = torch_private.backend_address(group, "gloo")
-            for work in torch_symbols.running_collectives(address):
-                if work.address not in _failed:
-                    _failed.add(work.address)
-                    torch_symbols.fail_collective(work, FREED)
+def _backends(groups: Iterable[ProcessGroup]) -> dict[int, object]:
+    """gloo's, by address."""
+    return {
+        torch_private.backend_address(group, "gloo"): backend
+        for group in groups
+        if (backend := ledger.watched_backends(group).get("gloo"))
+    }
+
+
+def _fail_running_collectives(backends: Iterable[int]) -> None:
+    for address in backends:
+        for work in torch_symbols.running_collectives(address):
+            torch_symbols.fail_collective(work, FREED)
+
+
+def _add_workers(backends: Mapping[int, object]) -> None:
+    """Callbacks, as PowerSGD's, can hold every worker while they wait for a queued collective."""
+    for address, backend in backends.items():
+        busy = list(torch_symbols.running_collectives(address))
+        if busy and _added[address] < _MOST_ADDED_WORKERS:
+            _added[address] += 1
+            _kept_forever.append(backend)
+            torch_symbols.add_worker(address)
 
 
 def _sleepers(threads: Iterable[int]) -> set[tuple[int, native.Object, int]]:

@@ -24,7 +24,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from nbdist.errors import Error
 from nbdist.rank import gloo_threads, torch_private
-from nbdist.waits import Operation
+from nbdist.waits import Exchange
 
 ANY_PEER = -1
 WATCHED_BACKENDS = ("gloo", "nccl")
@@ -63,7 +63,7 @@ class _Transfer(weakref.ref[Work]):
 
 @dataclass(frozen=True)
 class Making:
-    operation: Operation
+    operation: Exchange
     store: dist.Store
 
 
@@ -328,7 +328,7 @@ def _make_group(original: Any) -> Callable[..., Any]:
             return original(*args, **kwargs)
         thread = threading.get_ident()
         try:
-            making[thread] = Making(Operation("new_group", members, key, made[key]), store)
+            making[thread] = Making(Exchange("new_group", members, key, made[key]), store)
             with gloo_threads.adopted():
                 return original(*args, **kwargs)
         finally:

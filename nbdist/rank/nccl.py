@@ -16,7 +16,7 @@ import torch.distributed as dist
 from nbdist.rank import ledger, pinning, recorder, stacks, torch_private
 from nbdist.rank.ledger import Book, Route
 from nbdist.rank.recorder import Reading
-from nbdist.waits import Operation, Phase
+from nbdist.waits import Exchange, Phase
 
 # By default torch's watchdog ends the process, and its variables with it.
 SETTINGS = {
@@ -57,14 +57,14 @@ def posts_begun(book: Book, rank: int) -> dict[str, int]:
 
 def unfinished(
     book: Book, reading: Reading, begun: Mapping[str, int], rank: int, call: str
-) -> list[Operation]:
+) -> list[Exchange]:
     """What the rank's GPU waits for in one group. `call` is the function that the rank is in."""
     operations = list(reading.unfinished)
     channel = f"{book.key}/nccl"
     recorded = (reading.last.number or 0) if reading.last else 0
     if call and begun[channel] == recorded + 1:
         # Counted and not yet recorded: it is waiting for its peers to make the communicator.
-        operations.append(Operation(recorder.family(call), book.members, channel, recorded + 1))
+        operations.append(Exchange(recorder.family(call), book.members, channel, recorded + 1))
     # An isend has a stream of its own, and holds the rank up only after wait().
     for key, number in list(book.awaited.items()):
         route = Route(*key)
@@ -83,9 +83,9 @@ def in_use() -> bool:
     return any("nccl" in ledger.watched_backends(group) for group in torch_private.groups())
 
 
-def post(book: Book, route: Route, number: int, rank: int) -> Operation:
+def post(book: Book, route: Route, number: int, rank: int) -> Exchange:
     members = (rank, book.members[route.peer])
-    return Operation(route.verb, members, _channel(book, route, rank), number, binding=True)
+    return Exchange(route.verb, members, _channel(book, route, rank), number, binding=True)
 
 
 def abort(groups: Iterable[dist.ProcessGroup]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from nbdist.rank import ledger, torch_private
 from nbdist.rank.ledger import Book
-from nbdist.waits import Operation
+from nbdist.waits import Exchange
 
 Entry = dict[str, Any]
 
@@ -43,8 +43,8 @@ _NCCL_POST = re.compile(r"nccl:(send|recv) \d+(?:->|<-)(\d+)")
 class Reading:
     """What the recorder holds about one backend of one group."""
 
-    unfinished: list[Operation] = field(default_factory=list)
-    last: Operation | None = None
+    unfinished: list[Exchange] = field(default_factory=list)
+    last: Exchange | None = None
     last_operation_id: int = 0  # counts sends and receives too
     unfinished_posts: set[tuple[str, int]] = field(default_factory=set)  # NCCL's: verb and peer
 
@@ -68,7 +68,7 @@ def read(entries: Iterable[Entry], book: Book, backend: str, threads: Collection
             reading.unfinished_posts.update((post[1], int(post[2])) for post in posts if post)
         elif unfinished or number == newest:
             first = batch[0]
-            operation = Operation(
+            operation = Exchange(
                 name=family(first["profiling_name"]),
                 members=book.members,
                 channel=f"{book.key}/{backend}",

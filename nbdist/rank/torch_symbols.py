@@ -5,10 +5,12 @@ Like `torch_private`, a function here raises AttributeError where torch lacks th
 
 from __future__ import annotations
 
+import _thread
 import ctypes
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,8 @@ _ERROR = "NSt15__exception_ptr13exception_ptrE"
 _FAIL_BUFFER = f"_ZN4gloo9transport3tcp13UnboundBuffer15signalExceptionE{_ERROR}"
 _FAIL_WAITERS = f"_ZN4c10d4Work6finishE{_ERROR}"
 _FAIL_WORK = f"_ZN4c10d16ProcessGroupGloo9AsyncWork19finishWorkGlooErrorERK{_ERROR}"
+_SERVE_QUEUE = "_ZN4c10d16ProcessGroupGloo7runLoopEi"
+_WORK_WORDS = 64  # its own future comes within these
 _BACKEND_WORDS = 96  # more than a ProcessGroupGloo has
 
 
@@ -63,9 +67,13 @@ def is_transfer(awaited: native.Object) -> bool:
     return bool(_BUFFER.fullmatch(awaited.type_name))
 
 
+def is_future(awaited: native.Object) -> bool:
+    return bool(_FUTURE.fullmatch(awaited.type_name))
+
+
 def fail_wait(awaited: native.Object, message: str) -> None:
     """Make the wait for a transfer or a collective raise."""
-    if not _FUTURE.fullmatch(awaited.type_name):
+    if not is_future(awaited):
         _fail(_FAIL_BUFFER if is_transfer(awaited) else _FAIL_WAITERS, awaited, message)
 
 
@@ -81,8 +89,36 @@ def running_collectives(backend_address: int) -> Iterator[native.Object]:
 
 
 def fail_collective(work: native.Object, message: str) -> None:
-    """Fail a collective that will never finish, and its future. At most once for each."""
-    _fail(_FAIL_WORK, work, message)
+    """Fail a collective that will never finish, and its future."""
+    # A worker also keeps a finished one while it runs the callbacks. A second ending would abort.
+    futures = _futures_in(work.address, _WORK_WORDS)
+    if not any(native.words(each + _done_offset(), 1)[0] & 1 for each in futures[:1]):
+        _fail(_FAIL_WORK, work, message)
+
+
+def add_worker(backend_address: int) -> None:
+    """One more thread serves a gloo backend's queue. The backend must then never be destroyed."""
+    serve = _library()[_SERVE_QUEUE]
+    serve.restype = None
+    _thread.start_new_thread(serve, (ctypes.c_void_p(backend_address), 0))
+
+
+def _futures_in(address: int, words: int) -> list[int]:
+    found = map(native.object_at, native.words(address, words))
+    return [each.address for each in found if each and is_future(each)]
+
+
+@cache
+def _done_offset() -> int:
+    """Where a future notes that it is complete, found by completing one."""
+    future: torch.futures.Future[None] = torch.futures.Future()
+    with suppress(IndexError, StopIteration):
+        address = _futures_in(native.words(id(future), 3)[2], 3)[0]  # through pybind11's instance
+        before = native.words(address, 12)
+        future.set_result(None)
+        changes = zip(before, native.words(address, 12), strict=True)
+        return native.WORD * next(i for i, (was, now) in enumerate(changes) if now == was + 1)
+    raise AttributeError("ivalue::Future no longer has a flag for its completion")
 
 
 def _fail(symbol: str, target: native.Object, message: str) -> None:

@@ -30,7 +30,7 @@ from nbdist.rank import (
 from nbdist.rank.ledger import ANY_PEER, Book, Post, Route
 from nbdist.rank.recorder import Reading
 from nbdist.rank.threads import may_communicate
-from nbdist.waits import Operation, Phase, RankState, Tally
+from nbdist.waits import Exchange, Phase, RankState, Tally
 
 Readings = Mapping[tuple[Book, str], Reading]
 
@@ -220,7 +220,7 @@ def _works_on(thread: _Thread, future: object) -> bool:
 
 def _waits_of(
     thread: _Thread, readings: Readings, begun: Mapping[str, int]
-) -> tuple[Phase, list[Operation]]:
+) -> tuple[Phase, list[Exchange]]:
     rank, top, asleep = context().rank, thread.frames[-1], native.is_asleep(thread.tid)
     if making := ledger.making.get(thread.ident):
         return Phase.WAITING, [making.operation] * (asleep or context().device.type == "cuda")
@@ -231,7 +231,7 @@ def _waits_of(
         return Phase.WAITING, [_post(post, rank) for post in posts if asleep or not post[1][0]]
     if top.f_code.co_name == "monitored_barrier" and top.f_code.co_filename == ledger.__file__:
         members = top.f_locals["book"].members
-        return Phase.WAITING, [Operation("barrier", members, over_sockets=True)] * asleep
+        return Phase.WAITING, [Exchange("barrier", members, over_sockets=True)] * asleep
 
     if asleep and (posts is not None or torch_symbols.awaited_by(thread.tid)):
         group = stacks.group_in_use(thread.frames)
@@ -256,19 +256,19 @@ def _waits_of(
     return phase, waits
 
 
-def _post(post: Post, rank: int) -> Operation:
+def _post(post: Post, rank: int) -> Exchange:
     book, key, number, shape, dtype = post
     route = Route(*key)
     if not book.members:  # a group that torch's tables do not know
-        return Operation(route.verb, ())
+        return Exchange(route.verb, ())
     if not route.on_cpu:
         return nccl.post(book, route, number, rank)
     members = book.members if route.peer == ANY_PEER else (rank, book.members[route.peer])
     tensors = recorder.describe_tensors([shape], [dtype])
-    return Operation(route.verb, members, tensors=tensors, over_sockets=True)
+    return Exchange(route.verb, members, tensors=tensors, over_sockets=True)
 
 
-def _activity(thread: _Thread, operation: Operation) -> int:
+def _activity(thread: _Thread, operation: Exchange) -> int:
     if operation.over_sockets:
         tids = (thread.tid, *native.threads_named(torch_symbols.AUTOGRAD_WORKER))
         return hash(tuple(map(native.cpu_time, tids)))

@@ -33,7 +33,6 @@ _FILE_OPTIONS = (
     Option("save", file_to_write, "Save the result as JSON, or as .csv or .svg.", "FILE"),
     Option("compare", values.text, "Compare with a result that was saved as JSON.", "FILE"),
 )
-JSON = Option("json", values.switch, "Print JSON alone.")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ import sys
 
 from nbdist.cluster import session
 from nbdist.cluster.timing import measure
-from nbdist.timings.command import JSON, Command
+from nbdist.options.parser import JSON
+from nbdist.timings.command import Command
 from nbdist.timings.stored import Timings
 
 

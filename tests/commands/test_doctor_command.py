@@ -12,7 +12,9 @@ def doctor(capsys, *argv):
 
 
 def test_a_low_limit_is_a_warning_and_no_failure(capsys):
-    status, found = doctor(capsys, "--device", "cpu", "--setup", "echo hello; ulimit -Sn 200")
+    status, found = doctor(
+        capsys, "--device", "cpu", "--setup", "echo hi; ulimit -n 200; ulimit -Sn 99"
+    )
     assert status == 0
     assert found["open files"]["level"] == "warning"
     assert "200" in found["open files"]["fact"]

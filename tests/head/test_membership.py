@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from nbdist.head.membership import Membership, Phase
+from nbdist.head.membership import Membership, Stage
 
 NAMES = st.sampled_from("abcdefgh")
 SIZES = st.tuples(st.integers(1, 3), st.integers(0, 3)).map(lambda two: (two[0], sum(two)))
@@ -72,7 +72,7 @@ class Life(RuleBasedStateMachine):
     @invariant()
     def it_runs_exactly_while_it_has_enough_members(self):
         enough = self.least <= len(self.state.members) <= self.most
-        assert (self.state.phase is Phase.RUNNING) == enough
+        assert (self.state.phase is Stage.RUNNING) == enough
 
 
 TestLife = Life.TestCase

@@ -381,3 +381,41 @@ def test_refill_gives_a_replaced_rank_a_model_that_trains_with_the_others(traine
 )
 def test_bad_repair_commands_say_what_is_wrong(kernel, line, words):
     assert words in kernel.fail(f"%nbdist {line}").error
+
+
+IN_CALLBACKS = """
+import time
+
+def hold_a_worker():
+    '''As PowerSGD's hook does: the callback waits for another collective.'''
+    def callback(_):
+        entered.append(True)
+        while not queued: time.sleep(0.01)
+        queued[0].wait()
+    count = len(entered)
+    if rank: dist.recv(torch.ones(1), 0)
+    dist.all_reduce(torch.ones(1), async_op=True).get_future().then(callback if rank == 0 else id)
+    if rank == 0:
+        for peer in 1, 2: dist.send(torch.ones(1), peer)
+        while len(entered) == count: time.sleep(0.01)
+
+entered, queued = [], []
+"""
+
+
+@pytest.mark.parametrize(
+    "other_worker",
+    ["hold_a_worker()", "dist.all_reduce(torch.ones(400 if rank else 40), async_op=True)"],
+    ids=["in a callback too", "in a size mismatch"],
+)
+def test_ranks_come_back_while_a_callback_waits_for_a_queued_collective(cluster, other_worker):
+    before = pids(cluster)
+    cluster.run(IN_CALLBACKS)
+    code = (
+        f"hold_a_worker()\n{other_worker}\n"
+        "queued.append(dist.all_reduce(torch.ones(1), async_op=True).get_future())\n"
+        "queued[0].wait()"
+    )
+    assert HEALED in failure(cluster, code, timeout=3)
+    assert pids(cluster) == before
+    assert_sums_are_right(cluster)

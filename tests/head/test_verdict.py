@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from nbdist.head.verdict import judge
 from nbdist.head.wording import describe_verdict, describe_waits
-from nbdist.waits import Operation, Phase, RankState
+from nbdist.waits import Exchange, Phase, RankState
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class World:
             return replace(state, phase=Phase.ENDED if step.name == "end" else Phase.RAISED)
         if number is None:
             return state
-        wait = Operation(step.name, step.members, step.channel, number)
+        wait = Exchange(step.name, step.members, step.channel, number)
         if self.over_sockets:
             wait = replace(wait, over_sockets=True, number=None if wait.pairwise else number)
         latest = () if wait.pairwise else (wait,)
@@ -169,8 +169,8 @@ def test_one_round_of_probes_is_never_enough(world):
     assert judge({}, probe_at_rest(world)) is None
 
 
-ALL_REDUCE = Operation("all_reduce", (0, 1, 2), "world", 1, over_sockets=True)
-RECV = Operation("recv", (0, 1), over_sockets=True)
+ALL_REDUCE = Exchange("all_reduce", (0, 1, 2), "world", 1, over_sockets=True)
+RECV = Exchange("recv", (0, 1), over_sockets=True)
 
 
 def waiting(rank, *waits, **more):
@@ -208,7 +208,7 @@ def test_a_receive_is_not_stuck_while_an_open_send_is_on_its_way():
 
 
 def test_a_rank_that_may_be_computing_breaks_a_cycle():
-    first, second = (Operation("all_reduce", (0, 1), name, 1) for name in "ab")
+    first, second = (Exchange("all_reduce", (0, 1), name, 1) for name in "ab")
     assert verdict_on(waiting(0, first), waiting(1, second))
     assert not verdict_on(waiting(0, first), waiting(1, second, phase=Phase.STALLED))
 

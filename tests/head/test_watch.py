@@ -212,6 +212,16 @@ def test_a_slow_rank_is_waited_for_aloud(cluster, gate, slowness):
     )
 
 
+def test_a_loop_of_short_waits_is_not_one_long_wait(cluster):
+    code = (
+        "import time\n"
+        "for _ in range(40):\n"
+        "    if rank == 0: time.sleep(0.1); dist.send(torch.ones(1), 1)\n"
+        "    if rank == 1: dist.recv(torch.ones(1), 0)"
+    )
+    assert run_until_waited(cluster, code, lambda: None) == ""
+
+
 def test_a_stopped_process_is_slow(cluster):
     pid = pids(cluster)[1]
     code = "import os, signal\nif rank == 1: os.kill(os.getpid(), signal.SIGSTOP)\ndist.barrier()"

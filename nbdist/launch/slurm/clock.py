@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from nbdist.errors import StartError
 from nbdist.launch.launcher import Listener
-from nbdist.launch.slurm.job import Job
+from nbdist.launch.slurm.job import SlurmJob
 from nbdist.plurals import count
 from nbdist.reports import JobStatus
 
@@ -17,13 +17,13 @@ _REFRESH_SECONDS = 60.0  # a time limit can be changed while the job runs
 _FRESH_SECONDS = 2.0
 
 
-async def statuses(jobs: Sequence[Job], fresh: bool) -> tuple[JobStatus, ...]:
+async def statuses(jobs: Sequence[SlurmJob], fresh: bool) -> tuple[JobStatus, ...]:
     if fresh:
         await _refresh(jobs, _FRESH_SECONDS)
     return tuple(job.status() for job in jobs if job.id)
 
 
-def reminder(jobs: Sequence[Job]) -> str:
+def reminder(jobs: Sequence[SlurmJob]) -> str:
     limits = [(job.info.left, job.id) for job in jobs if job.info and job.running]
     near = [(left, job) for left, job in limits if left is not None and left < _WARNING_SECONDS]
     if not near:
@@ -36,7 +36,7 @@ def reminder(jobs: Sequence[Job]) -> str:
     )
 
 
-async def follow(jobs: Sequence[Job], listener: Listener) -> None:
+async def follow(jobs: Sequence[SlurmJob], listener: Listener) -> None:
     """For ever. A cell that is running when the limit nears is warned too."""
     warned = False
     while True:
@@ -47,7 +47,7 @@ async def follow(jobs: Sequence[Job], listener: Listener) -> None:
         warned = bool(text)
 
 
-async def _refresh(jobs: Sequence[Job], unless_within: float) -> None:
+async def _refresh(jobs: Sequence[SlurmJob], unless_within: float) -> None:
     for job in list(jobs):
         if job.running:
             with contextlib.suppress(StartError):

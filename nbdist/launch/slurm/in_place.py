@@ -8,7 +8,7 @@ from typing import Any
 from nbdist.errors import StartError
 from nbdist.launch.local import LocalLauncher
 from nbdist.launch.slurm import clock
-from nbdist.launch.slurm.job import Job
+from nbdist.launch.slurm.job import SlurmJob
 from nbdist.launch.slurm.queries import Slurm
 from nbdist.reports import JobStatus
 from nbdist.ticket import Ticket
@@ -19,7 +19,7 @@ class InPlaceLauncher(LocalLauncher):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._jobs: list[Job] = []
+        self._jobs: list[SlurmJob] = []
 
     def launch(self, ticket: Ticket) -> None:
         super().launch(ticket)
@@ -32,7 +32,7 @@ class InPlaceLauncher(LocalLauncher):
         return clock.reminder(self._jobs)
 
     async def _follow(self) -> None:
-        job = Job(Slurm(self.origin.environ), self.origin.environ.get("SLURM_JOB_ID", ""))
+        job = SlurmJob(Slurm(self.origin.environ), self.origin.environ.get("SLURM_JOB_ID", ""))
         with contextlib.suppress(StartError):  # in a container, Slurm may be out of reach
             await job.refresh()
             if job.running:

@@ -22,7 +22,7 @@ _PAUSES = (2.0, 3.0, 5.0, 5.0, 5.0, 10.0, 10.0, 10.0, 20.0)
 _CLEARING_SECONDS = 3.0
 
 
-class Job:
+class SlurmJob:
     def __init__(self, slurm: Slurm, job_id: str = "") -> None:
         self.id = job_id
         self.ours = not job_id

@@ -18,7 +18,7 @@ from nbdist.launch.command import what_to_check
 from nbdist.launch.launcher import Launcher
 from nbdist.launch.slurm import clock, queries, request
 from nbdist.launch.slurm.guard import Guard
-from nbdist.launch.slurm.job import Job
+from nbdist.launch.slurm.job import SlurmJob
 from nbdist.launch.slurm.queries import JobInfo, Slurm
 from nbdist.options.launching import NEW_JOB_OPTIONS, STEP_OPTIONS, by_slurm_arg
 from nbdist.options.nodes import NodeCount
@@ -38,7 +38,7 @@ class SlurmLauncher(Launcher):
         self._slurm = Slurm(self.origin.environ)
         self._job_name = f"nbdist-{self.cluster_id}"
         # Slurm never grows a job, so each node beyond the minimum has a job of its own.
-        self._jobs: list[Job] = []
+        self._jobs: list[SlurmJob] = []
         self._terms: dict[str, Any] = {}  # the options that the jobs were got with
         self._each = request.Resources()
         self._size = NodeCount(1, 1)
@@ -80,7 +80,7 @@ class SlurmLauncher(Launcher):
             await self._give_back(*self._jobs)
             self._terms = self._wanted_terms()
         if job_id := self._existing_job():
-            job = Job(self._slurm, job_id)
+            job = SlurmJob(self._slurm, job_id)
             await job.learn_hosts()
             self._size = self._size_in(job_id, job.info)
             job.id = job.info.id if job.info else job_id
@@ -225,12 +225,12 @@ class SlurmLauncher(Launcher):
             )
         return request.resources(self.options, shapes)
 
-    async def _submit(self, nodes: int) -> Job:
+    async def _submit(self, nodes: int) -> SlurmJob:
         self._guard = self._guard or Guard(self._job_name, self._slurm.environ)
         taken = list(self.expected().values())
         command = request.allocation_command(self.options, self._each, self._job_name, nodes, taken)
         log = self.folder / f"salloc-{next(self._logs)}.log"
-        self._jobs.append(job := Job(self._slurm))
+        self._jobs.append(job := SlurmJob(self._slurm))
         try:
             await job.submit(command, log, self.origin.folder, self._guard.cover, self._set_queued)
         except BaseException:
@@ -243,9 +243,9 @@ class SlurmLauncher(Launcher):
     def _set_queued(self, text: str) -> None:
         self.queued = text
 
-    async def _give_back(self, *jobs: Job) -> None:
+    async def _give_back(self, *jobs: SlurmJob) -> None:
         # A job stays in the list until it is gone, so that `close` finishes what is interrupted.
-        async def give_back(job: Job) -> None:
+        async def give_back(job: SlurmJob) -> None:
             cancelled = await job.give_back()
             self._all_cancelled &= cancelled
             await job.stop_steps()
@@ -254,7 +254,7 @@ class SlurmLauncher(Launcher):
 
         await asyncio.gather(*map(give_back, jobs))
 
-    def _start_step(self, job: Job, hosts: list[str]) -> None:
+    def _start_step(self, job: SlurmJob, hosts: list[str]) -> None:
         places = {next(self._places): host for host in hosts}
         # One node that is cut off must not cancel a job in which others can go on.
         alone = not self.options.elastic or len(job.hosts) == 1
@@ -272,7 +272,7 @@ class SlurmLauncher(Launcher):
         job.steps.update(dict.fromkeys(places, step))
         self.in_background(self._attend(job, step, places))
 
-    async def _attend(self, job: Job, step: Child, places: dict[int, str]) -> None:
+    async def _attend(self, job: SlurmJob, step: Child, places: dict[int, str]) -> None:
         """See a step's agents in, and afterwards say why its job ended."""
         while not places.keys() <= self._present:
             if await step.ended(0.2) or re.search(r"srun: error: .*: tasks? \d", step.tail(50)):
@@ -283,7 +283,7 @@ class SlurmLauncher(Launcher):
         if not self.options.elastic and (ending := await job.ending()):
             self.listener.report_fault(f"Slurm job {job.id} {ending}.")
 
-    async def _failed_to_start(self, job: Job, step: Child, places: dict[int, str]) -> None:
+    async def _failed_to_start(self, job: SlurmJob, step: Child, places: dict[int, str]) -> None:
         absent = ", ".join(host for place, host in places.items() if place not in self._present)
         log = step.tail()
         if ending := await job.ending():

@@ -6,7 +6,6 @@ Before a start, or with options, check the notebook's own machine.
 from __future__ import annotations
 
 import json
-import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
 OPTIONS = DOCTOR_OPTIONS
+_PATIENCE_S = 60  # a rank that holds its GIL cannot answer
 
 
 def run(shell: InteractiveShell, argv: list[str]) -> None:
@@ -55,7 +55,7 @@ def _ask(cluster: Cluster, status: ClusterStatus, living: list[RankStatus]) -> D
     """One rank on each node answers, on its side thread, so a running cell is no obstacle."""
     one_per_node = list({rank.node_rank: rank for rank in living}.values())
     ranks = [rank.rank for rank in one_per_node]
-    answers = cluster.ask("nbdist.node.examination:examine", {}, ranks, math.inf)
+    answers = cluster.ask("nbdist.node.examination:examine", {}, ranks, _PATIENCE_S)
     patients = []
     for asked, answer in zip(one_per_node, answers, strict=True):
         node = status.nodes[asked.node_rank]

@@ -20,7 +20,7 @@ from nbdist import resolver
 from nbdist.identity import context
 from nbdist.rank import gloo_threads, ledger, torch_private
 from nbdist.timings.venue import Stopped, Venue
-from nbdist.waits import Operation
+from nbdist.waits import Exchange
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class Meeting:
             store = dist.TCPStore(*venue.store, timeout=_PATIENCE)
         self._store = dist.PrefixStore(venue.key, store)
         # So that a rank whose peer has died can be freed from its wait in the store.
-        making = ledger.Making(Operation("new_group", venue.members), store)
+        making = ledger.Making(Exchange("new_group", venue.members), store)
         ledger.making[threading.get_ident()] = making
 
     def share(self, value: float = 0.0) -> list[float]:
