@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from kernels import Kernel
+from live_kernel import Kernel
 
 ALL_REDUCE = "x = torch.ones(1); dist.all_reduce(x); assert x.item() == {ranks}"
 # What the peers leave to the user.

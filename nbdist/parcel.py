@@ -79,12 +79,12 @@ def apart(manifest: Manifest) -> list[Apart]:
 
 def require_memory(parts: Sequence[Apart], copies: int, fix: str) -> None:
     """Refuse what would bring this machine's out-of-memory killer."""
-    import psutil
+    from nbdist.node.memory import free_memory
 
-    needed, free = copies * sum(part.size for part in parts), psutil.virtual_memory().available
+    needed, free = copies * sum(part.size for part in parts), free_memory()
     if needed > free:
         raise TransferError(
-            f"The values need {needed / 2**30:.1f} GiB on a machine that has "
+            f"The values need {needed / 2**30:.1f} GiB where the machine or the job has "
             f"{free / 2**30:.1f} GiB free.\n{fix}"
         )
 

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 import nbformat
-from kernels import PATIENCE, wait_until
+from live_kernel import PATIENCE, wait_until
 from playwright.sync_api import expect, sync_playwright
 
 _OFFLINE = [

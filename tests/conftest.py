@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from kernels import Kernel
+from live_kernel import Kernel
 from testbed import slurm  # noqa: F401
 
 import nbdist

@@ -6,7 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
-from kernels import PATIENCE, wait_until
+from live_kernel import PATIENCE, wait_until
 
 import nbdist
 

@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from kernels import wait_until
+from live_kernel import wait_until
 
 PORT = 2222
 HOSTS = ("node1", "node2", "node3")

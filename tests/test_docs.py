@@ -14,7 +14,7 @@ from pathlib import Path
 import nbformat
 import pytest
 from joining import Joining
-from kernels import PATIENCE, Kernel
+from live_kernel import PATIENCE, Kernel
 from ssh_hosts import ssh_hosts  # noqa: F401
 
 ROOT = Path(__file__).parents[1]

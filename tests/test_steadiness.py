@@ -6,7 +6,7 @@ import subprocess
 import time
 
 import pytest
-from kernels import Kernel, is_gone, wait_until
+from live_kernel import Kernel, is_gone, wait_until
 
 SUM = "%%distributed\nx = torch.ones(1); dist.all_reduce(x); assert x.item() == world_size == 2"
 START = "%nbdist start --nproc 2 --device cpu"

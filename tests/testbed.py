@@ -13,7 +13,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from kernels import wait_until
+from live_kernel import wait_until
 
 SCRIPT = Path(__file__).with_name("slurm-testbed")
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
 
 from nbdist import processes
 from nbdist.environment import SOCKET_NAMES, torchrun_environment
@@ -48,7 +49,8 @@ async def start(
     head.recipe = Recipe(origin.folder, dict(options.env), list(options.preload), import_path)
     head.starting = True
     try:
-        job = _start_in_time(head, operation, options, origin, first_cell)
+        steps = partial(_start, head, operation, options, origin, first_cell)
+        job = _in_time(head, operation, options, steps)
         await operation.unless_interrupted(job, "The start was interrupted.")
     except BaseException as error:
         head.drop_ranks()
@@ -59,14 +61,13 @@ async def start(
         head.starting = False
 
 
-async def _start_in_time(
+async def _in_time(
     head: Head,
     operation: Operation,
     options: ClusterOptions,
-    origin: Origin,
-    first_cell: CellOptions,
+    steps: Callable[[], Coroutine[None, None, None]],
 ) -> None:
-    starting = asyncio.create_task(_start(head, operation, options, origin, first_cell))
+    starting = asyncio.create_task(steps())
     faulted = asyncio.create_task(head.faulted.wait())
     spent = 0.0
     try:

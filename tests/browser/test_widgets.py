@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from kernels import wait_until
+from live_kernel import wait_until
 
 expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = pytest.mark.browser

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from kernels import is_gone
+from live_kernel import is_gone
 
 import nbdist
 

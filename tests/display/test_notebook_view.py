@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from kernels import Cell
+from live_kernel import Cell
 
 LAB = {"cellId": "a", "deletedCells": []}
 VS_CODE = {"cellId": "vscode-notebook-cell:a"}

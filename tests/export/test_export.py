@@ -8,7 +8,7 @@ import nbformat
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from kernels import wait_until
+from live_kernel import wait_until
 
 from nbdist import cli
 

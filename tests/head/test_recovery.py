@@ -8,7 +8,7 @@ import signal
 import psutil
 import pytest
 from hanging import HEALED, TRAINING, assert_sums_are_right, failure, pids
-from kernels import is_gone, wait_until
+from live_kernel import is_gone, wait_until
 
 import nbdist
 

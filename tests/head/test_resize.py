@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 from joining import Joining
-from kernels import PATIENCE, wait_until
+from live_kernel import PATIENCE, wait_until
 from ssh_hosts import ssh_hosts  # noqa: F401
 
 import nbdist

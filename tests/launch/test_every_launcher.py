@@ -9,7 +9,7 @@ import psutil
 import pytest
 import zmq
 from joining import Joining
-from kernels import is_gone, wait_until
+from live_kernel import is_gone, wait_until
 from ssh_hosts import ssh_hosts  # noqa: F401
 
 import nbdist

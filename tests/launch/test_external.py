@@ -9,7 +9,7 @@ import sys
 import pytest
 import zmq
 from joining import JOIN, Joining
-from kernels import PATIENCE
+from live_kernel import PATIENCE
 
 import nbdist
 from nbdist.commands.demo import quickstart

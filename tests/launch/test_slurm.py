@@ -7,7 +7,7 @@ import sys
 
 import psutil
 import pytest
-from kernels import wait_until
+from live_kernel import wait_until
 
 import nbdist
 from nbdist.hello import SILENCE_SECONDS

@@ -1,4 +1,4 @@
-from kernels import Kernel
+from live_kernel import Kernel
 
 
 def test_the_kernel_never_imports_torch(new_kernel):

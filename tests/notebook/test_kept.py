@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from kernels import Kernel, is_gone, wait_until
+from live_kernel import Kernel, is_gone, wait_until
 
 from nbdist import records
 from nbdist.cluster import kept

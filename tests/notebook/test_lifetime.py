@@ -3,7 +3,7 @@ import signal
 
 import psutil
 import pytest
-from kernels import Kernel, is_gone, wait_until
+from live_kernel import Kernel, is_gone, wait_until
 
 LEAVE_CHILDREN = """%%distributed --nproc 2 --device cpu
 import subprocess, tempfile

@@ -1,7 +1,7 @@
 """What works in a plain cell works in a distributed one."""
 
 import pytest
-from kernels import wait_until
+from live_kernel import wait_until
 
 
 def test_nothing_that_a_rank_says_is_lost(kernel):

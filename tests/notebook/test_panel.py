@@ -5,7 +5,7 @@ import time
 
 import psutil
 import pytest
-from kernels import PATIENCE, is_gone, wait_until
+from live_kernel import PATIENCE, is_gone, wait_until
 
 from nbdist.notebook.panel import form
 from nbdist.notebook.panel.log_tails import LogTails

@@ -5,7 +5,7 @@ import os
 
 import psutil
 import pytest
-from kernels import wait_until
+from live_kernel import wait_until
 
 import nbdist
 

@@ -7,7 +7,7 @@ import pytest
 from made_up_timings import sites
 
 from nbdist.timings.links import crowded, link_between, share_a_core
-from nbdist.timings.measuring import gpu_links, survey
+from nbdist.timings.measuring import gpu_links
 from nbdist.timings.sampling import sample
 
 
@@ -60,18 +60,3 @@ def test_nvml_tells_nvlink_from_pcie(monkeypatch):
         monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", call)
     kinds = list(gpu_links.from_gpu(cards[0].pci).values())
     assert kinds == ["NVLink ×2", "NVLink", "PCIe", "across sockets"]
-
-
-def test_free_memory_heeds_the_limit_of_the_job(tmp_path):
-    (tmp_path / "job/step").mkdir(parents=True)
-    files = {
-        "self": "0::/job/step",
-        "job/step/memory.max": "max",
-        "job/step/memory.current": "10",
-        "job/memory.max": "1000",
-        "job/memory.current": "700",
-        "job/memory.stat": "anon 600\ninactive_file 100",
-    }
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert survey.free_memory(tmp_path, tmp_path / "self") == 400

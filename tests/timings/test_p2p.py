@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from kernels import wait_until
+from live_kernel import wait_until
 
 import nbdist
 

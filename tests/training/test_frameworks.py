@@ -1,8 +1,5 @@
 """Frameworks must take the ranks for an outside launcher's, and train in one cell after another."""
 
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -102,13 +99,8 @@ CELLS = {
     scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=2))]
 )
 def two(request):
-    with pytest.MonkeyPatch.context() as patch:
-        # Ranks take over sys.path, where our kernels.py would hide the one of Hugging Face.
-        patch.setattr(
-            sys, "path", [each for each in sys.path if each != str(Path(__file__).parents[1])]
-        )
-        with nbdist.start(nproc=2, device=request.param, preload=PRELOAD) as cluster:
-            yield cluster
+    with nbdist.start(nproc=2, device=request.param, preload=PRELOAD) as cluster:
+        yield cluster
 
 
 @pytest.mark.parametrize("framework", CELLS)

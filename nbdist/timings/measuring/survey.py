@@ -4,26 +4,18 @@ from __future__ import annotations
 
 import os
 import platform
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 
 from nbdist.identity import context
+from nbdist.node.memory import free_memory
 from nbdist.node.sysfs import read_text
 from nbdist.rank import pinning
 from nbdist.timings.measuring import gpu_links
 from nbdist.version import __version__
-
-_CGROUPS = Path("/sys/fs/cgroup")
-# For cgroup v2 and v1: the folder, the limit, the use, and the part of that which is only cache.
-_MEMORY_FILES = {
-    "": ("", "memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-}
 
 
 def survey() -> dict[str, Any]:
@@ -41,23 +33,6 @@ def survey() -> dict[str, Any]:
         "free": {"cpu": free_memory(), "cuda": _free_gpu_memory(device) if on_gpu else 0},
         "software": _software(on_gpu and backends["nccl"]),
     }
-
-
-def free_memory(cgroups: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> int:
-    """What the machine has free, or what a job's or container's limit leaves."""
-    free = [psutil.virtual_memory().available]
-    for line in read_text(membership).splitlines():
-        _, controller, path = line.split(":", 2)
-        if controller not in _MEMORY_FILES:
-            continue
-        top, limit, use, cache = _MEMORY_FILES[controller]
-        own = Path(path.lstrip("/"))
-        for folder in (cgroups / top / part for part in (own, *own.parents)):
-            with suppress(ValueError):  # "max", or no such file
-                stat = dict(row.split() for row in read_text(folder / "memory.stat").splitlines())
-                used = int(read_text(folder / use)) - int(stat.get(cache, 0))
-                free.append(int(read_text(folder / limit)) - used)
-    return max(0, min(free))
 
 
 def _free_gpu_memory(device: torch.device) -> int:
