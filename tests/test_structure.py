@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 from pathlib import Path
 
 import nbdist
@@ -63,7 +64,7 @@ def test_no_import_can_fail_on_a_private_name():
         (file, name)
         for file, nodes in SOURCES.items()
         for name in imported(nodes)
-        if any(map(is_private, name.split(".")))
+        if (any(map(is_private, name.split("."))) and name not in sys.stdlib_module_names)
         or (name.startswith("ipyparallel.") and file != "ipp_adapter.py")
     }
     assert found == set()

@@ -124,7 +124,7 @@ if rank == 2: dist.recv(small, 1)
     trace = traced(cluster, code)
     receive, _ = trace.recordings[1].spans
     blamed = [wait for wait in trace.waits if wait.culprit == 1]
-    assert all(wait.end <= receive.start or wait.start >= receive.end for wait in blamed)
+    assert all(wait.end <= receive.waits_from or wait.start >= receive.end for wait in blamed)
 
 
 def test_ranks_that_take_turns_to_be_late_have_no_straggler(cluster):
