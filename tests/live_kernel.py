@@ -1,7 +1,9 @@
 """Drives a real Jupyter kernel, and keeps its outputs the way a front end would."""
 
 import os
+import random
 import re
+import socket
 import sys
 import time
 from dataclasses import dataclass, field
@@ -77,9 +79,25 @@ class Cell:
         return "".join(f"{part.removesuffix(chr(10))}\n" for part in parts if part) + self.error
 
 
+def _ports():
+    """Free ones, below the range that the system hands out."""
+    for port in random.SystemRandom().sample(range(10_000, 29_000), 100):
+        try:
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            continue
+        yield port
+
+
 class Kernel:
     def __init__(self, cwd=None, env=None, module=None):
         self.manager = KernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+        # Jupyter would pick ports that any outgoing connection may take before the kernel binds.
+        self.manager.cache_ports = False
+        for channel, port in zip(
+            ("shell", "iopub", "stdin", "hb", "control"), _ports(), strict=False
+        ):
+            setattr(self.manager, f"{channel}_port", port)
         if module:
             self.manager.kernel_spec.argv = [
                 sys.executable,

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import signal
+import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from nbdist.messages import Began, Outcome, Work, resolve
 from nbdist.rank import import_path, output, shell, tracebacks
+
+_GRAD_SWITCHES = ("torch/autograd/grad_mode.py", "torch/optim/optimizer.py")
 
 _in_users_code = False
 _interrupt_waits = False
@@ -21,6 +25,8 @@ def run(work: Work) -> Outcome:
     output.send(Began())
     import_path.extend(work.import_path)
     value = failure = None
+    torch = sys.modules["torch"]
+    had_grad = torch.is_grad_enabled()
     with contextlib.ExitStack() as hooks:
         reports = {
             name: hooks.enter_context(resolve(name)(**kw)) for name, kw in work.hooks.items()
@@ -35,6 +41,8 @@ def run(work: Work) -> Outcome:
             error = raised
         if error is not None and not _is_clean_exit(error):
             failure = tracebacks.describe(error, tracebacks.cell_name(work.number))
+            if _cut_a_change_of_grad_mode(error):
+                torch.set_grad_enabled(had_grad)
             _release_frames(error)
         del error
     return Outcome(value, failure, reports)
@@ -42,6 +50,12 @@ def run(work: Work) -> Outcome:
 
 def _is_clean_exit(error: BaseException) -> bool:
     return isinstance(error, SystemExit) and error.code in (None, 0)
+
+
+def _cut_a_change_of_grad_mode(error: BaseException) -> bool:
+    """An interrupt inside torch's own clean-up would leave gradients off for every later cell."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+    return isinstance(error, KeyboardInterrupt) and any(f.endswith(_GRAD_SWITCHES) for f in files)
 
 
 def _release_frames(error: BaseException | None) -> None:

@@ -143,6 +143,8 @@ class RankShell(ZMQInteractiveShell):
     def showtraceback(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
         if self.serving_engine:
             super().showtraceback(exc_tuple, *args, **kwargs)
+        elif sys._getframe(1).f_code.co_name == "time" and (failed := sys.exc_info()[1]):
+            raise failed  # an older IPython's %time would only print it
         elif not _ends_the_cell(sys._getframe(1)) and (error := (exc_tuple or sys.exc_info())[1]):
             print(format_exception(error), file=sys.stderr)  # such as a failing __repr__
 

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import signal
+from importlib.metadata import version
 
 import psutil
 import pytest
@@ -59,6 +60,8 @@ FAULTS = {
 
 @pytest.mark.parametrize("wrapper", ["", FSDP], ids=["DDP", "FSDP2"])
 def test_training_after_a_heal_equals_training_without_one(trainer, wrapper):
+    if wrapper and version("torch").startswith("2.9."):
+        pytest.skip("this torch cannot reset an FSDP2 model")
     trainer.run(wrapper + "\nundisturbed, its = build(); train(undisturbed, its, range(11))")
     trainer.run("model, optimizer = build(); train(model, optimizer, range(3))")
     for index, fault in enumerate(FAULTS.values()):
@@ -419,3 +422,25 @@ def test_ranks_come_back_while_a_callback_waits_for_a_queued_collective(cluster,
     assert HEALED in failure(cluster, code, timeout=3)
     assert pids(cluster) == before
     assert_sums_are_right(cluster)
+
+
+INTERRUPTED_IN_TORCH = """
+import sys
+
+def interrupt(frame, event, _):
+    if frame.f_code.co_name == "__init__" and frame.f_locals.get("mode") is True:
+        raise KeyboardInterrupt  # as torch is about to turn gradients back on
+
+optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+sys.settrace(interrupt)
+"""
+
+
+@pytest.mark.parametrize("code", ["with torch.no_grad(): pass", "optimizer.step()"])
+def test_an_interrupt_in_torchs_clean_up_does_not_leave_gradients_off(cluster, code):
+    with pytest.raises(nbdist.Error, match="nterrupt"):
+        cluster.run(INTERRUPTED_IN_TORCH + code, ranks=[0])
+    cluster.run("assert torch.is_grad_enabled()")
+    with pytest.raises(nbdist.Error, match="nterrupt"):
+        cluster.run("torch.set_grad_enabled(False); raise KeyboardInterrupt")
+    cluster.run("assert not torch.is_grad_enabled()")

@@ -1,5 +1,7 @@
 """Elastic clusters: nodes that come late, die or are cut off."""
 
+import os
+import shutil
 import signal
 
 import psutil
@@ -72,6 +74,23 @@ def test_a_node_that_reboots_takes_no_other_node_of_its_job_along(slurm):
         assert wait_until(lambda: cluster.status().waiting) == (first,)
         cluster.run(SUM)
         assert cluster.pull("born") == rest
+
+
+def test_a_node_that_fails_as_it_is_granted_is_asked_for_again(slurm, tmp_path, monkeypatch):
+    salloc = tmp_path / "salloc"
+    salloc.write_text(
+        f'#!/bin/sh\n{shutil.which("salloc")} "$@" || exit\n'
+        'case " $* " in *" --nodes=1 "*) ;; *) exit ;; esac\n'
+        f"mkdir {tmp_path}/once 2>/dev/null || exit 0\n"
+        "scontrol update nodename=node3 state=down reason=test\n"
+        "scontrol update nodename=node3 state=resume\n"
+    )
+    salloc.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    wait_until(lambda: not slurm.jobs(), "earlier jobs to go")  # so that ours get node1 and node2
+    with nbdist.start(nnodes="2:3", **SMALL) as cluster:
+        wait_until(lambda: "node3" in (*hosts(cluster), *cluster.status().waiting))
+        assert (tmp_path / "once").exists()
 
 
 def test_in_a_users_job_the_store_moves_and_resize_restarts_a_dead_agent(slurm):

@@ -28,6 +28,7 @@ from nbdist.reports import JobStatus
 from nbdist.ticket import Ticket
 
 _EXPLAINING_SECONDS = 5.0
+_MOST_FAILED_NODES = 3
 
 
 class SlurmLauncher(Launcher):
@@ -310,10 +311,16 @@ class SlurmLauncher(Launcher):
 
     async def _queue_for_more(self) -> None:
         """One job at a time, so that each can be kept off the nodes that we have."""
-        try:
-            for _ in range(self._size.most):
-                if len(self.expected()) < self._size.most:
-                    job = await self._submit(1)
-                    self._start_step(job, job.hosts)
-        except StartError as error:
-            self.listener.announce(f"No further node is asked for. {error}", warning=True)
+        failures = 0
+        for _ in range(self._size.most + _MOST_FAILED_NODES):
+            if len(self.expected()) >= self._size.most:
+                return
+            try:
+                job = await self._submit(1)
+                self._start_step(job, job.hosts)
+            except StartError as error:
+                # Slurm may grant the very node that we have lost, before it notices the loss.
+                failures += 1
+                if "node failure" not in str(error) or failures > _MOST_FAILED_NODES:
+                    self.listener.announce(f"No further node is asked for. {error}", warning=True)
+                    return
