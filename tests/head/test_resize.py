@@ -87,7 +87,8 @@ def test_a_node_that_fails_as_it_is_granted_is_asked_for_again(slurm, tmp_path, 
     )
     salloc.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    wait_until(lambda: not slurm.jobs(), "earlier jobs to go")  # so that ours get node1 and node2
+    # So that the first job gets node1 and node2.
+    wait_until(lambda: slurm.run("sinfo", "-hp", "gpu", "-o", "%t") == "idle", "idle nodes")
     with nbdist.start(nnodes="2:3", **SMALL) as cluster:
         wait_until(lambda: "node3" in (*hosts(cluster), *cluster.status().waiting))
         assert (tmp_path / "once").exists()
