@@ -1,5 +1,6 @@
 """Drives a real Jupyter kernel, and keeps its outputs the way a front end would."""
 
+import itertools
 import os
 import random
 import re
@@ -73,9 +74,10 @@ class Cell:
     @property
     def text(self):
         """All that the cell shows, as plain text."""
-        parts = (
-            each.get("text") or each.get("data", {}).get("text/plain", "") for each in self.outputs
-        )
+        parts = []
+        for stream, outputs in itertools.groupby(self.outputs, lambda each: each.get("name")):
+            texts = [o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs]
+            parts += ["".join(texts)] if stream else texts  # a stream may be cut in mid-line
         return "".join(f"{part.removesuffix(chr(10))}\n" for part in parts if part) + self.error
 
 
