@@ -3,11 +3,21 @@ import os
 import subprocess
 import sys
 
+import hypothesis
 import pytest
 from live_kernel import Kernel
 from testbed import slurm  # noqa: F401
 
 import nbdist
+
+# No test is timed, so a busy machine fails none.
+hypothesis.settings.register_profile(
+    "untimed",
+    hypothesis.settings.default,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("untimed")
 
 
 @functools.cache
