@@ -49,4 +49,5 @@ def _own_patience() -> _Patience | None:
         return None
     state.restype = ctypes.POINTER(_Patience)
     initialize()
-    return _Patience.from_address(ctypes.addressof(state().contents))
+    patience: _Patience = state().contents
+    return patience

@@ -92,7 +92,8 @@ def fail_collective(work: native.Object, message: str) -> None:
     """Fail a collective that will never finish, and its future."""
     # A worker also keeps a finished one while it runs the callbacks. A second ending would abort.
     futures = _futures_in(work.address, _WORK_WORDS)
-    if not any(native.words(each + _done_offset(), 1)[0] & 1 for each in futures[:1]):
+    finished = futures and native.words(futures[0] + _done_offset(), 1)[0] & 1
+    if not finished:
         _fail(_FAIL_WORK, work, message)
 
 
