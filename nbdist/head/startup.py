@@ -22,6 +22,7 @@ from nbdist.options.cluster import ClusterOptions
 from nbdist.options.launching import SLURM_OPTIONS
 from nbdist.placement.layout import differences
 from nbdist.placement.plan import Plan
+from nbdist.ranges import name_ranks
 from nbdist.reports import Origin
 from nbdist.ticket import Recipe
 
@@ -135,6 +136,7 @@ async def _start(
             assert rank.observed
             for warning in differences(rank.number, rank.seat, rank.observed):
                 operation.note(warning, warning=True)
+        await _pass_on_warnings(head, operation, ranks)
     except RankDied as error:
         dead = next(rank for rank in ranks if not rank.alive)
         log = dead.last_output + dead.crash_dump
@@ -212,6 +214,15 @@ async def create_group(head: Head) -> None:
     if head.backend != "none":
         kwargs = {"backend": head.backend, "generation": head.generation}
         await head.ranks.gather(head.ranks.all, "nbdist.rank.groups:create", kwargs)
+
+
+async def _pass_on_warnings(head: Head, operation: Operation, ranks: Sequence[Rank]) -> None:
+    """Show each once, and name the ranks if it does not hold for all."""
+    answers = await head.ranks.gather(ranks, "nbdist.rank.groups:start_warnings")
+    for text in dict.fromkeys(text for answer in answers for text in answer):
+        some = [rank.number for rank, answer in zip(ranks, answers, strict=True) if text in answer]
+        where = f"On {name_ranks(some)}: " if len(some) < len(ranks) else ""
+        operation.note(where + text, warning=True)
 
 
 async def observe(head: Head, ranks: Sequence[Rank]) -> None:

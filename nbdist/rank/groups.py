@@ -56,6 +56,12 @@ def create(backend: str, generation: int) -> None:
         create_default(default_plan(backend), open_store(generation))
 
 
+def start_warnings() -> list[str]:
+    """What the user is told once the ranks have started, with or without a default group."""
+    warnings: list[str] = []
+    return warnings
+
+
 @contextmanager
 def unannounced() -> Iterator[None]:
     """torch 2.9's gloo prints a line on every rank for every group that it connects."""
