@@ -2,11 +2,14 @@ import functools
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 
 import hypothesis
 import pytest
 from live_kernel import Kernel
+from packaging.version import Version
 from testbed import slurm  # noqa: F401
+from tiers import pytest_collection_modifyitems  # noqa: F401
 
 import nbdist
 
@@ -27,21 +30,38 @@ def gpu_count():
     return int(subprocess.run(probe, capture_output=True, check=True).stdout)
 
 
+def is_excused(item, reason):
+    """CI installs all that the tests need, but for a GPU and what an old torch lacks."""
+    if item.get_closest_marker("gpu"):
+        return not gpu_count()
+    return "this torch" in reason and Version(version("torch")) < Version("2.13")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """CI installs all that the tests need, so there only a missing GPU excuses a test."""
     report = yield
-    if report.skipped and os.environ.get("CI") == "true" and not item.get_closest_marker("gpu"):
-        report.outcome = "failed"
-        report.longrepr = f"CI does not allow a skip: {report.longrepr[-1]}"
+    if report.skipped and os.environ.get("CI") == "true":
+        reason = report.longrepr[-1] if isinstance(report.longrepr, tuple) else "an xfail"
+        if not is_excused(item, reason):
+            report.outcome = "failed"
+            report.longrepr = f"CI does not allow a skip: {reason}"
     return report
 
 
 def pytest_runtest_setup(item):
-    if marker := item.get_closest_marker("gpu"):
-        needed = marker.kwargs.get("count", 1)
-        if gpu_count() < needed:
-            pytest.skip(f"needs {needed} GPU{'s' * (needed > 1)}")
+    # One is enough: tests that want more ranks than there are GPUs pass share_gpus=True.
+    if item.get_closest_marker("gpu") and not gpu_count():
+        pytest.skip("needs a GPU: `make test-gpu` simulates some")
+
+
+@pytest.fixture(scope="session")
+def dumps_folder(pytestconfig):
+    """Where the flight recorder's dumps are kept, to compare real GPUs with simulated ones."""
+    root = pytestconfig.rootpath / (os.environ.get("NBDIST_DUMPS") or "dumps")
+    kind = "simulated" if "GPU_TESTBED_STATE" in os.environ else "real"
+    folder = root / f"torch-{Version(version('torch')).public}" / kind
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 @pytest.fixture(scope="session", autouse=True)
