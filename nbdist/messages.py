@@ -69,6 +69,7 @@ class Runtime:
     gpu_build: bool
     backends: tuple[str, ...]  # that this torch can use
     unsafe_to_fork: str  # the reason, or empty
+    nccl_settings: Mapping[str, str]  # from the environment and the nccl.conf files
 
 
 # Events of one rank.

@@ -119,5 +119,5 @@ class ClusterStatus:
             "nnodes": NodeCount(len(self.nodes), len(self.nodes)),
             "backend": self.backend,
             "device": self.ranks[0].device.partition(":")[0],
-            "gpus": tuple(seat.gpu for seat in seats),
+            "gpus": tuple(dict.fromkeys(seat.gpu for seat in seats)),
         }

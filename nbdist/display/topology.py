@@ -44,7 +44,7 @@ class Sheet:
         for rank, seat in zip(self.layout.ranks, self.layout.seats, strict=True):
             cells = (
                 rank,
-                "cpu" if seat.gpu is None else f"cuda:{seat.gpu}",
+                "cpu" if seat.gpu is None else f"cuda:{seat.gpu}{seat.sharing}",
                 seat.pci,
                 None if seat.numa == NO_NODE else seat.numa,
                 None if seat.memory_node is None else f"node {seat.memory_node}",

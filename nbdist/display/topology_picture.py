@@ -154,7 +154,7 @@ def _chip(page: _Page, layout: NodeLayout, gpu: Gpu, x: float, y: float) -> None
     users = [p for p, seat in enumerate(layout.seats) if device is not None and seat.gpu == device]
     if users:
         ranks = format_ranges(layout.ranks[place] for place in users)
-        look, state = _colour(users[0]), f"rank {ranks}"
+        look, state = _colour(users[0]), f"rank {ranks}" if len(users) == 1 else f"×{len(users)}"
     else:
         look, state = "empty", "hidden" if device is None else "unused"
     page.box(x, y, _CHIP_WIDTH, _CHIP_HEIGHT, look)
@@ -169,7 +169,8 @@ def _legend(page: _Page, layout: NodeLayout) -> None:
     used = [core for seat in layout.seats for core in machine.cores_of(seat.cpus)]
     keys = {
         "Each square is a core, with its rank": True,
-        "×n: shared by n ranks": len(used) > len(set(used)),
+        "×n: shared by n ranks": len(used) > len(set(used))
+        or any(seat.sharing for seat in layout.seats),
         "empty: idle": bool(layout.idle_cores),
         "dot: not this job's": len(machine.cores_of(machine.allowed_cpus)) < len(machine.cores),
         "gaps separate L3 caches": any(len(_by_cache(machine, node)) > 1 for node in machine.numa),

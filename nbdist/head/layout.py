@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Sequence
 
 from nbdist.errors import OptionError
 from nbdist.head.agents import Node
 from nbdist.head.operation import Operation
 from nbdist.options.cluster import ClusterOptions
+from nbdist.options.placement import request_of
 from nbdist.placement.plan import Plan, Request, Seat, plan
 from nbdist.plurals import count
 
@@ -30,10 +32,25 @@ def plan_machine(agents: Sequence[Node], options: ClusterOptions) -> dict[Node, 
     for index, (node, machine) in enumerate(zip(agents, machines, strict=True)):
         own = request
         if not (same_gpus and same_cpus):  # the launcher has dealt them out, and that stands
-            own = _own_share(request, index, same_gpus and bool(machine.visible_gpus))
+            own = _own_share(request, index, len(machine.visible_gpus) if same_gpus else 0)
         whole = plan(machine, own)
         seat = dataclasses.replace(whole.seats[index % len(whole.seats)], local_rank=index)
         plans[node] = dataclasses.replace(whole, seats=(seat,))
+    return _with_sharers_counted(plans) if options.share_gpus else plans
+
+
+def _with_sharers_counted(plans: dict[Node, Plan]) -> dict[Node, Plan]:
+    """Each task may see only its own GPU, and under another number than its neighbours do."""
+    cards = {
+        node: (gpu.uuid, gpu.pci)
+        for node, planned in plans.items()
+        if node.machine and planned.seats[0].gpu is not None
+        for gpu in [node.machine.visible_gpus[planned.seats[0].gpu]]
+    }
+    ranks_on = Counter(cards.values())
+    for node, card in cards.items():
+        seat = dataclasses.replace(plans[node].seats[0], gpu_ranks=ranks_on[card])
+        plans[node] = dataclasses.replace(plans[node], seats=(seat,))
     return plans
 
 
@@ -52,6 +69,11 @@ def explain(node: Node, options: ClusterOptions, operation: Operation) -> None:
         operation.note(warning, warning=True)
     for note in node.plan.notes:
         operation.note(note)
+    if node.plan.shares_gpus:
+        operation.note(
+            "Ranks share GPUs, so NCCL goes through sockets, which is slow. A rank's GPU is "
+            "`device`, not cuda:{local_rank}."
+        )
     if node.machine.visible_gpus and not node.runtime.gpu_build and options.device == "auto":
         fact = f"The GPUs of {node.host} are unused: torch {node.runtime.torch} is a CPU build."
         operation.note(fact, warning=True)
@@ -72,13 +94,14 @@ def _request(node: Node, options: ClusterOptions) -> Request:
                 "build.\nInstall a CUDA or ROCm build, or name a Python with one in --python."
             )
         device = "cpu"
-    return Request(options.nproc, device, options.gpus, options.bind, options.threads, node.host)
+    return dataclasses.replace(request_of(options), device=device, host=node.host)
 
 
-def _own_share(request: Request, index: int, pick_gpu: bool) -> Request:
+def _own_share(request: Request, index: int, common_gpus: int) -> Request:
     gpus = request.gpus
-    if pick_gpu and request.device != "cpu":
-        gpus = (request.gpus[index] if request.gpus else index,)
+    if common_gpus and request.device != "cpu":
+        choice = request.gpus or range(common_gpus)
+        gpus = (choice[index % len(choice)],)
     maps = request.bind.split(":")
     return dataclasses.replace(request, nproc=1, gpus=gpus, bind=maps[index % len(maps)])
 
@@ -101,8 +124,10 @@ def _check_tasks(agents: Sequence[Node], options: ClusterOptions, request: Reque
         )
     seen = {(g.uuid, g.pci) for node in agents if node.machine for g in node.machine.visible_gpus}
     gpus = len(options.gpus or seen) or task.gpus or 0
-    if request.device != "cpu" and 0 < gpus < tasks:
+    all_see_one = all(node.machine and node.machine.visible_gpus for node in agents)
+    if request.device != "cpu" and 0 < gpus < tasks and not (options.share_gpus and all_see_one):
+        share = ", --share-gpus" if all_see_one else ""
         raise OptionError(
             f"{fact}, where they have {count(gpus, 'GPU')}. Each rank needs its own, and a count "
-            f"of tasks is not spread evenly over nodes.\nUse {fix(gpus)}, or --device cpu."
+            f"of tasks is not spread evenly over nodes.\nUse {fix(gpus)}{share}, or --device cpu."
         )

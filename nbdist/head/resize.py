@@ -148,8 +148,7 @@ async def _ready_newcomers(head: Head, operation: Operation) -> None:
             nodes.drop(agents[0].member, reason)
             raise ClusterError(reason) from None
         for node in agents:
-            node.plan = plans[node]
-            layout.explain(node, head.options, operation)
+            startup.adopt_plan(head, operation, node, plans[node])
 
 
 async def _disband(head: Head, operation: Operation) -> set[str]:

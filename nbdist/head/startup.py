@@ -8,15 +8,16 @@ from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 
 from nbdist import processes
-from nbdist.environment import SOCKET_NAMES, torchrun_environment
+from nbdist.environment import torchrun_environment
 from nbdist.errors import ClusterError, Error, OptionError, StartError
-from nbdist.head import backends, layout, network
+from nbdist.head import backends, layout, network, sharing
 from nbdist.head.agents import Node
 from nbdist.head.membership import Stage
 from nbdist.head.network import open_store
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank, RankDied
 from nbdist.head.state import Head
+from nbdist.nccl_settings import only_interface
 from nbdist.options.cell import CellOptions
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.launching import SLURM_OPTIONS
@@ -118,9 +119,9 @@ async def _start(
     plans, head.backend = lay_out(nodes.machines, options, first_cell)
     head.options = options
     head.cells = 0
+    head.sockets_only = any(planned.shares_gpus for planned in plans.values())
     for node, planned in plans.items():
-        node.plan = planned
-        layout.explain(node, options, operation)
+        adopt_plan(head, operation, node, planned)
 
     seats = layout.in_rank_order(plans)
     operation.say(f"Starting {len(seats)} ranks")
@@ -162,8 +163,16 @@ def lay_out(
         plans.update(layout.plan_machine(agents, options))
     seats = [seat for each in plans.values() for seat in each.seats]
     first_cell.check_against(len(seats))
+    sharing.check(plans, options.env)
     on_gpus = all(seat.gpu is not None for seat in seats)
     return plans, backends.choose(options.backend, on_gpus, list(plans))
+
+
+def adopt_plan(head: Head, operation: Operation, node: Node, planned: Plan) -> None:
+    node.plan = planned
+    layout.explain(node, head.options, operation)
+    for warning in sharing.overruled(node, head.sockets_only):
+        operation.note(warning, warning=True)
 
 
 async def seat_ranks(head: Head, ranks: Sequence[Rank]) -> None:
@@ -190,6 +199,7 @@ async def number_ranks(head: Head, ranks: Sequence[Rank]) -> None:
 
 def _environment(head: Head, rank: Rank, node_sizes: Sequence[int]) -> dict[str, str]:
     node, options = rank.node, head.options
+    assert node.plan and node.runtime
     environ = torchrun_environment(
         rank=rank.number,
         world_size=len(head.ranks.all),
@@ -203,10 +213,14 @@ def _environment(head: Head, rank: Rank, node_sizes: Sequence[int]) -> dict[str,
     # Left to themselves, gloo and NCCL listen wherever the host's name points. Between nodes, a
     # site's own settings stand.
     interface = node.interface or ("lo0" if sys.platform == "darwin" else "lo")
-    site = node.hello.socket_names if not options.interface and len(node_sizes) > 1 else {}
-    for name in SOCKET_NAMES:
-        environ[name] = options.env.get(name) or site.get(name) or interface
-    return environ
+    site = {**node.hello.socket_names, **node.runtime.nccl_settings}
+    if options.interface or len(node_sizes) == 1:
+        site = {}
+    ours = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": only_interface(interface)}
+    for name, value in ours.items():
+        environ[name] = options.env.get(name) or site.get(name) or value
+    # A slot is one process's for good, while its number may pass to another rank.
+    return environ | sharing.settings(node.plan, head.sockets_only, f"nbdist-{head.id}-{rank.slot}")
 
 
 async def create_group(head: Head) -> None:

@@ -26,6 +26,7 @@ class Head:
         self.options = ClusterOptions()
         self.recipe = Recipe("", {}, [], [])
         self.backend = "none"  # as torch was given it
+        self.sockets_only = False  # NCCL, for shared GPUs. A rank keeps the network that it chose.
         self.store = ("", 0)
         self.generation = 0  # of the process groups
         self.cells = 0

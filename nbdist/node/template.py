@@ -18,7 +18,7 @@ import sys
 import traceback
 from typing import NoReturn
 
-from nbdist import processes
+from nbdist import nccl_settings, processes
 from nbdist.messages import Runtime
 from nbdist.node import wire
 
@@ -139,6 +139,7 @@ def _describe_runtime() -> Runtime:
         gpu_build=bool(torch.version.cuda or torch.version.hip),
         backends=tuple(filter(dist.is_backend_available, dist.Backend.backend_list)),
         unsafe_to_fork=_why_unsafe_to_fork(),
+        nccl_settings=nccl_settings.in_force(os.environ),
     )
 
 

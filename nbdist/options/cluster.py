@@ -80,6 +80,13 @@ class ClusterOptions:
     gpus: tuple[int, ...] | None = option(
         None, values.number_list, "LIST", "Which of the visible GPUs to use, as in 0,2-3."
     )
+    share_gpus: bool = option(
+        False,
+        values.switch,
+        "",
+        "Allow more ranks than GPUs, dealt round the GPUs with NCCL between them. For trying "
+        "code, not for speed. With a GPU for each rank it changes nothing.",
+    )
     bind: str = option(
         "auto",
         _bind,

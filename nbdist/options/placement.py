@@ -12,7 +12,7 @@ def _cluster_options(*names: str) -> tuple[Option, ...]:
     return tuple(option for option in CLUSTER_OPTIONS if option.name in names)
 
 
-_PLACEMENT = _cluster_options("nproc", "device", "gpus", "bind", "threads", "preset")
+_PLACEMENT = _cluster_options("nproc", "device", "gpus", "share_gpus", "bind", "threads", "preset")
 
 TOPOLOGY_OPTIONS = (
     *_PLACEMENT,
@@ -25,4 +25,11 @@ DOCTOR_OPTIONS = (*_PLACEMENT, *_cluster_options("env", "python", "setup"), JSON
 
 
 def request_of(options: ClusterOptions) -> Request:
-    return Request(options.nproc, options.device, options.gpus, options.bind, options.threads)
+    return Request(
+        options.nproc,
+        options.device,
+        options.gpus,
+        options.bind,
+        options.threads,
+        share_gpus=options.share_gpus,
+    )

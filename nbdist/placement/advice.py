@@ -59,6 +59,11 @@ class Advice:
         ranks, quota = len(self.shares), self.machine.cpu_quota
         if self._too_few_cores and self._is_small_machine:
             yield f"{ranks} ranks share {count(self._cores, 'core')} on {self.host}."
+        elif self._shares_gpus and self.bind in ("auto", "local") and self._crowded:
+            yield (
+                f"Local {name_ranks(self._sharing)} share cores on {self.host}, as the ranks of a "
+                "GPU divide its cores. With --bind none they may use any."
+            )
         if quota and quota < self._cores:
             yield (
                 f"A cgroup limits {self.host} to the time of {quota:g} CPUs, "
@@ -67,7 +72,7 @@ class Advice:
         everywhere = frozenset(self.machine.cpus)
         if lost := [
             gpu.index
-            for gpu in self.gpus
+            for gpu in dict.fromkeys(self.gpus)
             if gpu.numa == NO_NODE and self.machine.local_cpus(gpu) == everywhere
         ]:
             yield (
@@ -89,8 +94,16 @@ class Advice:
 
     @property
     def _is_small_machine(self) -> bool:
-        """No flag would bring more cores, and no GPU waits for them."""
-        return not self.gpus and not self._is_confined
+        """No flag would bring more cores, and no GPU is meant to run at full speed."""
+        return (not self.gpus or self._shares_gpus) and not self._is_confined
+
+    @property
+    def _shares_gpus(self) -> bool:
+        return len(set(self.gpus)) < len(self.gpus)
+
+    @property
+    def _crowded(self) -> bool:
+        return bool(self._sharing) and not self._too_few_cores
 
     @property
     def _sharing(self) -> list[int]:

@@ -15,6 +15,10 @@ from nbdist.plurals import count
 from nbdist.ranges import format_ranges
 
 RANKS_WITHOUT_GPU = 2
+WITH_FEWER_GPUS = (
+    "With --share-gpus, several ranks run on one GPU. With --device cpu, any number of ranks run "
+    "without GPUs."
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Request:
     bind: str = "auto"
     threads: int | None = None
     host: str = ""  # for messages
+    share_gpus: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,12 @@ class Seat:
     pci: str | None = None
     pinned: bool = True  # False under --bind none
     memory_node: int | None = None  # the node to prefer, where there is a choice
+    gpu_ranks: int = 1  # how many ranks have its GPU, itself among them
+
+    @property
+    def sharing(self) -> str:
+        """To follow the device's name."""
+        return f" (shared by {self.gpu_ranks})" if self.gpu_ranks > 1 else ""
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,10 @@ class Plan:
     seats: tuple[Seat, ...]
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # quiet one-liners, the machine's own among them
+
+    @property
+    def shares_gpus(self) -> bool:
+        return any(seat.gpu_ranks > 1 for seat in self.seats)
 
 
 def plan(machine: Machine, request: Request) -> Plan:
@@ -82,12 +97,15 @@ def plan(machine: Machine, request: Request) -> Plan:
                 pci=gpu.pci if gpu else None,
                 pinned=bind != "none",
                 memory_node=home if prefer else None,
+                gpu_ranks=devices.count(devices[rank]) if gpu else 1,
             )
         )
     advice = Advice(machine, host, gpus, shares, bind)
     notes = [*machine.notes, *advice.notes()]
     if unused := (request.gpus or ())[ranks:]:
         notes.append(f"--nproc {ranks} leaves {format_ranges(unused)} of --gpus without a rank.")
+    if request.share_gpus and not gpus:
+        notes.append(f"The ranks on {host} use the CPU, so --share-gpus has nothing to share.")
     return Plan(tuple(seats), tuple(advice.warnings()), tuple(notes))
 
 
@@ -122,9 +140,12 @@ def _choose_devices(machine: Machine, request: Request, host: str) -> tuple[int,
             f"{format_ranges(range(visible))}."
         )
     if len(set(devices)) < len(devices):
-        raise OptionError("--gpus names a GPU twice.\nEach rank needs a GPU of its own.")
+        raise OptionError(
+            "--gpus names a GPU twice.\n"
+            "Name each once. For several ranks on a GPU, add --share-gpus and raise --nproc."
+        )
     nproc = request.nproc or len(devices)
-    if nproc > len(devices):
+    if nproc > len(devices) and not request.share_gpus:
         if len(devices) < visible:
             has = f"--gpus names {count(len(devices), 'GPU')}"
             fix = f"Each rank needs a GPU of its own: add to --gpus, or use --nproc {len(devices)}."
@@ -135,11 +156,8 @@ def _choose_devices(machine: Machine, request: Request, host: str) -> tuple[int,
                 f"--nproc counts ranks per node. For {nproc} ranks in all, "
                 f"use --nnodes {nproc // visible} --nproc {visible}."
             )
-        raise OptionError(
-            f"Cannot start {nproc} ranks on {host}: {has}.\n{fix}\n"
-            "With --device cpu, any number of ranks run without GPUs."
-        )
-    return devices[:nproc]
+        raise OptionError(f"Cannot start {nproc} ranks on {host}: {has}.\n{fix}\n{WITH_FEWER_GPUS}")
+    return tuple(devices[rank % len(devices)] for rank in range(nproc))
 
 
 def _checked_map(cpu_map: CpuMap, machine: Machine, ranks: int, host: str) -> CpuMap:

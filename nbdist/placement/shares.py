@@ -32,7 +32,20 @@ def shares_for_cpu_ranks(machine: Machine, ranks: int) -> list[Cpus]:
     return _split_threads([cores[rank % len(cores)] for rank in range(ranks)])
 
 
-def shares_for_gpus(machine: Machine, chosen: Sequence[Gpu], *, only_local: bool) -> list[Cpus]:
+def shares_for_gpus(machine: Machine, by_rank: Sequence[Gpu], *, only_local: bool) -> list[Cpus]:
+    """The CPUs of each rank. Those that share a GPU divide its cores."""
+    chosen = list(dict.fromkeys(by_rank))
+    whole = _shares_of(machine, chosen, only_local)
+    if len(chosen) == len(by_rank):
+        return whole
+    pieces = {
+        gpu: iter(shares_for_cpu_ranks(machine.narrowed(cpus), by_rank.count(gpu)))
+        for gpu, cpus in zip(chosen, whole, strict=True)
+    }
+    return [next(pieces[gpu]) for gpu in by_rank]
+
+
+def _shares_of(machine: Machine, chosen: Sequence[Gpu], only_local: bool) -> list[Cpus]:
     """The CPUs of each chosen GPU. Unless cores are short, they do not depend on the choice."""
     cores = _allowed_cores(machine)
     allowed = set(machine.allowed_cpus)

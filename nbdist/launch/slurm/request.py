@@ -10,7 +10,7 @@ from nbdist.errors import OptionError
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.launching import NEW_JOB_OPTIONS
 from nbdist.options.nodes import slurm_flag
-from nbdist.placement.plan import RANKS_WITHOUT_GPU
+from nbdist.placement.plan import RANKS_WITHOUT_GPU, WITH_FEWER_GPUS
 from nbdist.plurals import count
 
 _CPU_FLAGS = {"--cpus-per-task", "-c", "--cpus-per-gpu"}
@@ -80,6 +80,8 @@ def _default_gpus(options: ClusterOptions, shapes: Sequence[Shape]) -> int:
     if options.device == "cpu" or (shapes and not sizes and not insists):
         return 0
     wanted = max(options.gpus) + 1 if options.gpus else options.nproc or min(sizes, default=1)
+    if options.share_gpus and sizes and not options.gpus:
+        wanted = min(wanted, max(sizes))
     if shapes and wanted > max(sizes, default=0):
         most, where = max(sizes, default=0), options.partition or "the default partition"
         fix = "Choose a --partition with GPUs."
@@ -90,18 +92,20 @@ def _default_gpus(options: ClusterOptions, shapes: Sequence[Shape]) -> int:
                 if wanted % most
                 else f"For {nodes * most} ranks in all, use --nnodes {nodes} --nproc {most}."
             )
+        other = "With --device cpu, any number of ranks run without GPUs."
         raise OptionError(
             f"Cannot have {count(wanted, 'GPU')} on a node: those of {where} have {most}.\n{fix}\n"
-            "With --device cpu, any number of ranks run without GPUs."
+            + (WITH_FEWER_GPUS if most and not options.gpus else other)
         )
     return wanted
 
 
 def _check_ranks_fit(options: ClusterOptions, gpus: int) -> None:
-    if gpus and options.device != "cpu" and (options.nproc or 0) > gpus:
+    if gpus and options.device != "cpu" and (options.nproc or 0) > gpus and not options.share_gpus:
         raise OptionError(
             f"Cannot start {options.nproc} ranks on a node with {count(gpus, 'GPU')}: each needs "
-            f"its own.\nUse --nproc {gpus} or --gpus-per-node {options.nproc}, or --device cpu."
+            f"its own.\nUse --nproc {gpus} or --gpus-per-node {options.nproc}, --share-gpus, or "
+            "--device cpu."
         )
 
 

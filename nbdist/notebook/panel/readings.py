@@ -94,7 +94,8 @@ def _seat(rank: RankStatus, status: ClusterStatus) -> dict[str, Any]:
     if rank.seat.gpu is not None and rank.node_rank < len(status.nodes):
         name = status.nodes[rank.node_rank].machine.visible_gpus[rank.seat.gpu].name
     cpus = (rank.observed or rank.seat).cpus
-    return {"pid": rank.pid, "device": rank.device, "gpu": name, "cpus": format_ranges(cpus)}
+    device = rank.device + rank.seat.sharing
+    return {"pid": rank.pid, "device": device, "gpu": name, "cpus": format_ranges(cpus)}
 
 
 def _figures(now: Usage, before: Usage | None) -> list[int | None]:
