@@ -14,20 +14,29 @@ concurrency:
 
 jobs:
   ci:
+    name: ${{ matrix.parts }}
     runs-on: ubuntu-latest
-    timeout-minutes: 90
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        # A CUDA build of torch takes several GB, so no job has two. .ci/run explains the parts.
+        include:
+          - { parts: lint install test, python: "3.11", build: cpu }
+          - { parts: oldest, python: "3.10", build: cpu }
+          - { parts: test-all gpu-newest, python: "3.11", build: cuda }
+          - { parts: gpu-old, python: "3.11", build: cuda }
     container:
-      image: python:3.11-bookworm
+      image: python:${{ matrix.python }}-bookworm
       # The Slurm test bed makes network namespaces. The tests look for leftover processes, and one
       # listens on ::1.
       options: --privileged --init --shm-size=4g --sysctl net.ipv6.conf.all.disable_ipv6=0
     env:
-      # torch's CPU build. CI makes three environments, and a CUDA build takes several GB in each.
-      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+      PIP_EXTRA_INDEX_URL: ${{ matrix.build == 'cpu' && 'https://download.pytorch.org/whl/cpu' || '' }}
     steps:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
       # The checkout belongs to the runner's user, and the container runs as root.
       - run: git config --global --add safe.directory '*'
-      - run: .ci/run
+      - run: .ci/run ${{ matrix.parts }}
