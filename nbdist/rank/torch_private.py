@@ -139,10 +139,21 @@ def make_subgroup(plan: GroupPlan, store: dist.Store, device: torch.device | Non
 
 
 @needed_for("Timing")
+def loose_nccl(
+    store: dist.Store, rank: int, size: int, timeout: timedelta, device: torch.device
+) -> Any:
+    """An NCCL backend for `loose_group`. nccl2 would guess its device from LOCAL_RANK."""
+    kind: Any = dist.ProcessGroupNCCL
+    options = kind.Options()
+    options._timeout = timeout
+    takes_device = kind is getattr(dist, "ProcessGroupNCCL2", None)
+    return kind(store, rank, size, options, *[device] * takes_device)
+
+
 def loose_group(store: dist.Store, backend: Any, device_type: str) -> ProcessGroup:
     """A group around one backend. It is in none of torch's tables, and uses up no name."""
     group: Any = ProcessGroup(store, backend.rank(), backend.size())
-    kind = getattr(ProcessGroup.BackendType, backend_name(backend).upper())
+    kind = getattr(ProcessGroup.BackendType, backend_name(backend).removesuffix("2").upper())
     group._set_default_backend(kind)
     group._register_backend(torch.device(device_type), kind, backend)
     return group  # type: ignore[no-any-return]
