@@ -9,6 +9,7 @@ from typing import ClassVar
 from nbdist.ranges import name_ranks
 from nbdist.timings import units
 from nbdist.timings.document import Document, Table
+from nbdist.timings.links import Site, sharing_caveat
 from nbdist.timings.rows import CollectiveRow
 from nbdist.timings.stored import Timings
 
@@ -50,7 +51,13 @@ class CollectivesResult(Timings):
 
         return collectives_picture.draw(self)
 
+    @property
+    def sites(self) -> list[Site]:
+        """Those of the ranks that took part."""
+        return [site for site in self.machine if site.rank in self.members]
+
     def _findings(self) -> Iterator[str]:
+        yield from sharing_caveat(self.sites, self.backends)
         for backend in self.backends:
             rows = [row for row in self.rows if row.backend == backend]
             if timed := [row for row in rows if not row.unsupported]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbdist.errors import OptionError
+from nbdist.nccl_settings import HOST_ID
 from nbdist.ranges import format_ranges
 from nbdist.timings import units
 from nbdist.timings.document import Document, Presentable, Table
@@ -137,7 +138,9 @@ def _facts(result: Timings) -> dict[str, str]:
         "the machine": result.where,
         "the number of ranks": str(len(result.machine)),
         "the device": result.machine[0].device_name,
-        **result.software,
+        "--share-gpus": "in use" if any(s.sockets_only for s in result.machine) else "not in use",
+        # No two runs have the same one.
+        **{name: value for name, value in result.software.items() if name != HOST_ID},
     }
 
 

@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 NETWORK = "network"
+# NCCL's ways within a node whose ranks share GPUs. Neither is a link.
+SHARED_GPU, LOOPBACK = "shared GPU", "loopback"
+NO_LINK = (
+    "Ranks share GPUs (--share-gpus), so these figures measure no link: the ranks on a GPU take "
+    "turns, and NCCL goes through sockets."
+)
+NO_LINK_IN_SHORT = "shared GPUs: no link is measured"
+_COPIES_TAKE_TURNS = (
+    "Ranks share GPUs (--share-gpus), so these figures measure no link between GPUs: the ranks on "
+    "a GPU take turns to copy."
+)
 
 _OTHER_SOCKET = 20  # NUMA distances within a socket are 10 to 16, and between sockets 20 or more
 
@@ -23,11 +34,15 @@ class Site:
     boot: str = ""  # equal for containers on one machine, which may share its cores
     pci: str = ""
     gpu_links: Mapping[str, str] = field(default_factory=dict)  # by the other GPU's PCI address
+    shares_gpus: bool = False  # whether the ranks of its node do
+    sockets_only: bool = False  # whether NCCL is kept to sockets, as some node's ranks do
 
 
 def link_between(a: Site, b: Site, backend: str) -> str:
     if a.node != b.node:
         return NETWORK
+    if backend == "nccl" and a.shares_gpus:
+        return SHARED_GPU if a.pci == b.pci else LOOPBACK
     if backend == "nccl":  # gloo goes through the CPUs, whatever joins the GPUs
         return a.gpu_links.get(b.pci, "same node")
     if a.numa is None or b.numa is None:
@@ -36,6 +51,16 @@ def link_between(a: Site, b: Site, backend: str) -> str:
         return "same NUMA node"
     far = a.numa_distances.get(str(b.numa), 0) >= _OTHER_SOCKET
     return "across sockets" if far else "across NUMA nodes"
+
+
+def sharing_caveat(sites: Sequence[Site], backends: Sequence[str]) -> list[str]:
+    """What shared GPUs mean for the figures of these ranks."""
+    if any(site.shares_gpus for site in sites):
+        return [NO_LINK if "nccl" in backends else _COPIES_TAKE_TURNS]
+    between_nodes = len({site.node for site in sites}) > 1
+    if between_nodes and "nccl" in backends and any(site.sockets_only for site in sites):
+        return ["--share-gpus keeps NCCL to sockets between nodes, whatever faster link they have."]
+    return []
 
 
 def share_a_core(a: Site, b: Site) -> bool:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from nbdist.ranges import format_ranges
 from nbdist.timings import units
-from nbdist.timings.links import NETWORK
+from nbdist.timings.links import LOOPBACK, NETWORK, SHARED_GPU, sharing_caveat
 from nbdist.timings.rows import PairRow, SlowLink, middle
 
 if TYPE_CHECKING:
@@ -24,7 +24,8 @@ def findings(result: P2PResult) -> list[str]:
         _warm_up(backend, [row for row in result.rows if row.backend == backend])
         for backend in result.backends
     )
-    return [*warm_ups, *_rivalry(result), *_slow_links(result), *_caveats(result)]
+    sharing = sharing_caveat([result.machine[rank] for rank in result.ranks], result.backends)
+    return [*sharing, *warm_ups, *_rivalry(result), *_slow_links(result), *_caveats(result)]
 
 
 def notes(result: P2PResult) -> list[str]:
@@ -113,7 +114,10 @@ def _has_links_to_compare(result: P2PResult) -> bool:
         nodes = (result.machine[row.src].node, result.machine[row.dst].node)
         return frozenset(nodes if row.link == NETWORK else (row.src, row.dst))
 
-    return any(len(set(map(ends, kind))) > 1 for kind in result.by_kind().values())
+    kinds = (
+        kind for kind in result.by_kind().values() if kind[0].link not in (SHARED_GPU, LOOPBACK)
+    )
+    return any(len(set(map(ends, kind))) > 1 for kind in kinds)
 
 
 def _slow_link(result: P2PResult, group: Sequence[SlowLink]) -> str:

@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nbdist.timings.links import LOOPBACK, SHARED_GPU
 from nbdist.timings.rows import PairRow, percentile
 
 RETRIALS = 5
@@ -42,7 +43,7 @@ def find(rows: Sequence[PairRow]) -> list[Suspect]:
     for measure, size in (("gb_per_s", max(sizes)), ("median_s", min(sizes))):
         kinds: dict[tuple[str, str], list[PairRow]] = {}
         for row in rows:
-            if row.bytes == size:
+            if row.bytes == size and row.link not in (SHARED_GPU, LOOPBACK):
                 kinds.setdefault((row.backend, row.link), []).append(row)
         suspects = [each for kind in kinds.values() for each in _among(kind, measure)]
         found += sorted(suspects, key=lambda suspect: -suspect.factor)

@@ -1,37 +1,72 @@
-"""The CUDA path. Each test skips without its GPUs."""
+"""The CUDA path. Each test skips without a GPU."""
 
 import pytest
 
 import nbdist
 
-pytestmark = pytest.mark.gpu(count=2)
+pytestmark = pytest.mark.gpu
 
 MEMORY = "torch.cuda.memory_allocated(), torch.cuda.memory_reserved()"
 
 
 @pytest.fixture(scope="module")
 def gpus():
-    with nbdist.start(nproc=2, device="cuda") as cluster:
+    with nbdist.start(nproc=2, device="cuda", share_gpus=True) as cluster:
         yield cluster
 
 
-def test_both_backends_are_timed_with_the_warm_up_and_the_copies_apart(gpus):
-    result = gpus.p2p(backend="gloo,nccl", sizes="40000,256MiB", pairs="0:1", budget=2)
+def test_both_backends_are_timed_with_the_copies_apart(gpus):
+    result = gpus.p2p(backend="gloo,nccl", sizes="40000,4MiB", pairs="0:1", window=2, budget=0.3)
     small_gloo, large_gloo, small, large = result.rows
-    assert small.warmup_s > 10 * small.median_s
-    assert 0 < large_gloo.copy_s < large_gloo.median_s
-    assert small_gloo.copy_s > 0 and small.copy_s is None
-    assert large.link.startswith(("NVLink", "PCIe", "across sockets"))
-    # A call that was only queued would take as long whatever its size.
-    assert large.median_s > 4 * small.median_s
-    assert large.gb_per_s < 2000
+    assert small_gloo.copy_s > 0 and large_gloo.copy_s > 0 and small.copy_s is None
+    shared = gpus.status().ranks[0].seat.gpu_ranks > 1
+    links = ("shared GPU",) if shared else ("NVLink", "PCIe", "across sockets", "same node")
+    assert large.link.startswith(links)
+    assert ("measure no link" in result.findings[0]) == shared
+
+
+def test_a_round_lasts_until_the_gpu_has_done_it(gpus):
+    gpus.run("""
+from unittest import mock
+from nbdist.timings.measuring import pair
+
+def repeat(meeting, one_round, *args, original=pair.repeat, **kwargs):
+    def delayed():
+        torch.cuda._sleep(10**8)
+        one_round()
+        done.append(torch.cuda.current_stream().query())
+    return original(meeting, delayed, *args, **kwargs)
+
+done, patch = [], mock.patch.object(pair, "repeat", repeat)
+patch.start();
+""")
+    try:
+        gpus.p2p(sizes="8", pairs="0:1", window=2, budget=0.1)
+    finally:
+        gpus.run("patch.stop();")
+    gpus.run("assert done and all(done)")
+
+
+@pytest.mark.telling
+def test_timings_leave_no_noise_in_the_next_cell(gpus, capsys):
+    gpus.run("import os; before = dict(os.environ)")
+    capsys.readouterr()
+    gpus.p2p(sizes="1KiB", window=2, budget=0.1)
+    gpus.collectives(sizes="1KiB", budget=0.1)
+    gpus.run("dist.all_reduce(torch.ones(1, device=device)); print('one')", trace=True)
+    gpus.run("assert before == dict(os.environ); print('two')")
+    said = "".join(capsys.readouterr()).splitlines()
+    assert [line for line in said if line.startswith("[rank")] == [
+        "[ranks 0-1] one",
+        "[ranks 0-1] two",
+    ]
 
 
 def test_gpu_memory_and_random_state_are_left_as_they_were(gpus):
     gpus.run("x = torch.ones(1, device=device); torch.cuda.empty_cache()")
     gpus.run(f"before = {MEMORY}, torch.cuda.get_rng_state().tolist()")
-    gpus.p2p(sizes="64MiB", budget=1)
-    gpus.collectives(sizes="64MiB", budget=1)
+    gpus.p2p(sizes="4MiB", pairs="0:1", window=2, budget=0.1)
+    gpus.collectives(sizes="4MiB", ops="all_gather", budget=0.1)
     gpus.run(f"assert before == ({MEMORY}, torch.cuda.get_rng_state().tolist())")
     gpus.run("dist.all_reduce(x); assert x.item() == 2")
 
@@ -42,7 +77,7 @@ def test_a_size_beyond_the_gpu_is_refused(gpus):
 
 
 def test_nccl_has_every_collective(gpus):
-    rows = gpus.collectives(backend="gloo,nccl", sizes="1MiB", budget=1).rows
+    rows = gpus.collectives(backend="gloo,nccl", sizes="64KiB", budget=0.2).rows
     assert [row.busbw_gb_per_s > 0 for row in rows if row.backend == "nccl"] == [True] * 5
 
 
@@ -57,7 +92,7 @@ def test_nccl_has_every_collective(gpus):
     ],
 )
 def test_a_trace_follows_the_gpu_and_not_the_call(gpus, call):
-    gpus.run(f"x = torch.ones(2**24, device=device)\n{call}\ntorch.cuda.synchronize()")
+    gpus.run(f"x = torch.ones(2**18, device=device)\n{call}\ntorch.cuda.synchronize()")
     gpus.run(f"torch.cuda._sleep(2 * 10**9 * (rank == 0))\n{call}", trace=True)
     assert gpus.trace.straggler.rank == 0
-    assert gpus.trace.straggler.waits_s[1] > 0.3
+    assert not any(recording.unfinished for recording in gpus.trace.recordings)

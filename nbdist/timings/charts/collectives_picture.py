@@ -8,6 +8,7 @@ from nbdist.timings import units
 from nbdist.timings.charts import curves, warm_up
 from nbdist.timings.charts.canvas import COLOURS, COLUMNS, MARGIN, Canvas
 from nbdist.timings.charts.curves import Curve
+from nbdist.timings.links import NO_LINK_IN_SHORT
 from nbdist.timings.options import OPERATIONS
 from nbdist.timings.rows import CollectiveRow
 
@@ -41,4 +42,8 @@ def draw(result: CollectivesResult) -> str:
         for (backend, op), rows in series.items()
     ]
     y = warm_up.draw(canvas, MARGIN, y + 16, f"Warm-up at {units.size(result.sizes[0])}", entries)
+    if any(site.shares_gpus for site in result.sites):
+        y += 14
+        canvas.text(MARGIN, y, NO_LINK_IN_SHORT, "quiet")
+        y += 6
     return canvas.svg(y, "Time and bus bandwidth of collectives")

@@ -11,6 +11,7 @@ from nbdist.timings import units
 from nbdist.timings.charts import curves, heatmap, warm_up
 from nbdist.timings.charts.canvas import ALARM, COLOURS, COLUMNS, MARGIN, Canvas
 from nbdist.timings.charts.curves import Curve
+from nbdist.timings.links import NO_LINK_IN_SHORT
 from nbdist.timings.rows import PairRow, middle
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ def draw(result: P2PResult) -> str:
         for place, (x, view) in enumerate(zip(COLUMNS, _first_views(result), strict=True))
     )
     keys = {
+        NO_LINK_IN_SHORT: any(result.machine[rank].shares_gpus for rank in nodes),
         "* the two share a core": shared and len(nodes) <= 32,
         heatmap.FRAME_KEY: len(set(nodes.values())) > 1,
         "red: a slow link": result.slow_links,

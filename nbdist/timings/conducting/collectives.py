@@ -31,7 +31,7 @@ async def run(head: Head, operation: Operation, options: CollectiveOptions) -> C
     check_ranks(members, len(setting.sites), "--ranks")
     if len(members) < 2:
         raise OptionError("--ranks names one rank, and a collective needs two.\nAdd another.")
-    asked = options.sizes or (_SIZES_ON_GPUS if setting.on_gpus else _SIZES)
+    asked = options.sizes or (_SIZES_ON_GPUS if setting.has_fast_links else _SIZES)
     setting.check_room([members], max(asked), _BUFFERS, backends)
     # Every operation gets the same sizes, each of which splits evenly among the ranks.
     unit = _FLOAT * len(members)

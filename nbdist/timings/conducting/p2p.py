@@ -26,7 +26,7 @@ _SIZE_FOR_GPUS = 2**25  # below this, NVLink is far from full
 _FEW_PAIRS = 12
 _PAIRS_PER_SECOND = 9  # of the budget: 9 ranks are timed in full by default
 _MOST_SECONDS_PER_PAIR = 2.0  # by default; more would only keep the user of two ranks waiting
-_WINDOW_BYTES = {"gloo": 2**22, "nccl": 2**30}
+_WINDOW_BYTES, _FAST_WINDOW_BYTES = 2**22, 2**30
 _RETRIAL_S = 0.03
 _RETRIAL_SHARE = 0.2  # beyond the budget, for suspects after the worst few
 _BUFFERS = 3  # one each way, and room to compare them
@@ -42,7 +42,7 @@ async def run(head: Head, operation: Operation, options: P2POptions) -> P2PResul
         most = max(_FEW_PAIRS, int(options.seconds * _PAIRS_PER_SECOND))
         pairs = sampling.sample(setting.sites, backends, most)
     usual = _SIZES_FOR_FEW_PAIRS if len(pairs) <= _FEW_PAIRS else _SIZES
-    sizes = options.sizes or (*usual, *[_SIZE_FOR_GPUS] * setting.on_gpus)
+    sizes = options.sizes or (*usual, *[_SIZE_FOR_GPUS] * setting.has_fast_links)
     setting.check_room(pairs, max(sizes), _BUFFERS, backends)
 
     began = time.monotonic()
@@ -69,6 +69,7 @@ class _Timing:
         self._head = head
         self._operation = operation
         self._sites = setting.sites
+        self._fast = setting.has_fast_links
         self._options = options
 
     async def sweep(
@@ -128,7 +129,8 @@ class _Timing:
     async def _visit(
         self, backend: str, src: int, dst: int, sizes: Sequence[int], **kwargs: Any
     ) -> list[dict[str, Any]]:
-        windows = {size: self._options.window or _window(backend, size) for size in sizes}
+        in_flight = _FAST_WINDOW_BYTES if backend == "nccl" and self._fast else _WINDOW_BYTES
+        windows = {size: self._options.window or _window(in_flight, size) for size in sizes}
         values = await step(
             self._head,
             self._operation,
@@ -141,5 +143,5 @@ class _Timing:
         return list(values[0])
 
 
-def _window(backend: str, size: int) -> int:
-    return max(2, min(OSU_WINDOW, _WINDOW_BYTES[backend] // size))
+def _window(in_flight: int, size: int) -> int:
+    return max(2, min(OSU_WINDOW, in_flight // size))

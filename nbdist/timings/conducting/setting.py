@@ -28,6 +28,11 @@ class Setting:
     def on_gpus(self) -> bool:
         return self.sites[0].device != "cpu"
 
+    @property
+    def has_fast_links(self) -> bool:
+        """Whether NCCL may be quick enough to need, and to bear, very large messages."""
+        return self.on_gpus and not self.sites[0].sockets_only
+
     def described(self) -> dict[str, Any]:
         """The fields that every kind of result has."""
         return {
@@ -58,10 +63,12 @@ class Setting:
         needs: list[tuple[str, int, int]] = []  # where, how many buffers, and the free bytes
         for group in groups:
             per_node = Counter(self.sites[rank].node for rank in group)
+            per_gpu = Counter(_gpu_of(self.sites[rank]) for rank in group)
             for rank in group:
                 site, free = self.sites[rank], self.surveys[rank]["free"]
                 if self.on_gpus:
-                    needs.append((f"{site.device} of {site.host}", buffers, free["cuda"]))
+                    on_it = buffers * per_gpu[_gpu_of(site)]
+                    needs.append((f"{site.device} of {site.host}", on_it, free["cuda"]))
                 if "gloo" in backends:
                     needs.append((site.host, buffers * per_node[site.node], free["cpu"]))
         where, count, room = min(needs, key=lambda need: need[2] / need[1])
@@ -72,6 +79,10 @@ class Setting:
                 f"Cannot time {units.size(size)}: that needs {units.size(count * size)} on "
                 f"{where}, which has {units.size(room)} free.\nUse --sizes of {fitting} at most."
             )
+
+
+def _gpu_of(site: Site) -> tuple[int, str]:
+    return site.node, site.pci
 
 
 async def examine(head: Head, operation: Operation, command: str) -> Setting:
@@ -88,13 +99,15 @@ async def examine(head: Head, operation: Operation, command: str) -> Setting:
     operation.say("Looking at the ranks")
     surveying = head.ranks.gather(ranks, "nbdist.timings.measuring.survey:survey")
     surveys = await operation.unless_interrupted(surveying, "Interrupted. Nothing was timed.")
-    sites = [_site(rank, survey) for rank, survey in zip(ranks, surveys, strict=True)]
+    sites = [
+        _site(rank, survey, head.sockets_only) for rank, survey in zip(ranks, surveys, strict=True)
+    ]
     return Setting(sites, surveys)
 
 
-def _site(rank: Rank, survey: Mapping[str, Any]) -> Site:
+def _site(rank: Rank, survey: Mapping[str, Any], sockets_only: bool) -> Site:
     machine = rank.node.machine
-    assert machine
+    assert machine and rank.node.plan
     cpus = survey["cpus"] or machine.allowed_cpus
     nodes = [node for node in machine.numa if node.id in machine.nodes_of(cpus)]
     own = nodes[0] if len(nodes) == 1 else None
@@ -111,4 +124,6 @@ def _site(rank: Rank, survey: Mapping[str, Any]) -> Site:
         boot=survey["boot"],
         pci=survey["pci"],
         gpu_links=survey["gpu_links"],
+        shares_gpus=rank.node.plan.shares_gpus,
+        sockets_only=sockets_only,
     )

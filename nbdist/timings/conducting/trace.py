@@ -14,12 +14,16 @@ from nbdist.head.watch import outcomes_of
 from nbdist.messages import Outcome, Work
 from nbdist.options.cell import CellOptions
 from nbdist.timings.conducting.steps import step
+from nbdist.timings.links import NO_LINK
 from nbdist.timings.recording import ClockReading, aligned
 from nbdist.timings.trace import Trace
 
 _TRACER = "nbdist.timings.measuring.tracer"
 _SPANS_PER_RANK = 10_000
 _SPANS_IN_ALL = 200_000
+_NO_CLOCKS = (
+    "The nodes' clocks could not be compared over gloo, so each rank's starts with its cell."
+)
 
 _latest: dict[int, Trace] = {}  # by the number of its operation
 
@@ -89,10 +93,11 @@ async def _collect(head: Head, operation: Operation, clocks: _Clocks) -> None:
         zero = min(each.began for each in moved)
         recordings = [aligned(each, (), zero) for each in moved]
     errors = sorted(max(each.error for each in node) for node in clocks.readings.values())
+    caveats = [_NO_CLOCKS] * unread
+    caveats += [NO_LINK] * any(rank.seat.gpu_ranks > 1 for rank in head.ranks.all)
     _latest[operation.number] = Trace(
         recordings,
         hosts={rank.number: rank.node.host for rank in recorded},
         clock_error_s=sum(errors[-2:]) if errors and not unread else None,
-        caveat=unread
-        * "The nodes' clocks could not be compared over gloo, so each rank's starts with its cell.",
+        caveat=" ".join(caveats),
     )

@@ -6,6 +6,7 @@ They agree on what to do through the store, so that nothing but the payload cros
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 import time
 import traceback
@@ -26,6 +27,7 @@ T = TypeVar("T")
 
 _PATIENCE = timedelta(minutes=5)  # the head says what it is waiting for, and can interrupt
 _STOP = "stop"
+_WARNS_OF_SENDS = "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING"
 
 _stopping = ""  # the key of a step that the head wants ended
 _nccl: list[Any] = []  # the backend in use, where the side thread can reach it
@@ -61,15 +63,27 @@ class Meeting:
         """Make the group. Gives the time that it took."""
         self.share()
         store = dist.PrefixStore("group", self._store)
-        make: Any = dist.ProcessGroupNCCL if self.backend == "nccl" else dist.ProcessGroupGloo
+        make: Any = self._make_nccl if self.backend == "nccl" else dist.ProcessGroupGloo
         with gloo_threads.adopted():  # as the user's groups are
             began = time.perf_counter()
             backend = make(store, self.place, self.size, _PATIENCE)
             seconds = time.perf_counter() - began
-        if self.backend == "nccl":
-            _nccl.append(backend)
         self.group = torch_private.loose_group(store, backend, device_type)
         return seconds
+
+    def _make_nccl(self, store: dist.Store, place: int, size: int, timeout: timedelta) -> Any:
+        """Connected at once: a lazy group warns of each pair's first send, whatever is set."""
+        users = os.environ.get(_WARNS_OF_SENDS)
+        os.environ[_WARNS_OF_SENDS] = "0"  # read as the group is made, so the user's still warn
+        try:
+            backend = torch_private.loose_nccl(store, place, size, timeout, self.device)
+        finally:
+            del os.environ[_WARNS_OF_SENDS]
+            if users is not None:
+                os.environ[_WARNS_OF_SENDS] = users
+        _nccl.append(backend)
+        backend.eager_connect_single_device(self.device)
+        return backend
 
     def finish_gpu_work(self) -> None:
         if self.device.type == "cuda":

@@ -170,7 +170,8 @@ class _Tracer:
                 return original(group, tensors, *args, **kwargs)
             ticket = self._begin_transfer(verb, group, tensors, [*args, *_in_order(kwargs)])
             work = original(group, tensors, *args, **kwargs)
-            if work is None:
+            # In a batch the old NCCL backend gives no Work, and nccl2 one that nobody waits for.
+            if work is None or (tensors[0].is_cuda and _is_in_batch()):
                 self._batch.append(ticket)
             else:
                 self._transfers[work] = ticket
@@ -284,6 +285,10 @@ def _caller() -> str:
     """The file of the nearest Python code that is not ours. Empty on a thread that has none."""
     files = (frame.f_code.co_filename for frame in _stack(sys._getframe(1)))
     return next((file for file in files if not file.startswith(_NBDIST)), "")
+
+
+def _is_in_batch() -> bool:
+    return any(frame.f_code.co_name == "batch_isend_irecv" for frame in _stack(sys._getframe(1)))
 
 
 def _in_order(keywords: dict[str, int]) -> list[int]:
