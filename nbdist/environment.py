@@ -26,6 +26,8 @@ TORCHRUN_VARIABLES = frozenset(
 
 SOCKET_NAMES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
+_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+
 # These describe the kernel, or a launcher that started it.
 _NOT_INHERITED = TORCHRUN_VARIABLES | {"MPLBACKEND", "NODE_RANK"}
 _NOT_INHERITED_PREFIXES = (
@@ -43,11 +45,15 @@ _NOT_INHERITED_PREFIXES = (
 
 def inheritable(environ: Mapping[str, str]) -> dict[str, str]:
     """An environment without what would mislead a rank."""
-    return {
+    kept = {
         name: value
         for name, value in environ.items()
         if name not in _NOT_INHERITED and not name.startswith(_NOT_INHERITED_PREFIXES)
     }
+    # torchrun's default, by which an NCCL error ends the rank. It passes on any other value.
+    if "TORCHELASTIC_RUN_ID" in environ and kept.get(_ERROR_HANDLING) == "1":
+        del kept[_ERROR_HANDLING]
+    return kept
 
 
 def torchrun_environment(

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import pwd
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+
+from nbdist.errors import OptionError
 
 # NCCL refuses two ranks on one GPU of one host, so each rank poses as a host of its own.
 HOST_ID = "NCCL_HOSTID"
@@ -23,10 +25,26 @@ SOCKETS_ONLY = {
 SITE_FILE = Path("/etc/nccl.conf")
 
 
+def conflicts(needed: Mapping[str, str], given: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Each given setting that is not as needed, with the need in words."""
+    for name, value in needed.items():
+        if given.get(name, value).lower() != value.lower():
+            yield name, f"another {name} for each rank" if name == HOST_ID else f"{name}={value}"
+
+
+def check_for_sharing(env: Mapping[str, str], host: str) -> None:
+    """Raises OptionError if --env asks for what a shared GPU rules out."""
+    for name, need in conflicts({HOST_ID: "", **POSING, **SOCKETS_ONLY}, env):
+        raise OptionError(
+            f"Cannot use --env {name}={env[name]}: ranks share a GPU on {host}, which needs "
+            f"{need}.\nLeave it out, or start no more ranks than there are GPUs."
+        )
+
+
 def in_force(environ: Mapping[str, str], site_file: Path = SITE_FILE) -> dict[str, str]:
     """As NCCL finds them: the environment, then the user's file, then the site's. First wins."""
     found = dict(environ)
-    for file in filter(None, (environ.get("NCCL_CONF_FILE") or _users_file(), site_file)):
+    for file in (environ.get("NCCL_CONF_FILE") or _users_file(), str(site_file)):
         with suppress(OSError):
             for line in Path(file).read_text(errors="replace").split("\n"):
                 name, equals, value = line.partition("=")

@@ -120,4 +120,7 @@ class ClusterStatus:
             "backend": self.backend,
             "device": self.ranks[0].device.partition(":")[0],
             "gpus": tuple(dict.fromkeys(seat.gpu for seat in seats)),
+            # It only allows: ranks that share no GPU are what one gets with it and without.
+            "share_gpus": not self.options.share_gpus
+            or any(rank.seat.gpu_ranks > 1 for rank in self.ranks),
         }

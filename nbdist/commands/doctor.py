@@ -19,6 +19,7 @@ from nbdist.doctor.facts import ANSWER_MARK, NodeFacts, installed_versions
 from nbdist.environment import inheritable
 from nbdist.errors import Error, OptionError
 from nbdist.launch.command import after_setup
+from nbdist.nccl_settings import check_for_sharing
 from nbdist.options import presets
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.parser import read_arguments
@@ -42,7 +43,10 @@ def diagnose_this_machine(given: Mapping[str, Any]) -> Diagnosis:
     options = presets.resolve(given)
     facts = _examine_in_child(options)
     try:
-        patient = Patient(facts, plan(facts.machine, request_of(options)))
+        planned = plan(facts.machine, request_of(options))
+        if planned.shares_gpus:
+            check_for_sharing(options.env, facts.host)
+        patient = Patient(facts, planned)
     except OptionError as refusal:
         patient = Patient(facts, refusal)
     return diagnose([patient], installed_versions())

@@ -57,9 +57,10 @@ class Diagnosis:
 
 def diagnose(patients: Sequence[Patient], kernel_versions: Mapping[str, str]) -> Diagnosis:
     world_size = sum(len(p.plan.seats) for p in patients if isinstance(p.plan, Plan))
+    sharing = any(isinstance(p.plan, Plan) and p.plan.shares_gpus for p in patients)
     hosts: dict[Finding, list[str]] = {}  # nodes with the same finding share a line
     for patient in patients:
-        for finding in _check(patient, world_size):
+        for finding in _check(patient, world_size, sharing):
             hosts.setdefault(finding, []).append(patient.facts.host)
     order = list(dict.fromkeys(finding.check for finding in hosts))
     findings = [replace(finding, hosts=tuple(names)) for finding, names in hosts.items()]
@@ -69,11 +70,11 @@ def diagnose(patients: Sequence[Patient], kernel_versions: Mapping[str, str]) ->
     return Diagnosis(tuple(node.host for node in nodes), tuple(findings))
 
 
-def _check(patient: Patient, world_size: int) -> Iterator[Finding]:
+def _check(patient: Patient, world_size: int, sharing: bool) -> Iterator[Finding]:
     node, plan = patient.facts, patient.plan
     yield from gpu_checks.check_driver(node)
     if isinstance(plan, Plan):
-        yield from gpu_checks.check_nccl(node, plan.seats)
+        yield from gpu_checks.check_nccl(node, plan.seats, sharing)
         yield from gpu_checks.check_tenants(node, plan.seats, patient.pids)
         yield from host_checks.check_cores(node, plan)
     else:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from nbdist.doctor.facts import Driver, NodeFacts, TorchBuild
 from nbdist.doctor.finding import Finding, Level, size
+from nbdist.nccl_settings import POSING, SOCKETS_ONLY
 from nbdist.placement.plan import Seat
 from nbdist.plurals import count
 from nbdist.ranges import format_ranges
@@ -91,7 +92,8 @@ def _unsupported(node: NodeFacts, torch: TorchBuild) -> str:
     return ""
 
 
-def check_nccl(node: NodeFacts, seats: Sequence[Seat]) -> Iterator[Finding]:
+def check_nccl(node: NodeFacts, seats: Sequence[Seat], sharing: bool) -> Iterator[Finding]:
+    """`sharing` is whether ranks share a GPU on any node."""
     for name in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
         value = node.variables.get(name)
         if value and not _names_interfaces(name, value, node.interfaces):
@@ -107,10 +109,39 @@ def check_nccl(node: NodeFacts, seats: Sequence[Seat]) -> Iterator[Finding]:
         yield Finding("NCCL", "problem", f"torch {node.torch.version} has no NCCL.", fix)
     else:
         yield Finding("NCCL", "ok", f"torch has NCCL {node.torch.nccl}.")
+        if sharing:
+            fact = "Ranks share GPUs, so NCCL goes through sockets: good for trying code, and slow."
+            yield Finding("NCCL", "ok", fact)
+        elif _may_use_nvls(node, seats):
+            yield Finding("NCCL", "ok", _about_nvls(node.variables.get("NCCL_NVLS_ENABLE")))
+        ours = {**(SOCKETS_ONLY if sharing else {}), **(POSING if _share(seats) else {})}
         for name in _SLOW_SWITCHES:
-            if node.variables.get(name, "0") != "0":
+            if node.variables.get(name, "0") != "0" and name not in ours:
                 fact = f"{name}={node.variables[name]} keeps NCCL off a fast path."
                 yield Finding("NCCL", "warning", fact, "Unset it, unless your site asks for it.")
+
+
+def _may_use_nvls(node: NodeFacts, seats: Sequence[Seat]) -> bool:
+    """NVLink SHARP, which sums inside an NVSwitch, came with Hopper. NCCL wants 3 GPUs for it."""
+    capabilities = node.driver.capabilities if isinstance(node.driver, Driver) else {}
+    return sum(capabilities.get(seat.pci or "", (0, 0)) >= (9, 0) for seat in seats) > 2
+
+
+def _about_nvls(setting: str | None) -> str:
+    if setting == "0":
+        return (
+            "NCCL_NVLS_ENABLE=0 turns NVLink SHARP off, as NVIDIA asks of ranks that make their "
+            "groups again after a fault. If an NVSwitch joins these GPUs, that costs bandwidth."
+        )
+    return (
+        "If an NVSwitch joins these GPUs, NCCL may use NVLink SHARP. NVIDIA asks ranks that make "
+        "their groups again after a fault, as a heal does, to turn it off, which costs bandwidth. "
+        "If a heal fails here, start with --env NCCL_NVLS_ENABLE=0."
+    )
+
+
+def _share(seats: Sequence[Seat]) -> bool:
+    return any(seat.gpu_ranks > 1 for seat in seats)
 
 
 def _on_gpus(seats: Sequence[Seat]) -> bool:
@@ -143,20 +174,22 @@ def check_tenants(node: NodeFacts, seats: Sequence[Seat], pids: Sequence[int]) -
     free = [place for place, gpu in enumerate(node.machine.visible_gpus) if gpu.pci not in busy]
     choose = f"Choose free ones with --gpus {format_ranges(free)}, or end" if free else "End"
     findings = []
-    for place, seat in enumerate(seats):
+    for seat in {seat.gpu: seat for seat in seats}.values():
+        own = [pid for pid, each in zip(pids, seats, strict=False) if each.gpu == seat.gpu]
         there = [tenant for tenant in node.tenants if tenant.pci == seat.pci]
         others = [tenant for tenant in there if tenant.pid not in pids]
-        if len(others) > disguised:
+        if len(others) > disguised * len(own):
             who = ", ".join(
                 f"process {tenant.pid}"
                 + (f" ({tenant.owner})" if tenant.owner else "")
                 + (f" with {size(tenant.memory)}" if tenant.memory else "")
                 for tenant in others
             )
-            fact = f"cuda:{seat.gpu} is in use by {who}{'; one is its rank' if disguised else ''}."
+            among = "; one is its rank" if len(own) == 1 else f"; {len(own)} are its ranks"
+            fact = f"cuda:{seat.gpu} is in use by {who}{among if disguised else ''}."
             fix = f"{choose} what is yours among these processes."
             findings.append(Finding("GPUs in use", "warning", fact, fix))
-        if strays := [t.pid for t in there if t.pid in pids and t.pid != pids[place]]:
+        if strays := [t.pid for t in there if t.pid in pids and t.pid not in own]:
             ranks = format_ranges(pids.index(pid) for pid in strays)
             fact = f"Local rank {ranks} has a context on cuda:{seat.gpu}, which is another's GPU."
             fix = "Use `device` in place of a fixed cuda:N, and give torch.load a map_location."

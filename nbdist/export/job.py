@@ -10,6 +10,7 @@ from pathlib import Path
 from nbdist.errors import OptionError
 from nbdist.launch.slurm import request
 from nbdist.launch.slurm.request import Shape
+from nbdist.nccl_settings import only_interface
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.launching import NEW_JOB_OPTIONS, STEP_OPTIONS
 from nbdist.placement.plan import RANKS_WITHOUT_GPU
@@ -25,8 +26,8 @@ def job_text(
     ranks = _ranks_per_node(options, each)
     variables = {"PYTHONUNBUFFERED": "1", **options.env}
     if len(options.interface) == 1:
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            variables.setdefault(name, options.interface[0])
+        variables.setdefault("GLOO_SOCKET_IFNAME", options.interface[0])
+        variables.setdefault("NCCL_SOCKET_IFNAME", only_interface(options.interface[0]))
     exports = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
     if "OMP_NUM_THREADS" not in variables:  # torchrun would make it 1
         per_core = min((shape.threads_per_core for shape in shapes), default=1)

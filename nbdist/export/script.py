@@ -11,9 +11,20 @@ from collections.abc import Sequence
 
 from nbdist.export import plain
 from nbdist.export.program import Step
+from nbdist.nccl_settings import HOST_ID, POSING, SOCKETS_ONLY
 from nbdist.options.cluster import ClusterOptions
 
-CARRIED = ("nproc", "backend", "device", "gpus", "threads", "env", "preload", "preset")
+CARRIED = (
+    "nproc",
+    "backend",
+    "device",
+    "gpus",
+    "share_gpus",
+    "threads",
+    "env",
+    "preload",
+    "preset",
+)
 
 _FUTURE = re.compile(r"\A(from __future__ import .*\n*)+")
 # From Python 3.14 on, workers are started by forkserver unless the code says otherwise.
@@ -106,7 +117,9 @@ def _imports(options: ClusterOptions, code: str, from_folder: bool) -> list[str]
 
 def _identity(options: ClusterOptions) -> str:
     lines = [f'{n} = int(os.environ["{n.upper()}"])' for n in ("rank", "local_rank", "world_size")]
-    index = f"{list(options.gpus)}[local_rank]" if options.gpus else "local_rank"
+    gpus = len(options.gpus) if options.gpus else "torch.cuda.device_count()"
+    place = f"local_rank % {gpus}" if options.share_gpus else "local_rank"
+    index = f"{list(options.gpus)}[{place}]" if options.gpus else place
     gpu, cpu = f'torch.device("cuda", {index})', 'torch.device("cpu")'
     if options.device == "cpu":
         lines.append(f"device = {cpu}")
@@ -115,6 +128,13 @@ def _identity(options: ClusterOptions) -> str:
     else:
         lines.append(f"device = {gpu} if torch.cuda.is_available() else {cpu}")
         lines.append('if device.type == "cuda":\n    torch.cuda.set_device(device)')
+    if options.share_gpus and options.device != "cpu":
+        lines += [
+            f'if device.type == "cuda" and int(os.environ["LOCAL_WORLD_SIZE"]) > {gpus}:',
+            "    # NCCL refuses two ranks on one GPU, unless each poses as a host of its own.",
+            f'    os.environ["{HOST_ID}"] = f"rank-{{rank}}"',
+            *(f'    os.environ["{k}"] = "{v}"' for k, v in (POSING | SOCKETS_ONLY).items()),
+        ]
     if options.threads:
         lines.append(f"torch.set_num_threads({options.threads})")
     return "\n".join(lines)

@@ -17,7 +17,7 @@ from nbdist.head.network import open_store
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank, RankDied
 from nbdist.head.state import Head
-from nbdist.nccl_settings import only_interface
+from nbdist.nccl_settings import check_for_sharing, only_interface
 from nbdist.options.cell import CellOptions
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.launching import SLURM_OPTIONS
@@ -163,7 +163,9 @@ def lay_out(
         plans.update(layout.plan_machine(agents, options))
     seats = [seat for each in plans.values() for seat in each.seats]
     first_cell.check_against(len(seats))
-    sharing.check(plans, options.env)
+    for node, planned in plans.items():
+        if planned.shares_gpus:
+            check_for_sharing(options.env, node.host)
     on_gpus = all(seat.gpu is not None for seat in seats)
     return plans, backends.choose(options.backend, on_gpus, list(plans))
 

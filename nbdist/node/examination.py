@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nbdist import processes
+from nbdist import nccl_settings, processes
 from nbdist.doctor.facts import (
     ANSWER_MARK,
     Driver,
@@ -50,7 +50,8 @@ def examine(may_start_cuda: bool = False, root: Path = Path("/")) -> dict[str, A
         "open_files": resource.getrlimit(resource.RLIMIT_NOFILE),
         "addresses": _resolve(socket.gethostname()),
         "interfaces": tuple(name for _, name in socket.if_nameindex()),
-        "variables": {k: v for k, v in os.environ.items() if k.startswith(("NCCL_", "GLOO_"))},
+        "variables": nccl_settings.in_force(os.environ)
+        | {name: value for name, value in os.environ.items() if name.startswith("GLOO_")},
         "versions": installed_versions(),
     }
 

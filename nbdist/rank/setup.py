@@ -11,8 +11,9 @@ from multiprocessing import reduction
 from typing import Any
 
 from nbdist import identity
+from nbdist.nccl_settings import HOST_ID
 from nbdist.placement.plan import Seat
-from nbdist.rank import pinning, shell
+from nbdist.rank import pinning, shared_gpu, shell
 
 
 def import_torch() -> None:
@@ -34,6 +35,10 @@ def take_seat(seat: Seat, threads: int | None) -> str:
     import torch
 
     device = pinning.take_seat(seat, threads)
+    if device.type == "cuda":
+        from nbdist.rank import late_settings
+
+        late_settings.install()
     # A fork copies the generators' state.
     random.seed()
     torch.seed()
@@ -49,6 +54,7 @@ def take_seat(seat: Seat, threads: int | None) -> str:
 def take_number(environ: Mapping[str, str], device: str, backend: str) -> None:
     """Tell the rank who it is, by the variables of torchrun."""
     os.environ.update(environ)
+    shared_gpu.in_use = HOST_ID in environ
     who = identity.adopt(device, None if backend == "none" else backend)
     names = {"rank": who.rank, "local_rank": who.local_rank, "world_size": who.world_size}
     shell.current().user_ns.update(names)

@@ -10,6 +10,7 @@ import IPython
 
 import nbdist
 from nbdist.errors import Error, Failure
+from nbdist.rank import shared_gpu
 
 _OURS = os.path.dirname(nbdist.__file__) + os.sep
 _MACHINERY = (_OURS, os.path.dirname(IPython.__file__) + os.sep, "<frozen importlib")
@@ -59,6 +60,8 @@ def describe(error: BaseException, cell: str) -> Failure:
         message = "<its message cannot be printed>"
     explains_itself = isinstance(error, Error) and not lines
     text = message if explains_itself else format_exception(error)
+    if advice := shared_gpu.advice(message):
+        message, text = f"{message.rstrip()}\n{advice}", f"{text}\n{advice}"
     return Failure((), type(error).__name__, message, text, lines[-1] if lines else None)
 
 

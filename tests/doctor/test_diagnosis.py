@@ -115,3 +115,26 @@ def test_nodes_with_the_same_finding_share_a_line_and_odd_ones_are_named():
     assert "[node3] It holds only 64 MiB" in text
     assert "torch differs: 2.9.0 on node1, node2; 2.10.0 on node3." in text
     assert text.endswith("1 problem and 1 warning on 3 nodes.")
+
+
+def test_nvls_is_explained_only_where_nccl_could_use_it():
+    def said(**changes):
+        return " ".join(each.fact for each in diagnose([patient(**changes)], VERSIONS).findings)
+
+    hopper = driver(capability=(9, 0))
+    assert "NVLS" not in said()
+    assert "--env NCCL_NVLS_ENABLE=0" in said(driver=hopper)
+    assert "turns NVLink SHARP off" in said(driver=hopper, variables={"NCCL_NVLS_ENABLE": "0"})
+    assert not faults(patient(driver=hopper))
+
+
+@pytest.mark.parametrize("seen_as", [(1, 2), (71, 72)], ids=["plainly", "from a container"])
+def test_ranks_that_share_a_gpu_are_no_strangers_to_each_other(seen_as):
+    def on_one_gpu(*pids):
+        tenants = tuple(Tenant(PCI[0], pid, GIB) for pid in pids)
+        facts = replace(HEALTHY, tenants=tenants, variables={"NCCL_P2P_DISABLE": "1"})
+        return Patient(facts, plan(MACHINE, Request(2, gpus=(0,), share_gpus=True)), (1, 2))
+
+    assert not faults(on_one_gpu(*seen_as))
+    [stranger] = faults(on_one_gpu(*seen_as, 99))
+    assert "process 99" in stranger.fact

@@ -104,6 +104,18 @@ def test_ranks_made_by_torchrun_run_the_quickstart(tmp_path):
         )
         assert [seat[1:] for seat in seats(joining.cluster)] == [(0, 0, 2), (0, 1, 2)]
         run_quickstart(joining.cluster)
+        # torchrun's 1 would let an NCCL error end the rank.
+        joining.cluster.run("import os; handling = os.environ['TORCH_NCCL_ASYNC_ERROR_HANDLING']")
+        assert "1" not in joining.cluster.pull("handling")
+
+
+def test_nccl_gets_one_interface_by_its_whole_name_unless_a_file_names_one(tmp_path):
+    (tmp_path / "nccl.conf").write_text("NCCL_SOCKET_IFNAME=hsn\n")
+    with Joining(tmp_path, nnodes=2, nproc=1, **CPU) as joining:
+        joining.join("--node-rank=0")
+        joining.join("--node-rank=1", env={**os.environ, "NCCL_CONF_FILE": f"{tmp_path}/nccl.conf"})
+        joining.cluster.run("import os; name = os.environ['NCCL_SOCKET_IFNAME']")
+        assert joining.cluster.pull("name") == ["=lo", "hsn"]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Real GPUs. Each test skips without them."""
+"""Ranks on GPUs. Each test skips without one."""
 
 import os
 import subprocess
@@ -66,8 +66,9 @@ def test_a_gpu_tensor_is_pulled_and_pushed_back(gpus):
 def test_a_gpu_tensor_that_is_pushed_lands_on_each_ranks_own_gpu():
     # In a child, as this process must not touch a GPU.
     code = (
-        "import nbdist, torch; c = nbdist.start(device='cuda');"
-        "c.push(x=torch.ones(2, device='cuda:0')); c.run('assert x.device == device')"
+        "import nbdist, torch; c = nbdist.start(nproc=2, device='cuda', share_gpus=True);"
+        "host = torch.ones(2**22); c.push(large=host.cuda(), small=host[:2].cuda(), host=host);"
+        "c.run('assert large.device == small.device == device and host.is_cpu and large.all()')"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 
@@ -87,5 +88,8 @@ def test_only_its_rank_has_a_context_on_a_gpu(gpus):
     own = {(rank.pid, rank.seat.pci) for rank in gpus.status().ranks}
     if not own & contexts:
         pytest.skip("NVML gives the host's process ids, and this is a container")
-    family = {os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))}
+    # Other tests' clusters may be running.
+    lineage = psutil.Process(gpus.status().ranks[0].pid).parents()
+    head = next(process for process in lineage if process.ppid() == os.getpid())
+    family = {os.getpid(), head.pid, *(child.pid for child in head.children(recursive=True))}
     assert {(pid, pci) for pid, pci in contexts if pid in family} == own

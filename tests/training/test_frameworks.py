@@ -31,6 +31,10 @@ config = transformers.GPT2Config(
 )
 net = transformers.GPT2LMHeadModel(config)  # each rank's has other weights
 on_cpu = device.type == "cpu"
+devices = world_size if on_cpu else min(world_size, torch.cuda.device_count())
+where = {"accelerator": device.type, "devices": devices, "num_nodes": world_size // devices}
+if devices < world_size:  # as docs/placement.md says for shared GPUs
+    os.environ["LOCAL_RANK"] = str(device.index)
 """
 
 ACCELERATE = """
@@ -69,14 +73,14 @@ class Language(lightning.LightningModule):
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
-trainer = lightning.Trainer(devices=world_size, max_epochs=1, default_root_dir=folder, {})
+trainer = lightning.Trainer(**where, max_epochs=1, default_root_dir=folder, {})
 trainer.fit(Language(), torch.utils.data.DataLoader(Tokens(), 2))
 place = trainer.global_rank, trainer.world_size
 """
 
 FABRIC = """
 import lightning
-fabric = lightning.Fabric(devices=world_size)
+fabric = lightning.Fabric(**where)
 fabric.launch()
 model, optimizer = fabric.setup(net, torch.optim.SGD(net.parameters(), lr=0.1))
 for batch in fabric.setup_dataloaders(torch.utils.data.DataLoader(Tokens(), 2)):
@@ -95,11 +99,9 @@ CELLS = {
 }
 
 
-@pytest.fixture(
-    scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=2))]
-)
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def two(request):
-    with nbdist.start(nproc=2, device=request.param, preload=PRELOAD) as cluster:
+    with nbdist.start(nproc=2, device=request.param, share_gpus=True, preload=PRELOAD) as cluster:
         yield cluster
 
 

@@ -29,12 +29,10 @@ expected = alone.state_dict()
 """
 
 
-@pytest.fixture(
-    scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=4))]
-)
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def warm_four(request):
     preload = ["torch.distributed.fsdp", "torch.distributed.checkpoint", "torch._dynamo"]
-    with nbdist.start(nproc=4, device=request.param, preload=preload) as cluster:
+    with nbdist.start(nproc=4, device=request.param, share_gpus=True, preload=preload) as cluster:
         yield cluster
 
 

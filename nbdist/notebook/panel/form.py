@@ -14,7 +14,7 @@ from nbdist.options.launching import SLURM_OPTIONS
 from nbdist.options.parser import Option, read_keywords, split_line
 
 # In plain view. Slurm's options and all others are behind a heading each.
-_FIRST = ("launcher", "nproc", "nnodes", "backend", "gpus", "bind", "preset")
+_FIRST = ("launcher", "nproc", "nnodes", "backend", "gpus", "share_gpus", "bind", "preset")
 
 
 @dataclass(frozen=True)
