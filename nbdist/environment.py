@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from nbdist.errors import OptionError
+
 TORCHRUN_VARIABLES = frozenset(
     {
         "GROUP_RANK",
@@ -27,6 +29,7 @@ TORCHRUN_VARIABLES = frozenset(
 SOCKET_NAMES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 _ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+NATIVE = "NBDIST_NATIVE"
 
 # These describe the kernel, or a launcher that started it.
 _NOT_INHERITED = TORCHRUN_VARIABLES | {"MPLBACKEND", "NODE_RANK"}
@@ -54,6 +57,17 @@ def inheritable(environ: Mapping[str, str]) -> dict[str, str]:
     if "TORCHELASTIC_RUN_ID" in environ and kept.get(_ERROR_HANDLING) == "1":
         del kept[_ERROR_HANDLING]
     return kept
+
+
+def native_mode(environ: Mapping[str, str]) -> str:
+    """Whether ranks may touch torch's C++ memory: auto, off or self-test."""
+    mode = environ.get(NATIVE, "").strip().lower() or "auto"
+    if mode not in ("auto", "off", "self-test"):
+        raise OptionError(
+            f"{NATIVE} is {environ[NATIVE]!r}, but it takes auto, off or self-test.\n"
+            f"To keep nbdist out of torch's C++ memory, use --env {NATIVE}=off."
+        )
+    return mode
 
 
 def torchrun_environment(

@@ -10,8 +10,9 @@ from nbdist.node import template
 
 
 def main() -> None:
-    scratch, imports, role, *descriptors = sys.argv[1:]
+    scratch, imports, gate, role, *descriptors = sys.argv[1:]
     if role.encode() == template.RANK:
-        template.warm_up(scratch, *json.loads(imports))
+        preload, import_path = json.loads(imports)
+        template.warm_up(scratch, preload, import_path, gate)
         gc.enable()
     template.become(role.encode(), [int(descriptor) for descriptor in descriptors])

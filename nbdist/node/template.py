@@ -73,7 +73,9 @@ def main() -> None:
     _leave(scratch)
 
 
-def warm_up(scratch: str, preload: list[str], import_path: list[str]) -> None:
+def warm_up(
+    scratch: str, preload: list[str], import_path: list[str], gate: str | None = None
+) -> None:
     """Do everything that all ranks would otherwise do each for itself."""
     gc.disable()
     from nbdist.rank import pinning
@@ -85,6 +87,9 @@ def warm_up(scratch: str, preload: list[str], import_path: list[str]) -> None:
         from nbdist.rank import main as rank_main
 
         rank_main.prepare(scratch, import_path)
+        from nbdist.rank import native_gate
+
+        native_gate.settle(gate)  # before an import can start a thread
         for name in preload:
             importlib.import_module(name)
         pinning.prepare()
@@ -121,10 +126,12 @@ def become(role: bytes, descriptors: list[int]) -> NoReturn:
 
 
 def _spawn(role: bytes, descriptors: list[int]) -> int:
+    from nbdist.rank import native
+
     for descriptor in descriptors:
         os.set_inheritable(descriptor, True)
     os.set_inheritable(int(sys.argv[1]), False)
-    arguments = [*sys.argv[2:4], role.decode(), *map(str, descriptors)]
+    arguments = [*sys.argv[2:4], native.closed, role.decode(), *map(str, descriptors)]
     command = processes.python_command(sys.executable, "nbdist.node.spawned", *arguments)
     return os.posix_spawn(sys.executable, command, os.environ)
 

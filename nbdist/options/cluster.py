@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbdist.environment import TORCHRUN_VARIABLES
+from nbdist.environment import TORCHRUN_VARIABLES, native_mode
 from nbdist.errors import OptionError
 from nbdist.options import launching, nodes, values
 from nbdist.options.parser import option, options_of, spell_option
@@ -42,6 +42,7 @@ def _env(value: Any, flag: str) -> dict[str, str]:
                 f"{flag} cannot set {name}: nbdist sets it on each rank, as torchrun does.\n"
                 "Leave it out."
             )
+    native_mode(found)
     return found
 
 

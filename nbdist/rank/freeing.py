@@ -38,6 +38,7 @@ def free(regardless: bool = False) -> None:
             torch_symbols.awaited_by(native.tid_of(t)) for t in threading.enumerate()
         )
     in_store = _peer_port(native.polls(native.tid_of(main))) == int(os.environ["MASTER_PORT"])
+    regardless = regardless or native.is_held_unseen(native.tid_of(main))
     if not (regardless or making or on_gpu or held or in_store or gloo.stopped_by):
         return
     has_cut = True

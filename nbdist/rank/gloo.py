@@ -6,6 +6,7 @@ import ctypes
 import fcntl
 import os
 import socket
+import stat
 import struct
 import termios
 import threading
@@ -50,6 +51,8 @@ def traffic() -> int | None:
     loops, workers = native.threads_named(GLOO_LOOP), native.threads_named(GLOO_WORKER)
     if not loops or not all(map(_has_had_its_turn, loops)):
         return None
+    if native.closed and None in map(native.epoll_of, loops):  # some connections went uncounted
+        return None
     if not all(map(native.is_asleep, workers)):
         return None
     return hash((*counts, *map(native.cpu_time, workers)))
@@ -58,7 +61,9 @@ def traffic() -> int | None:
 def is_idle() -> bool:
     """Whether every worker sleeps, and none of them inside a collective."""
     workers = set(native.threads_named(GLOO_WORKER)) - _abandoned
-    return all(native.is_asleep(tid) and not torch_symbols.awaited_by(tid) for tid in workers)
+    # gloo's waits have the group's timeout, and a worker's wait for its next job has none.
+    is_busy = native.has_deadline if native.closed else torch_symbols.awaited_by
+    return all(native.is_asleep(tid) and not is_busy(tid) for tid in workers)
 
 
 def cut() -> None:
@@ -104,7 +109,7 @@ def abandon(backends: Iterable[object]) -> None:
 
 def survive_size_mismatch() -> None:
     """gloo throws on its own thread when a message is too long, and nothing there catches it."""
-    with suppress(OSError, AttributeError):  # not libstdc++: such a rank dies, and is replaced
+    with suppress(OSError, AttributeError):  # a closed gate, or no libstdc++: the rank will die
         set_terminate = native.cxx_runtime()["_ZSt13set_terminatePFvvE"]
         set_terminate.restype = ctypes.CFUNCTYPE(None)
 
@@ -183,16 +188,26 @@ def _queued(connection: socket.socket, request: int) -> int:
 
 
 def _connections() -> Iterator[socket.socket]:
-    for descriptor, inode, _ in torch_symbols.gloo_connections():
+    for descriptor, inode, _ in _polled() if native.closed else torch_symbols.gloo_connections():
         try:
             copy = os.dup(descriptor)
         except OSError:
             continue
-        if os.fstat(copy).st_ino != inode:  # gloo has just closed it, and the number is reused
+        found = os.fstat(copy)  # gloo may have just closed it, and the number be reused
+        if found.st_ino != inode or not stat.S_ISSOCK(found.st_mode):
             os.close(copy)
             continue
         with borrow(copy) as connection:
-            yield connection
+            is_tcp = connection.family in (socket.AF_INET, socket.AF_INET6)
+            if is_tcp and not connection.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                yield connection
+
+
+def _polled() -> Iterator[tuple[int, int, object]]:
+    """All that gloo's loops watch, which takes no look at their memory. Listeners are among it."""
+    for loop in native.threads_named(GLOO_LOOP):
+        if (epoll := native.epoll_of(loop)) is not None:
+            yield from native.polled_by(epoll)
 
 
 def borrow(descriptor: int) -> socket.socket:

@@ -29,6 +29,9 @@ def adopted() -> Iterator[None]:
             _name(tid, inherited, deadline)
         if native.thread_name(tid) == GLOO_LOOP:
             _forbid_preempting(tid)
+            if native.closed:  # now, because a loop that spins later would never show it
+                native.forget_epoll(tid)
+                native.epoll_of(tid, _SETTLE_S)
 
 
 @contextmanager

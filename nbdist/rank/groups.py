@@ -13,7 +13,7 @@ import torch.distributed as dist
 from nbdist import resolver
 from nbdist.holdings import GroupPlan
 from nbdist.identity import context
-from nbdist.rank import gloo, gloo_threads, ledger, nccl, scripts, torch_private
+from nbdist.rank import gloo, gloo_threads, ledger, native_gate, nccl, scripts, torch_private
 
 # A slow rank is not an error, and a hang is found without any timeout.
 _TIMEOUT = timedelta(days=7)
@@ -58,7 +58,7 @@ def create(backend: str, generation: int) -> None:
 
 def start_warnings() -> list[str]:
     """What the user is told once the ranks have started, with or without a default group."""
-    warnings: list[str] = []
+    warnings = native_gate.warnings()
     return warnings
 
 

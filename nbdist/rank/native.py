@@ -2,6 +2,7 @@
 
 Memory is read through /proc, so a wrong guess is an error and never a crash, and an object is
 believed only when its own type information names it. Without Linux's /proc nothing is found.
+While the gate is `closed`, no memory is read and so no object is found.
 """
 
 from __future__ import annotations
@@ -27,11 +28,27 @@ _SYSTEM_CALLS = {
     "ppc64le": {"221": "futex", "167": "poll", "281": "poll", "238": "epoll", "303": "epoll"},
 }.get(os.uname().machine, {})
 
+_STILL_S = 0.03
+
+# Why torch's C++ memory and functions are out of bounds. Empty once `native_gate` has allowed them.
+closed = "no gate has been opened in this process"
+
+_epolls: dict[int, int] = {}  # by thread
+
+
+class Closed(AttributeError):
+    """Callers give up as they do for a name that torch lacks."""
+
 
 @dataclass(frozen=True)
 class Object:
     address: int
     type_name: str  # mangled
+
+
+def require_open() -> None:
+    if closed:
+        raise Closed(f"nbdist leaves torch's C++ memory alone ({closed})")
 
 
 def threads_named(*prefixes: str) -> list[int]:
@@ -72,10 +89,42 @@ def system_call(tid: int) -> tuple[str, list[int]]:
     return call, [int(argument, 16) for argument in arguments]
 
 
+def has_deadline(tid: int) -> bool:
+    """Whether a thread sleeps on a lock or a condition with a timeout."""
+    call, arguments = system_call(tid)
+    return call == "futex" and arguments[3] != 0
+
+
+def is_held_unseen(tid: int) -> bool:
+    """Whether a thread stays in a wait that the closed gate keeps us from telling apart."""
+    if not closed or system_call(tid)[0] not in ("futex", "poll"):
+        return False
+    before = cpu_time(tid)
+    time.sleep(_STILL_S)  # one that only waits for the GIL gets it now
+    return cpu_time(tid) == before and is_asleep(tid)
+
+
+def epoll_of(tid: int, patience: float = 0.01) -> int | None:
+    """The epoll set that a thread serves all its life. It shows only while the thread waits."""
+    deadline = time.monotonic() + patience
+    while tid not in _epolls and thread_name(tid) and time.monotonic() < deadline:
+        call, arguments = system_call(tid)
+        if call == "epoll":
+            _epolls[tid] = arguments[0]
+        else:
+            time.sleep(0.001)
+    return _epolls.get(tid)
+
+
+def forget_epoll(tid: int) -> None:
+    """Linux uses a thread's id again."""
+    _epolls.pop(tid, None)
+
+
 def sleeps_on(tid: int, types: re.Pattern[str]) -> Object | None:
     """The object whose condition variable a thread waits for, if it has one of these heap types."""
     call, arguments = system_call(tid)
-    if call != "futex":
+    if closed or call != "futex":
         return None
     futex = arguments[0]
     start = futex - futex % WORD
@@ -99,7 +148,7 @@ def polls(tid: int) -> int | None:
 
 def object_at(address: int) -> Object | None:
     """The whole polymorphic object of which a base lies at this address."""
-    with suppress(OSError, OverflowError, ValueError, struct.error), _Memory() as memory:
+    with suppress(Closed, OSError, OverflowError, ValueError, struct.error), _Memory() as memory:
         offset, type_info = struct.unpack("qQ", memory.read(memory.word(address) - 2 * WORD, 16))
         if -_OBJECT_REACH < offset <= 0:
             name = memory.read(memory.word(type_info + WORD), 128).partition(b"\0")[0]
@@ -110,7 +159,7 @@ def object_at(address: int) -> Object | None:
 
 def words(address: int, count: int) -> tuple[int, ...]:
     """Up to `count` words; fewer where the memory ends."""
-    with suppress(OSError, OverflowError), _Memory() as memory:
+    with suppress(Closed, OSError, OverflowError), _Memory() as memory:
         data = memory.read(address, count * WORD)
         return struct.unpack_from(f"{len(data) // WORD}Q", data)
     return ()
@@ -121,11 +170,16 @@ def polled_sockets() -> Iterator[tuple[int, int, int]]:
     for link in Path("/proc/self/fd").glob("*"):
         with suppress(OSError):
             if os.readlink(link) == "anon_inode:[eventpoll]":
-                for line in Path("/proc/self/fdinfo", link.name).read_text().splitlines():
-                    fields = line.replace(":", " ").split()
-                    entry = dict(zip(fields[::2], fields[1::2], strict=False))
-                    if {"tfd", "ino", "data"} <= entry.keys():
-                        yield int(entry["tfd"]), int(entry["ino"], 16), int(entry["data"], 16)
+                yield from polled_by(int(link.name))
+
+
+def polled_by(epoll: int) -> Iterator[tuple[int, int, int]]:
+    with suppress(OSError):
+        for line in Path(f"/proc/self/fdinfo/{epoll}").read_text().splitlines():
+            fields = line.replace(":", " ").split()
+            entry = dict(zip(fields[::2], fields[1::2], strict=False))
+            if {"tfd", "ino", "data"} <= entry.keys():
+                yield int(entry["tfd"]), int(entry["ino"], 16), int(entry["data"], 16)
 
 
 def unlock_if_mine(owner: Object, tid: int) -> None:
@@ -165,8 +219,8 @@ def uncaught_message() -> str:
     return text.decode(errors="replace")
 
 
-@cache
 def cxx_runtime() -> ctypes.CDLL:
+    require_open()
     return ctypes.CDLL("libstdc++.so.6", mode=os.RTLD_NOLOAD)
 
 
@@ -187,6 +241,7 @@ def _about(tid: int, what: str) -> str:
 
 class _Memory:
     def __enter__(self) -> _Memory:
+        require_open()
         self._fd = os.open("/proc/self/mem", os.O_RDONLY)
         return self
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -22,7 +23,7 @@ from torch.distributed import ProcessGroup, distributed_c10d
 
 from nbdist.errors import Error
 from nbdist.holdings import GroupPlan
-from nbdist.rank import torch_symbols
+from nbdist.rank import native, torch_symbols
 
 CHANGED = (AttributeError, TypeError)
 
@@ -36,8 +37,14 @@ Around = Callable[[str, ProcessGroup, dict[str, Any], Callable[[], Any]], Any]
 _arounds: dict[str, list[Around]] = {}  # by operator, outermost first
 _libraries: dict[str, Any] = {}
 
+# While the gate is closed: each healed handle's latest group, and the next free BackendType.
+_successors: weakref.WeakKeyDictionary[Any, tuple[Any, int]] = weakref.WeakKeyDictionary()
+_FREE_KINDS = range(16, 256)
+
 
 def lacking(error: Exception) -> str:
+    if isinstance(error, native.Closed):
+        return str(error)
     return f"torch {torch.__version__} has changed a private name that nbdist needs ({error})"
 
 
@@ -182,6 +189,10 @@ def transplant(new: Any, old: Any) -> None:
     register, unregister = registry._register_process_group, registry._unregister_process_group
     tables, tags = [getattr(world, name) for name in _TABLES_BY_GROUP], world.tags_to_pg
     is_default = world.default_pg is new
+    # Newer torch feeds the flight recorder from a hook on the handle, not from the backend.
+    hooks = getattr(world, "pg_flight_recorder_hooks", {})
+    attach = _c10d._maybe_attach_flight_recorder if new in hooks else None
+    config, ranks = dist.BackendConfig(dist.Backend(world.pg_map[new][0])), list(members(new))
 
     kinds: Any = ProcessGroup.BackendType
     add_backend = old._register_backend
@@ -189,9 +200,21 @@ def transplant(new: Any, old: Any) -> None:
         (torch.device(device), getattr(kinds, backend_name(backend).upper(), kinds.CUSTOM), backend)
         for device, backend in backends(new).items()
     ]
-    torch_symbols.empty_group(old._id(), store_from=new._id())  # type: ignore[attr-defined]
+    if native.closed:
+        # The old backends stay, and a kind that is in use cannot be registered again.
+        first = _successors.get(old, (None, _FREE_KINDS.start))[1]
+        distinct = list(dict.fromkeys(kind for _, kind, _ in moving))
+        if first + len(distinct) > _FREE_KINDS.stop:
+            raise native.Closed(f"a group has room for no more backends, as {native.closed}")
+        moving = [(on, kinds(first + distinct.index(kind)), each) for on, kind, each in moving]
+        _successors[old] = new, first + len(distinct)
+    else:
+        torch_symbols.empty_group(old._id(), store_from=new._id())  # type: ignore[attr-defined]
     for device, kind, backend in moving:
         add_backend(device, kind, backend)
+    if attach:
+        hooks.pop(new).remove()
+        attach(old, config, ranks)
     for table in tables:
         table[old] = table.pop(new)
     for tagged in tags.values():
@@ -200,6 +223,21 @@ def transplant(new: Any, old: Any) -> None:
     register(old.group_name, old)
     if is_default:
         make_default(old)
+
+
+def forward_to_successors() -> None:
+    """A handle that was not emptied keeps its first store, and has kinds that no split knows."""
+
+    def forwarding(original: Any) -> Any:
+        @wraps(original)
+        def forward(group: Any, *args: Any, **kwargs: Any) -> Any:
+            return original(_successors.get(group, (group,))[0], *args, **kwargs)
+
+        return forward
+
+    for name in ("get_group_store", "split_group"):
+        if hasattr(ProcessGroup, name):
+            setattr(ProcessGroup, name, forwarding(getattr(ProcessGroup, name)))
 
 
 def backend_address(group: Any, kind: str) -> int:

@@ -1,6 +1,7 @@
 """The C++ names of torch and gloo that nbdist uses, for what Python has no way to ask.
 
-Like `torch_private`, a function here raises AttributeError where torch lacks the name.
+Like `torch_private`, a function here raises AttributeError where torch lacks the name. While
+`native_gate` is closed, those that look find nothing, and those that act raise `native.Closed`.
 """
 
 from __future__ import annotations
@@ -44,6 +45,7 @@ def empty_group(address: int, store_from: int) -> None:
     Registering a backend only adds. Without this, every heal would leave three threads and a
     socket for each peer behind, and the 256 values of BackendType would run out.
     """
+    native.require_open()
     offset = _store_offset()
     _call(_RELEASE, address)
     mine, theirs = (ctypes.c_void_p.from_address(each + offset) for each in (address, store_from))
@@ -147,8 +149,8 @@ def _call(symbol: str, *addresses: int) -> None:
     function(*map(ctypes.c_void_p, addresses))
 
 
-@cache
 def _library() -> ctypes.CDLL:
+    native.require_open()
     path = Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"
     try:
         return ctypes.CDLL(str(path) if path.exists() else path.name, mode=os.RTLD_NOLOAD)
