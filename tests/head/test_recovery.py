@@ -197,7 +197,7 @@ def test_a_timeout_frees_a_rank_that_waits_on_the_store(cluster):
 @pytest.mark.parametrize(
     "name",
     [
-        "dist.ProcessGroup._device_types",
+        "dist.ProcessGroup._get_backend",
         "torch._C._distributed_c10d.Backend._get_sequence_number_for_group",
     ],
 )
