@@ -1,68 +1,84 @@
-"""A torch that lacks one private name, for each that nbdist uses.
+"""A torch that lacks a private Python name. test_native_gate.py takes the C++ ones away.
 
-torch itself needs its names, so it is the ranks' copy of the adapter that gets one misspelt.
+torch itself needs its names, so it is the ranks' copy of the adapter that is refused one. That copy
+also notes each name that it uses, and a first run of every feature shows which there are to take
+away. Names that gloo never reaches, as NCCL's, are thereby left out.
 """
 
-import re
+import os
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from hanging import TRAINING, assert_sums_are_right, failure, pids
+from hanging import HEALED, TRAINING, assert_sums_are_right, pids
 
 import nbdist
 from nbdist.display.terminal_view import TerminalView
 from nbdist.display.views import redirected
 
-ADAPTERS = [
-    Path(nbdist.__file__).parent / f"rank/torch_{kind}.py" for kind in ("private", "symbols")
-]
-# An attribute or a string that starts with an underscore, and the fields of torch's `_world`.
-PRIVATE = r'(?<=[\w)\]]\.)_[a-zA-Z]\w*|(?<=")_[a-zA-Z]\w*|(?<=world\.)\w+'
-FOUND = {name for file in ADAPTERS for name in re.findall(PRIVATE, file.read_text())}
-NAMES = sorted(FOUND - {"_C", "_replace"})  # all of torch, and a named tuple's
 NOTE = "has changed a private name that nbdist needs"
 
-MISSPELLER = f"""
-import os, pathlib, re
-from nbdist.rank import torch_private, torch_symbols
+REFUSER = """
+import ast, os, pathlib, re, sys
+from nbdist.rank import torch_private
 
-def misspell():
-    gone = pathlib.Path(__file__).with_name("gone").read_text()
-    for module in torch_private, torch_symbols:
-        source = pathlib.Path(module.__file__).read_text()
-        source = re.sub({PRIVATE!r}, lambda name: name[0] + "_gone" * (name[0] == gone), source)
-        exec(compile(source, module.__file__, "exec"), vars(module))
+folder = pathlib.Path(__file__).parent
+gone, seen = "", set()
 
-template = os.getpid()
-os.register_at_fork(after_in_child=lambda: os.getppid() == template and misspell())
+def spelt(name):
+    if name not in seen:
+        seen.add(name)
+        with open(folder / "used", "a") as log:
+            print(name, file=log)
+    return name + "_gone" * (name == gone)
+
+def looked_up(owner, name):
+    return getattr(owner, spelt(name))
+
+class Rewriter(ast.NodeTransformer):
+    in_function = False
+
+    def visit_FunctionDef(self, node):
+        outer, self.in_function = self.in_function, True
+        self.generic_visit(node)
+        self.in_function = outer
+        return node
+
+    def visit_JoinedStr(self, node):
+        return node
+
+    def visit_Attribute(self, node):
+        of_world = ast.unparse(node.value).endswith("world")
+        private = re.match("_[a-zA-Z]", node.attr) and node.attr != "_replace"  # a named tuple's
+        self.generic_visit(node)
+        if self.in_function and isinstance(node.ctx, ast.Load) and (private or of_world):
+            return self.call("looked_up", node.value, ast.Constant(node.attr))
+        return node
+
+    def visit_Constant(self, node):
+        private = isinstance(node.value, str) and re.fullmatch(r"_[a-zA-Z]\\w*", node.value)
+        return self.call("spelt", node) if self.in_function and private else node
+
+    def call(self, name, *arguments):
+        return ast.Call(ast.Name(name, ast.Load()), list(arguments), [])
+
+tree = Rewriter().visit(ast.parse(pathlib.Path(torch_private.__file__).read_text()))
+vars(torch_private).update(spelt=spelt, looked_up=looked_up)
+exec(compile(ast.fix_missing_locations(tree), torch_private.__file__, "exec"), vars(torch_private))
+
+def begin():
+    global gone
+    gone = (folder / "gone").read_text()
+
+os.register_at_fork(after_in_child=begin)
 """
 
-SHARDING = """
-from torch.distributed.fsdp import fully_shard
-sharded = fully_shard(torch.nn.Linear(16, 2))
-loss_of(sharded, 0).backward()
-"""
+MODEL = TRAINING + "model, optimizer = build(); train(model, optimizer, range(2))\n"
+MESSAGE = "x = torch.ones(1); dist.recv(x) if rank else dist.send(x, 1); dist.barrier()"
 
 
-@pytest.fixture(scope="module")
-def lacking(tmp_path_factory):
-    """Gives two new ranks whose torch lacks a name."""
-    folder = tmp_path_factory.mktemp("changed")
-    (folder / "misspeller.py").write_text(MISSPELLER)
-    (folder / "gone").write_text("")
-    preload = ["misspeller", "torch._dynamo", "torch.distributed.fsdp"]
-    with nbdist.start(nproc=2, device="cpu", env={"PYTHONPATH": str(folder)}, preload=preload) as c:
-
-        def restart(name):
-            (folder / "gone").write_text(name)
-            c.restart()
-            return c
-
-        yield restart
-
-
-class GivesUpWhenBlind(TerminalView):
-    """As a user would who reads that hangs go unnoticed."""
+class User(TerminalView):
+    """Keeps what it is told, and gives up on a cell on reading that hangs go unnoticed."""
 
     gave_up = False
 
@@ -71,38 +87,141 @@ class GivesUpWhenBlind(TerminalView):
             self.gave_up = self.cluster.interrupt()
 
 
-def works_or_says_why(feature, *args, **kwargs):
-    try:
-        feature(*args, **kwargs)
-    except nbdist.Error as error:
-        assert NOTE in str(error) and "AttributeError" not in str(error), error
+def told_by(cluster, code):
+    """All that the user reads of a cell that must fail."""
+    with redirected(user := User()), pytest.raises((nbdist.RankError, nbdist.Interrupted)) as error:
+        cluster.run(code, timeout=99)
+    return "\n".join([str(error.value), *(note.text for note in user.notes)])
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_a_missing_name_costs_a_feature_with_a_note_and_never_the_ranks(lacking, name):
-    cluster = lacking(name)
-    before = pids(cluster)
-    cluster.run(TRAINING + "model, optimizer = build(); train(model, optimizer, range(2))")
-    cluster.run(SHARDING + "pair = dist.new_group(); kept = rank")
-    message = "x = torch.ones(1); dist.recv(x) if rank else dist.send(x, 1); dist.barrier()"
-    cluster.run(message)
-    works_or_says_why(cluster.run, message, check=True)
-    works_or_says_why(cluster.run, message, trace=True)
-    works_or_says_why(cluster.run, "dist.destroy_process_group()")
-    works_or_says_why(cluster.sync, "model", "optimizer")
-    works_or_says_why(cluster.p2p, sizes=[4], budget=0.1)
+# Each feature gives what it has told the user. Unless that has the note, it proves that it worked.
 
-    with redirected(GivesUpWhenBlind()), pytest.raises((nbdist.RankError, nbdist.Interrupted)) as e:
-        cluster.run("if rank == 0: train(model, optimizer, [2])", timeout=30)
-    report = str(e.value)
-    assert report.startswith(("Rank 0 waits in", "Interrupted")), report
-    assert "Your variables are intact" in report
-    assert_sums_are_right(cluster)
-    if NOTE in report:
-        cluster.run("model, optimizer = build(); pair = dist.new_group()", timeout=30)
-    cluster.run("train(model, optimizer, [3]); dist.barrier(pair)", timeout=30)
-    assert (cluster.pull("kept"), pids(cluster)) == ([0, 1], before)
 
-    assert "Rank 1 was replaced" in failure(cluster, "import os\nif rank == 1: os._exit(1)")
-    works_or_says_why(cluster.refill, "model", "kept")
-    assert_sums_are_right(cluster)
+def hang(cluster):
+    cluster.run(MODEL + "pair = dist.new_group()\n" + MESSAGE)
+    told = told_by(cluster, "if rank == 0: train(model, optimizer, [2])")
+    assert "Your variables are intact" in told
+    if NOTE in told:
+        cluster.run("model, optimizer = build(); pair = dist.new_group()", timeout=99)
+    else:
+        assert told.startswith("Rank 0 waits in") and HEALED in told
+    cluster.run("train(model, optimizer, [3]); dist.barrier(pair)", timeout=99)
+    return told
+
+
+def sharded_hang(cluster):
+    cluster.run(
+        TRAINING + "from torch.distributed.fsdp import fully_shard\n"
+        "sharded = fully_shard(torch.nn.Linear(16, 2)); loss_of(sharded, 0).sum().backward()"
+    )
+    told = told_by(cluster, "if rank == 0: loss_of(sharded, 1).backward()")
+    if NOTE not in told:
+        cluster.run("loss_of(sharded, 2).backward()", timeout=99)
+    return told
+
+
+def refill(cluster):
+    cluster.run(MODEL)
+    told = told_by(cluster, "import os\nif rank == 1: os._exit(1)")
+    assert "Rank 1 was replaced" in told
+    cluster.run(TRAINING + "kept = rank")
+    told += str(cluster.refill("model", "optimizer"))
+    if NOTE not in told:
+        cluster.run("train(model, optimizer, [2]); assert_replicas_equal(model)", timeout=99)
+    return told
+
+
+def sync(cluster):
+    cluster.run(MODEL + "next(model.parameters()).data += rank")
+    cluster.sync("model", "optimizer")
+    cluster.run("assert_replicas_equal(model)")
+
+
+def check(cluster):
+    cluster.run(MESSAGE, check=True)
+    with pytest.raises(nbdist.RankError, match="float64"):
+        cluster.run("dist.all_reduce(torch.ones(2).to([torch.int64, float][rank]))", check=True)
+
+
+def trace(cluster):
+    cluster.run(MESSAGE, trace=True)
+
+
+def p2p(cluster):
+    cluster.p2p(sizes=[4], budget=0.1)
+
+
+def destroy(cluster):
+    cluster.run("dist.destroy_process_group(); assert not dist.is_initialized()")
+
+
+# With a name that each cannot do without.
+FEATURES = {
+    hang: "_id",
+    sharded_hang: "_module_state_mapping",
+    refill: "_comm_hooks",
+    sync: "pg_group_ranks",
+    check: "_schema",
+    trace: "_schema",
+    p2p: "_register_backend",
+    destroy: "_update_default_pg",
+}
+
+
+class Ranks:
+    def __init__(self, cluster, folder: Path):
+        self.cluster, self._folder = cluster, folder
+
+    def try_out(self, feature, gone=""):
+        """Gives what the user was told, and the names that were used."""
+        (self._folder / "gone").write_text(gone)
+        (self._folder / "used").write_text("")
+        self.cluster.restart()
+        self.cluster.run("kept = rank")
+        first = pids(self.cluster)[0]
+        try:
+            told = feature(self.cluster) or ""
+        except nbdist.Error as error:
+            told = str(error)
+            assert NOTE in told and "AttributeError" not in told, told
+        used = set((self._folder / "used").read_text().split())
+        assert (self.cluster.pull("kept"), pids(self.cluster)[0]) == ([0, 1], first)
+        assert_sums_are_right(self.cluster)
+        return told, used
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("changed")
+    (folder / "refuser.py").write_text(REFUSER)
+    (folder / "gone").write_text("")
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    preload = ["refuser", "torch._dynamo", "torch.distributed.fsdp"]
+    with nbdist.start(nproc=2, device="cpu", env={"PYTHONPATH": path}, preload=preload) as cluster:
+        yield Ranks(cluster, folder)
+
+
+@pytest.fixture(scope="module")
+def names(ranks):
+    """Each name is tried with the first feature that uses it."""
+    chosen, tried = {}, set()
+    for feature in FEATURES:
+        told, used = ranks.try_out(feature)
+        if NOTE in told:  # torch 2.9 really lacks one, which leaves nothing to compare with
+            assert feature is sharded_hang and version("torch").startswith("2.9."), told
+        else:
+            chosen[feature] = used - tried
+            tried |= used
+    return chosen
+
+
+@pytest.mark.parametrize("feature", FEATURES, ids=lambda feature: feature.__name__)
+def test_a_missing_name_costs_a_feature_with_a_note_and_never_the_ranks(ranks, names, feature):
+    if feature not in names:
+        pytest.skip("this torch cannot reset an FSDP2 model")
+    for name in sorted({*names[feature], FEATURES[feature]}):
+        print(f"Without {name}")
+        told, used = ranks.try_out(feature, gone=name)
+        assert name in used, "nothing asked for it"
+        if NOTE in told or name == FEATURES[feature]:
+            assert NOTE in told and f"{name}_gone" in told
