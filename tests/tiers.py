@@ -46,7 +46,10 @@ REAL_PASSES = {
     "timings/test_trace.py": ["test_it_tells_who_sent_how_much_to_whom"],
 }
 
-_STARTS_A_PROCESS = re.compile(r"\b(nbdist\.start|Kernel|Joining|Jupyter|subprocess\.\w+)\(")
+# A fixture that is asked for by name may be any.
+_STARTS_A_PROCESS = re.compile(
+    r"\b(nbdist\.start|Kernel|Joining|Jupyter|subprocess\.\w+|getfixturevalue)\("
+)
 _ASKS_FOR_SLURM = re.compile(r'getfixturevalue\(.*"(slurm|ssh_hosts)"')
 
 # The file, the function and the full name of each test, before any is deselected.
