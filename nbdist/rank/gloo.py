@@ -34,7 +34,7 @@ stopped_by = ""
 _abandoned: set[int] = set()  # threads of earlier groups that can never be woken
 _added: Counter[int] = Counter()  # workers, by backend
 _kept_forever: list[object] = []
-_loop_times: dict[int, int] = {}
+_awake_since: dict[int, int] = {}
 
 
 def traffic() -> int | None:
@@ -83,9 +83,16 @@ def wake(waiters: Iterable[int], groups: Collection[ProcessGroup]) -> None:
     asleep = _sleepers(threads)
     if not asleep:
         return
+    running = _running_collectives(groups) if stopped_by else set()
     time.sleep(_SETTLE_S)  # whoever the cut has reached is gone by now, with their objects
     if stopped_by:
-        _fail_running_collectives(_backends(groups))
+        # A worker that waits for a core may yet end its collective, and a second ending aborts.
+        workers = set(native.threads_named(GLOO_WORKER)) - _abandoned
+        turns = [_has_had_its_turn(tid) for tid in workers]
+        if not all(turns) or running != _running_collectives(groups):
+            return
+        for work in running:
+            torch_symbols.fail_collective(work, FREED)
     in_callback = False
     for tid, awaited, _ in asleep & _sleepers(threads):
         if tid not in workers:
@@ -147,10 +154,8 @@ def _backends(groups: Iterable[ProcessGroup]) -> dict[int, object]:
     }
 
 
-def _fail_running_collectives(backends: Iterable[int]) -> None:
-    for address in backends:
-        for work in torch_symbols.running_collectives(address):
-            torch_symbols.fail_collective(work, FREED)
+def _running_collectives(groups: Iterable[ProcessGroup]) -> set[native.Object]:
+    return {work for each in _backends(groups) for work in torch_symbols.running_collectives(each)}
 
 
 def _add_workers(backends: Mapping[int, object]) -> None:
@@ -171,16 +176,16 @@ def _sleepers(threads: Iterable[int]) -> set[tuple[int, native.Object, int]]:
     }
 
 
-def _has_had_its_turn(loop: int) -> bool:
-    """Whether a loop thread has dealt with all that it can. It wakes many times a second."""
+def _has_had_its_turn(tid: int) -> bool:
+    """Whether a thread has dealt with all that it can. A loop wakes many times a second."""
     for _ in range(5):
-        if native.is_asleep(loop):
-            _loop_times.pop(loop, None)
+        if native.is_asleep(tid):
+            _awake_since.pop(tid, None)
             return True
         time.sleep(0.001)
-    # It spins on a message whose Work the user has dropped.
-    now = native.cpu_time(loop)
-    return now - _loop_times.setdefault(loop, now) > _A_TURN_NS
+    # A loop spins on a message whose Work was dropped, a worker on a stopped loop's buffer.
+    now = native.cpu_time(tid)
+    return now - _awake_since.setdefault(tid, now) > _A_TURN_NS
 
 
 def _queued(connection: socket.socket, request: int) -> int:
