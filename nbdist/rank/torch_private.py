@@ -157,6 +157,7 @@ def loose_nccl(
     return kind(store, rank, size, options, *[device] * takes_device)
 
 
+@needed_for("Timing")
 def loose_group(store: dist.Store, backend: Any, device_type: str) -> ProcessGroup:
     """A group around one backend. It is in none of torch's tables, and uses up no name."""
     group: Any = ProcessGroup(store, backend.rank(), backend.size())
