@@ -1,5 +1,6 @@
 import itertools
 import os
+import tempfile
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -23,7 +24,8 @@ def joined(events):
 
 @given(st.lists(pieces, max_size=6), st.integers(1, 5000))
 def test_text_and_events_keep_their_order_however_the_pipe_is_read(said, size):
-    descriptor = os.memfd_create("pipe")
+    with tempfile.TemporaryFile() as file:  # conda's Python may lack os.memfd_create
+        descriptor = os.dup(file.fileno())
     writer = FrameWriter(descriptor)
     expected = []
     for kind, text, times in said:
