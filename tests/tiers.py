@@ -94,8 +94,6 @@ def pytest_collection_modifyitems(config, items):
         config.stash[COLLECTED].append((file, item.originalname, item.name))
         on_slurm = "slurm" in item.fixturenames or _ASKS_FOR_SLURM.search(source)
         is_pure = not (on_slurm or _STARTS_A_PROCESS.search(source))
-        if is_pure:
-            item.add_marker("pure")
         if is_pure or {item.name, item.originalname} & set(REAL_PASSES.get(file, ())):
             item.add_marker("everyday")
         # There is one Slurm test bed and one set of GPUs, so one worker has all their tests. The
