@@ -61,6 +61,15 @@ def _prctl(option: int, value: int) -> int:
     return int(ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0))
 
 
+def interrupt_main_thread(pid: int) -> None:
+    """Another thread could take a signal to the whole process, and the main one sleep on."""
+    import ctypes
+
+    tgkill = getattr(ctypes.CDLL(None), "tgkill", None)  # Linux, with glibc 2.30 or later
+    if tgkill is None or tgkill(pid, pid, int(signal.SIGINT)):
+        os.kill(pid, signal.SIGINT)
+
+
 def set_timer_slack(nanoseconds: int) -> int:
     """How late this thread's timeouts may come. Gives the value that held before."""
     before = max(0, _prctl(_PR_GET_TIMERSLACK, 0))

@@ -11,6 +11,7 @@ import socket
 from collections import deque
 from collections.abc import Callable
 
+from nbdist import processes
 from nbdist.messages import Answer, Began, Exited, RankEvent
 from nbdist.node import oom, wire
 from nbdist.node.frames import FrameReader
@@ -64,7 +65,10 @@ class RankLink:
         with contextlib.suppress(ProcessLookupError):
             # Its children, DataLoader workers among them, are spared unless it waits in
             # os.system, which ignores the signal until the child has ended.
-            (os.killpg if self._ignores_interrupts() else os.kill)(self.pid, signal.SIGINT)
+            if self._ignores_interrupts():
+                os.killpg(self.pid, signal.SIGINT)
+            else:
+                processes.interrupt_main_thread(self.pid)
 
     def hang_up(self) -> None:
         """Tell the rank to run its exit handlers and leave."""
