@@ -22,6 +22,10 @@ class Exchange:
     background: bool = False  # begun by a thread that outlives the cell
     binding: bool = False  # the rank cannot go on without it, whatever else finishes
     over_sockets: bool = False  # its progress shows in `RankState.traffic`
+    # On NCCL, which waits for ever if the members differ in one of these.
+    size: int | None = None  # in bytes
+    root: int | None = None
+    splits: tuple[tuple[int, ...], ...] | None = None  # all_to_all's bytes to and from each member
 
     @property
     def pairwise(self) -> bool:
@@ -29,12 +33,27 @@ class Exchange:
 
     @property
     def needs_every_member(self) -> bool:
-        return self.name in _NEED_EVERY_MEMBER or self.pairwise
+        return self.name in _NEED_EVERY_MEMBER or self.pairwise or self.binding
+
+
+@dataclass(frozen=True)
+class Launch:
+    """An NCCL kernel that a rank's GPU has not finished: one operation, or a batch of them."""
+
+    number: int  # among the rank's own
+    communicator: str
+    operations: tuple[Exchange, ...]
+    started: bool  # the GPU has reached it
+    behind: tuple[int, ...] = ()  # the launches that must finish first
+    detached: bool = False  # asynchronous, and not waited for yet
+    may_stay_open: bool = False  # the cell can end well without it
+    call: str = ""
+    where: str = ""
+    during: str = ""
 
 
 class Phase(Enum):
     RUNNING = "running"  # computing, sleeping, or too busy to answer
-    STALLED = "stalled"  # may be waiting for its GPU, or may be computing
     WAITING = "waiting"
     ENDED = "ended"
     RAISED = "raised"
@@ -48,6 +67,8 @@ class RankState:
     rank: int
     phase: Phase = Phase.RUNNING
     waits: tuple[Exchange, ...] = ()  # it goes on when one of these finishes
+    queue: tuple[Launch, ...] = ()  # the first on each channel
+    held_by: tuple[int, ...] = ()  # it goes on when all of these launches have finished
     latest: tuple[Exchange, ...] = ()  # its unfinished collectives, and each channel's last
     begun: Mapping[str, int] = field(default_factory=dict)  # by channel
     threads: tuple[str, ...] = ()  # the user's threads that could still communicate
@@ -59,6 +80,8 @@ class RankState:
     error: str = ""  # the name of what it raised
     overflowed: bool = False  # gloo was sent more than the receiving tensor holds
     idle: bool = False  # it runs no cell; the head knows how the last one ended
+    gpu_busy: bool = False  # when idle: its GPU has not reached the end of the last cell
+    gpu_error: str = ""  # when idle: a sticky one
     blind: str = ""  # why this rank cannot be watched
 
 
@@ -69,9 +92,11 @@ class Tally:
     begun: Mapping[str, int] = field(default_factory=dict)  # collectives, by channel
     group_count: int = 0  # torch names each new group after this
     communicated: bool = False  # in this cell
+    on_gloo: bool = False  # some of it
     left_open: bool = False  # it began a send or receive in this cell, and did not wait for it
-    unfinished: bool = False  # a collective may still be under way
+    unfinished: bool = False  # a collective, or the GPU, may still be at work
     broken: bool = False  # a connection has failed
+    gpu_error: str = ""  # a sticky one
 
 
 @dataclass(frozen=True)

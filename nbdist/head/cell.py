@@ -12,17 +12,18 @@ from nbdist.errors import Failure, Interrupted, RankError
 from nbdist.head import deaths, recovery, stacks, wording
 from nbdist.head.failures import rank_error
 from nbdist.head.operation import Operation
-from nbdist.head.ranks import Rank
 from nbdist.head.state import Head
-from nbdist.head.watch import WATCH_HOOK, Watch, outcomes_of
+from nbdist.head.watch import WATCH_HOOK, Watch
 from nbdist.messages import Outcome, Work
 from nbdist.options.cell import CellOptions
 from nbdist.ranges import name_ranks
 
 _CHECK_HOOK = "nbdist.rank.checking:checking"
+_STEPS_HOOK = "nbdist.rank.safe_steps:guarding"
 _STACKS_S = 0.6  # how long a rank that holds the GIL may delay an interrupt
 _LOST_CONNECTION = re.compile(
     r"gloo/transport|Gloo connectFullMesh|NCCL (communicator was aborted|error)|nbdist has closed"
+    r"|a collective before it did not finish"
 )
 
 
@@ -56,7 +57,8 @@ async def run(
         earlier = head.ranks.take_output_between_cells()
         operation.earlier = {rank: said for rank, said in earlier.items() if options.shows(rank)}
     operation.record(rank.number for rank in ranks if options.shows(rank.number))
-    hooks: dict[str, Mapping[str, object]] = {WATCH_HOOK: {}, **work.hooks}
+    safe_steps = {"on": (options.safe_steps or head.options.safe_steps) == "on"}
+    hooks: dict[str, Mapping[str, object]] = {WATCH_HOOK: {}, _STEPS_HOOK: safe_steps, **work.hooks}
     if options.check:
         hooks[_CHECK_HOOK] = {"cell": operation.number}
 
@@ -106,20 +108,20 @@ async def _supervise(
 
 async def _conclude(head: Head, operation: Operation, watch: Watch) -> dict[int, Outcome]:
     """Nothing is hung, though the cell may have failed."""
-    failures, mid_step = watch.failures(), _mid_step(watch.answers)
-    report = ""
+    failures, report = watch.failures(), ""
+    mid_step = recovery.is_mid_step(failures)
     if watch.any_broken() or any(map(_is_lost_connection, failures.values())):
         # gloo closes all of a group's connections when a wait times out.
         report = "A connection between the ranks has failed.\n"
-        report += await recovery.heal(head, operation, mid_step)
+        report += await recovery.heal(head, operation, failures)
     elif failures and watch.left_open():
         # Run again, the cell would receive this run's message.
         report = "The cell left a send or receive open. All open ones were cancelled.\n"
-        report += await recovery.heal(head, operation, mid_step)
+        report += await recovery.heal(head, operation, failures)
     else:
         watch.level_group_counts()
         if failures and (mid_step or watch.communicated()):
-            report = await recovery.settle(head, mid_step)
+            report = await recovery.settle(head, operation, mid_step)
     if failures:
         raise rank_error(failures, report)
     if report:
@@ -131,21 +133,23 @@ async def _recover(head: Head, operation: Operation, watch: Watch, stop: _Stop) 
     """Bring every rank back, heal the groups, and word the cell's error."""
     everyone = list(head.ranks.all)
     so_far = deaths.describe([rank for rank in everyone if not rank.alive]) or stop.headline
-    killed = await recovery.bring_back(head, operation, watch.answers, so_far)
+    killed = await recovery.bring_back(head, operation, watch.answers, so_far, watch.gpu_errors())
     dead = [rank for rank in everyone if not rank.alive and rank not in killed]
     failures, lines = dict(stop.failures), [stop.headline]
-    if dead:
+    gpu_errors = watch.gpu_errors()
+    if dead or gpu_errors:
         # The peers of a dead rank fail too, and that is no news.
         failures = {rank: each for rank, each in failures.items() if not _is_lost_connection(each)}
         secondary = stop.hung and len(failures) < len(stop.failures)
         lines = [deaths.describe(dead), "" if secondary else stop.headline]
 
-    if stop.hung or dead or killed or watch.communicated() or watch.any_broken():
-        lines.append(await recovery.heal(head, operation, _mid_step(watch.answers)))
+    mid_step = recovery.is_mid_step(watch.failures())
+    if stop.hung or dead or killed or gpu_errors or watch.communicated() or watch.any_broken():
+        lines.append(await recovery.heal(head, operation, watch.failures()))
     else:
-        settled = await recovery.settle(head, True) if _mid_step(watch.answers) else ""
+        settled = await recovery.settle(head, operation, True) if mid_step else ""
         lines += ["Your variables are intact.", settled]
-    was_cut = watch.any_broken() and not stop.hung
+    was_cut = watch.any_broken() and not stop.hung and watch.used_gloo()
     damage = stop.damage or (wording.MAY_BE_DAMAGED if was_cut else "")
     error = rank_error(failures, "\n".join(filter(None, [*lines, stop.stacks, damage])))
     if stop.by_user:
@@ -155,9 +159,3 @@ async def _recover(head: Head, operation: Operation, watch: Watch, stop: _Stop) 
 
 def _is_lost_connection(failure: Failure) -> bool:
     return bool(_LOST_CONNECTION.search(failure.message))
-
-
-def _mid_step(answers: Mapping[Rank, asyncio.Future[Outcome]]) -> bool:
-    """Whether any rank left the cell from inside a forward or backward pass."""
-    texts = (each.failure.traceback for each in outcomes_of(answers).values() if each.failure)
-    return any(re.search("/torch/(nn|autograd|distributed/fsdp)/", text) for text in texts)

@@ -44,7 +44,7 @@ async def refill(
         f"Copied from rank {source} into {name_ranks(targets)}: {', '.join(copied) or 'nothing'}.",
         *(f"Not copied: {name} ({reason})." for name, reason in refused.items()),
         f"Whatever depends on the rank, such as a shard of the data, is now rank {source}'s.",
-        await recovery.settle(head, mid_step=False, newcomers=True),
+        await recovery.settle(head, operation, mid_step=False, newcomers=True),
     ]
     return "\n".join(filter(None, lines))
 

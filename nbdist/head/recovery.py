@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import time
 import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from nbdist import processes
-from nbdist.errors import ClusterError, fault_error
-from nbdist.head import deaths, replicas, startup, wording
+from nbdist.errors import ClusterError, Failure, fault_error
+from nbdist.head import deaths, gpu_failures, gpu_queues, replicas, startup, wording
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank
 from nbdist.head.state import Head
 from nbdist.head.watch import outcomes_of
-from nbdist.holdings import GroupPlan, Holdings
+from nbdist.holdings import GroupPlan, Holdings, Rescued
 from nbdist.ranges import name_ranks
+from nbdist.waits import RankState
 
 Answers = Mapping[Rank, asyncio.Future[Any]]
 
 _FREE_EVERY_S = 0.03
 _PATIENCE_S = 1.0  # before a rank that has not stopped is reported
 _DOUBLE_TAP_S = 0.4  # an interrupt this soon after the first is a slip, and must cost nothing
+_DRAIN_S = 2.0  # for kernels that can still finish, before they are aborted too
+_ANSWER_S = 0.5
 _ATTEMPTS = 6
 _ERRORS_IN_PLACE = 2
 _REBUILD_S = 300.0  # NCCL takes minutes to connect a large cluster
@@ -42,24 +46,55 @@ async def heal_on_demand(head: Head, operation: Operation) -> str:
 
 
 async def bring_back(
-    head: Head, operation: Operation, answers: Answers, headline: str = ""
+    head: Head,
+    operation: Operation,
+    answers: Answers,
+    headline: str = "",
+    without_gpu: Collection[int] = (),
 ) -> list[Rank]:
     """Interrupt the ranks and end their waits. Gives those that the user had killed instead."""
     head.ranks.interrupt(answers)
+    await _halt_gpus(head, head.ranks.all, without_gpu)
     return await _wait_for(head, operation, answers, headline, {})
 
 
-async def heal(head: Head, operation: Operation, mid_step: bool = False) -> str:
-    """Replace dead ranks and give every group new connections. Says what the user is left with."""
-    before = list(head.ranks.all)
-    stale = await _renew_groups(head, operation)
-    head.ranks.call(head.ranks.all, "nbdist.rank.healing:drop_handles")
+async def heal(
+    head: Head, operation: Operation, failures: Mapping[int, Failure] | None = None
+) -> str:
+    """Replace dead ranks and give every group new connections. Says what the user is left with.
 
-    empty = [rank.number for rank in head.ranks.all if rank not in before]
-    settled = await settle(head, mid_step, healed=True, newcomers=bool(empty))
+    `failures` are those of the cell that has led to this.
+    """
+    before, failures = list(head.ranks.all), failures or {}
+    await _halt_gpus(head, before)
+    rescued: dict[int, Rescued] = {}
+    stale, holdings = await _renew_groups(head, operation, rescued)
+    head.ranks.call(head.ranks.all, "nbdist.rank.healing:drop_handles")
+    rescued = await gpu_failures.restore(head, rescued)
+
     kept = sorted((rank for rank in head.ranks.all if rank in before), key=emptied.__contains__)
-    report = wording.describe_heal(empty, [rank.number for rank in kept], stale)
-    return "\n".join(filter(None, [report, settled]))
+    survivors = [rank.number for rank in kept]
+    suspects = {r: each.suspect for r, each in holdings.items() if each.suspect and r in survivors}
+    damage = [wording.describe_suspects(suspects)]
+    if late := [rank for rank, each in holdings.items() if each.aborting]:
+        damage.append(wording.describe_late_aborts(late))
+
+    new = [rank.number for rank in head.ranks.all if rank not in before]
+    mid_step = is_mid_step(failures) or bool(suspects)
+    bad_gradients = bool(suspects) or _left_from(failures, "/torch/autograd/")
+    settled = await settle(head, operation, mid_step, True, bool(new), bad_gradients)
+    report = wording.describe_heal(new, survivors, stale, rescued, intact=not suspects)
+    lines = [gpu_failures.describe(rescued, failures), report, *damage, settled]
+    return "\n".join(filter(None, lines))
+
+
+def is_mid_step(failures: Mapping[int, Failure]) -> bool:
+    """Whether any rank left the cell from inside a forward or backward pass."""
+    return _left_from(failures, "/torch/(nn|autograd|distributed/fsdp)/")
+
+
+def _left_from(failures: Mapping[int, Failure], files: str) -> bool:
+    return any(re.search(files, each.traceback) for each in failures.values())
 
 
 async def disband(head: Head, operation: Operation, ranks: Sequence[Rank]) -> list[str]:
@@ -68,6 +103,7 @@ async def disband(head: Head, operation: Operation, ranks: Sequence[Rank]) -> li
     Gives the names of the variables that must be made again. All others are kept.
     """
     head.ranks.interrupt(ranks, even_if_forgotten=True)
+    await _halt_gpus(head, ranks)
     idle = head.ranks.call(ranks, "nbdist.rank.freeing:unmute")  # answered once a cell has ended
     await _wait_for(head, operation, idle, "", {"regardless": True})
     await _wait_for(head, operation, head.ranks.call(ranks, "nbdist.rank.healing:release"), "")
@@ -77,15 +113,28 @@ async def disband(head: Head, operation: Operation, ranks: Sequence[Rank]) -> li
     return sorted({name for each in outcomes_of(names).values() for name in each})
 
 
-async def settle(head: Head, mid_step: bool, healed: bool = False, newcomers: bool = False) -> str:
+async def settle(
+    head: Head,
+    operation: Operation,
+    mid_step: bool,
+    healed: bool = False,
+    newcomers: bool = False,
+    bad_gradients: bool = False,
+) -> str:
     """Make models ready for their next step. Says which replicas have drifted apart."""
-    surveys = await _ask_survivors(head, "nbdist.rank.models:survey", {})
+    surveys = await _ask_survivors(head, operation, "nbdist.rank.models:survey", {})
     abandon, start_over = replicas.to_reset(surveys, mid_step)
     if newcomers:  # whatever they build or are given has a new reducer, which the others must match
         start_over = {key for survey in surveys.values() for key in survey.buckets}
     kwargs = {"abandon": abandon, "start_over": start_over, "sharded": mid_step or healed}
-    reasons = set((await _ask_survivors(head, "nbdist.rank.models:reset", kwargs)).values()) - {""}
+    reasons = set(
+        (await _ask_survivors(head, operation, "nbdist.rank.models:reset", kwargs)).values()
+    ) - {""}
     lines = [f"Build your DDP and FSDP models again: {reason}." for reason in sorted(reasons)]
+    lost = kwargs["sharded"] and any(each.accumulating for each in surveys.values())
+    if bad_gradients or lost:  # on all ranks, or their next sums would differ
+        had = await _ask_survivors(head, operation, "nbdist.rank.safe_steps:drop_gradients", {})
+        lines += [wording.GRADIENTS_DROPPED] * bool(lost or any(had.values()))
     return "\n".join(filter(None, [*lines, replicas.describe_drift(surveys)]))
 
 
@@ -101,20 +150,48 @@ def common_plans(holdings: Mapping[int, Holdings]) -> list[GroupPlan]:
     return sorted(whole.values(), key=lambda plan: (not plan.default, plan))
 
 
-async def _renew_groups(head: Head, operation: Operation) -> str:
-    """Try in place, and then a new default group alone. Says why old handles are dead, if so."""
+async def _halt_gpus(head: Head, ranks: Sequence[Rank], without_gpu: Collection[int] = ()) -> None:
+    """Let the kernels that can finish do so, and have each rank note the rest before any aborts."""
+    asked = [r for r in ranks if r.alive and r.device != "cpu" and r.number not in without_gpu]
+    if not asked:
+        return
+    deadline, settled = time.monotonic() + _DRAIN_S, 0
+    while settled < 2 and time.monotonic() < deadline:  # twice, as a host may be a launch behind
+        states = {rank.number: RankState(rank.number) for rank in ranks}
+        states |= await _ask_at_once(head, asked, "nbdist.rank.witness:queue")
+        if not any(state.queue for state in states.values()):
+            break
+        settled = 0 if gpu_queues.can_advance(states) else settled + 1
+        await asyncio.sleep(_FREE_EVERY_S)
+    await _ask_at_once(head, asked, "nbdist.rank.nccl:halt")
+
+
+async def _ask_at_once(head: Head, ranks: Sequence[Rank], function: str) -> dict[int, Any]:
+    answers = head.ranks.call(ranks, function, side=True)
+    await asyncio.wait(answers.values(), timeout=_ANSWER_S)
+    return {rank.number: value for rank, value in outcomes_of(answers).items()}
+
+
+async def _renew_groups(
+    head: Head, operation: Operation, rescued: dict[int, Rescued]
+) -> tuple[str, dict[int, Holdings]]:
+    """Try in place, and then a new default group alone.
+
+    Gives the reason why old handles are dead, if so, and what the ranks had. Adds to `rescued`.
+    """
     holdings: dict[int, Holdings] = {}
     errors: list[str] = []
     for _ in range(_ATTEMPTS):
         try:
             released = await _release(head, operation)
             holdings = holdings or released  # later, ranks hold only what an attempt has left
+            rescued |= await _retire(head, operation, released)
             await _replace_dead(head)
             if len(errors) < _ERRORS_IN_PLACE:
-                return await _rebuild(head, operation, holdings)
+                return await _rebuild(head, operation, holdings), holdings
             head.ranks.call(head.ranks.all, "nbdist.rank.healing:drop_handles")
             await _rebuild(head, operation, {})
-            return errors[0].strip().splitlines()[-1].rstrip(".")
+            return errors[0].strip().splitlines()[-1].rstrip("."), holdings
         except ClusterError as error:
             head.require_sound()
             if error is head.ranks.failed_with:
@@ -131,6 +208,18 @@ async def _release(head: Head, operation: Operation) -> dict[int, Holdings]:
     answers = head.ranks.call(living, "nbdist.rank.healing:release")
     await _wait_for(head, operation, answers, "")
     return {rank.number: answer.result() for rank, answer in answers.items() if rank.alive}
+
+
+async def _retire(
+    head: Head, operation: Operation, holdings: Mapping[int, Holdings]
+) -> dict[int, Rescued]:
+    """End the ranks that have lost their GPU, once they have saved what they hold on the CPU."""
+    ranks = [head.ranks.all[number] for number, each in holdings.items() if each.gpu_error]
+    answers = head.ranks.call(ranks, "nbdist.rank.rescue:save")
+    await _wait_for(head, operation, answers, "")
+    await asyncio.gather(*(head.ranks.kill(rank) for rank in ranks if rank.alive))
+    saved = outcomes_of(answers)
+    return {r.number: saved.get(r) or Rescued(holdings[r.number].gpu_error) for r in ranks}
 
 
 async def _replace_dead(head: Head) -> None:
@@ -216,9 +305,10 @@ async def _wait_for(
     return killed
 
 
-async def _ask_survivors(head: Head, function: str, kwargs: Mapping[str, Any]) -> dict[int, Any]:
+async def _ask_survivors(
+    head: Head, operation: Operation, function: str, kwargs: Mapping[str, Any]
+) -> dict[int, Any]:
     """A rank that dies now is for the next cell to report."""
     answers = head.ranks.call(head.ranks.all, function, kwargs)
-    await asyncio.wait(answers.values())
-    head.require_sound()
+    await _wait_for(head, operation, answers, "")
     return {rank.number: value for rank, value in outcomes_of(answers).items()}

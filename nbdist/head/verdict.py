@@ -7,15 +7,14 @@ consistent picture. Every other rank counts as running, and a running rank may y
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
-from nbdist.waits import Exchange, Phase, RankState
-
-States = Mapping[int, RankState]
+from nbdist.head import gpu_queues
+from nbdist.head.gpu_queues import Jammed, States, differs, is_absent
+from nbdist.waits import Exchange, Launch, Phase, RankState
 
 FINISHED = (Phase.ENDED, Phase.RAISED, Phase.EXCLUDED)
-BLOCKED = (Phase.WAITING, Phase.STALLED)
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,7 @@ class Stuck:
     rank: int
     operation: Exchange
     culprits: tuple[int, ...]
+    launch: Launch | None = None  # if it is the GPU that waits
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,15 @@ def judge(before: States, after: States) -> Verdict | None:
     states = _steady(before, after)
     if any(state.overflowed for state in after.values()):
         return Verdict((), after)  # that rank's connections are dead
-    inert = _inert(states)
+    inert, jammed = _inert(states)
     stuck = [
         found
         for state in states.values()
-        if (found := _stuck(state, states, inert) or _doomed(state, states))
+        if (
+            found := _stuck_on_gpu(state, states, inert, jammed)
+            or _stuck(state, states, inert)
+            or _doomed(state, states)
+        )
     ]
     if stuck:
         return Verdict(tuple(stuck), states)
@@ -53,23 +57,33 @@ def judge(before: States, after: States) -> Verdict | None:
     return Verdict(tuple(stuck), after) if stuck else None
 
 
+def waits_of(state: RankState) -> tuple[tuple[Exchange, ...], Launch | None]:
+    """What a rank waits for, hung or not. A rank that has ended the cell waits for its GPU."""
+    if state.waits:
+        return state.waits, None
+    if state.held_by or state.phase in FINISHED:
+        for launch in state.queue:
+            if launch.started and (launch.number in state.held_by or not launch.may_stay_open):
+                return launch.operations, launch
+    return (), None
+
+
 def awaited(state: RankState, states: States) -> tuple[int, ...]:
     """The ranks that a waiting rank waits for, hung or not."""
     peers: set[int] = set()
-    for operation in state.waits:
+    for operation in waits_of(state)[0]:
         if operation.number is None:
             peers.update(operation.members)
         else:
             peers.update(_absent(operation, states))
+            peers.update(r for r in _present(operation, states) if _lags(states[r], operation))
     return tuple(sorted(peers - {state.rank}))
 
 
-def rival(operation: Exchange, state: RankState) -> Exchange | None:
-    """What another rank began in this operation's place."""
-    for other in state.latest:
-        if (other.channel, other.number) == (operation.channel, operation.number):
-            return other
-    return None
+def _lags(state: RankState, operation: Exchange) -> bool:
+    """Whether a rank's GPU has yet to reach this operation."""
+    waiting = (each for launch in state.queue if not launch.started for each in launch.operations)
+    return any(each.channel == operation.channel for each in waiting)
 
 
 def _steady(before: States, after: States) -> dict[int, RankState]:
@@ -80,8 +94,9 @@ def _steady(before: States, after: States) -> dict[int, RankState]:
             states[rank] = state
         elif earlier and replace(earlier, traffic=state.traffic) == state:
             states[rank] = replace(state, traffic=None)
-        else:
-            states[rank] = RankState(rank, where=state.where)
+        else:  # its GPU may stand still all the same
+            queue = tuple(each for each in state.queue if earlier and each in earlier.queue)
+            states[rank] = RankState(rank, queue=queue, where=state.where)
     return states
 
 
@@ -90,7 +105,7 @@ def _is_done(state: RankState) -> bool:
     return state.phase is Phase.RAISED or (state.phase in FINISHED and not state.threads)
 
 
-def _inert(states: States) -> set[int]:
+def _inert(states: States) -> tuple[set[int], Jammed]:
     """The largest set of ranks that will never begin anything, given that the others won't."""
     waiting = {
         rank for rank, state in states.items() if state.phase is Phase.WAITING and not state.threads
@@ -98,14 +113,38 @@ def _inert(states: States) -> set[int]:
     done = {rank for rank, state in states.items() if _is_done(state)}
     while True:
         inert = waiting | done
-        free = {rank for rank in waiting if not _stuck(states[rank], states, inert)}
+        jammed = gpu_queues.jammed(states, inert)
+        free = {
+            rank
+            for rank in waiting
+            if not _is_held(states[rank], jammed) and not _stuck(states[rank], states, inert)
+        }
         if not free:
-            return inert
+            return inert, jammed
         waiting -= free
 
 
+def _is_held(state: RankState, jammed: Jammed) -> bool:
+    return any((state.rank, number) in jammed for number in state.held_by)
+
+
+def _stuck_on_gpu(
+    state: RankState, states: States, inert: Collection[int], jammed: Jammed
+) -> Stuck | None:
+    """The first kernel that will never finish, unless the cell can end well with all such open."""
+    own = [each for each in state.queue if (state.rank, each.number) in jammed]
+    matters = _is_held(state, jammed) or not all(each.may_stay_open for each in own)
+    for launch in own:
+        if found := gpu_queues.unmatched(state.rank, launch, states, inert, jammed):
+            operation, culprits = found
+            if matters or differs(state.rank, operation, states[culprits[0]]):
+                gone = tuple(r for r in _absent(operation, states) if _is_done(states[r]))
+                return Stuck(state.rank, operation, gone or culprits, launch)
+    return None
+
+
 def _stuck(state: RankState, states: States, inert: Collection[int]) -> Stuck | None:
-    if state.phase not in BLOCKED or not state.waits:
+    if state.phase is not Phase.WAITING or not state.waits:
         return None
     reasons = [_culprits(state, operation, states, inert) for operation in state.waits]
     for operation, culprits in zip(state.waits, reasons, strict=True):
@@ -116,7 +155,7 @@ def _stuck(state: RankState, states: States, inert: Collection[int]) -> Stuck | 
 
 def _doomed(state: RankState, states: States) -> Stuck | None:
     """Of several waits, one that fails the cell even if another lets the rank go on."""
-    for operation in state.waits if state.phase in BLOCKED else ():
+    for operation in state.waits if state.phase is Phase.WAITING else ():
         gone = tuple(rank for rank in _absent(operation, states) if _is_done(states[rank]))
         if gone and not operation.background:
             return Stuck(state.rank, operation, gone)
@@ -135,7 +174,7 @@ def _culprits(
     ]
     if done := [rank for rank in never if _is_done(states[rank])]:
         return tuple(done)
-    if found := _clashing(operation, states) or never:
+    if found := _clashing(state, operation, states) or never:
         return tuple(found)
     # Whatever was posted: if no member will act again and no byte moves, nothing will arrive.
     if operation.over_sockets and all(
@@ -147,20 +186,11 @@ def _culprits(
 
 
 def _absent(operation: Exchange, states: States) -> list[int]:
-    if operation.number is None:
-        return []
-    return [
-        rank
-        for rank in operation.members
-        if rank in states and states[rank].begun.get(operation.channel, 0) < operation.number
-    ]
+    return [rank for rank in _present(operation, states) if is_absent(states[rank], operation)]
 
 
-def _clashing(operation: Exchange, states: States) -> list[int]:
-    if operation.pairwise:
-        return []
-    rivals = ((rank, rival(operation, states[rank])) for rank in _present(operation, states))
-    return [rank for rank, other in rivals if other and other.name != operation.name]
+def _clashing(state: RankState, operation: Exchange, states: States) -> list[int]:
+    return [r for r in _present(operation, states) if differs(state.rank, operation, states[r])]
 
 
 def _present(operation: Exchange, states: States) -> Iterable[int]:
@@ -169,12 +199,14 @@ def _present(operation: Exchange, states: States) -> Iterable[int]:
 
 def _abandoned(state: RankState, states: States, steady: States) -> Stuck | None:
     """A collective left over when the cell has ended. It would pair with one of the next cell."""
-    for operation in state.latest:
+    awaited = (each for each in state.queue if each.started and not each.may_stay_open)
+    left: list[tuple[Exchange, Launch | None]] = [(o, k) for k in awaited for o in k.operations]
+    for operation, launch in [*left, *((each, None) for each in state.latest)]:
         absent = [
             rank
             for rank in _absent(operation, states)
             if not operation.background or _is_done(steady[rank])
         ]
-        if culprits := absent or _clashing(operation, states):
-            return Stuck(state.rank, operation, tuple(culprits))
+        if culprits := absent or _clashing(state, operation, states):
+            return Stuck(state.rank, operation, tuple(culprits), launch)
     return None

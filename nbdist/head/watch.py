@@ -11,10 +11,11 @@ from typing import TypeVar
 
 from nbdist.errors import Failure
 from nbdist.head import wording
+from nbdist.head.gpu_queues import States
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank
 from nbdist.head.state import Head
-from nbdist.head.verdict import BLOCKED, FINISHED, States, Verdict, judge
+from nbdist.head.verdict import FINISHED, Verdict, judge, waits_of
 from nbdist.messages import Outcome
 from nbdist.ranges import name_ranks
 from nbdist.waits import Phase, RankState, Tally
@@ -50,6 +51,7 @@ class Watch:
         self._heard: dict[int, tuple[RankState, float]] = {}
         self._said = ""
         self._of_excluded: list[Tally] = []
+        self._gpu_errors: dict[int, str] = {}
         self._alert_rounds = 0
         self._news: asyncio.Future[None] = asyncio.Future()  # done when a rank has ended
         self._all_ended = asyncio.gather(*answers.values(), return_exceptions=True)
@@ -68,16 +70,16 @@ class Watch:
             after = await self._probe(_ANSWER_S)
             if verdict := judge(before, after):
                 return await self._complete(verdict, after)
-            if any(s.phase in BLOCKED and before.get(rank) != s for rank, s in after.items()):
+            if any(_is_blocked(s) and before.get(rank) != s for rank, s in after.items()):
                 # Once only: a long transfer looks new at every probe.
-                was_blocked = any(state.phase in BLOCKED for state in before.values())
+                was_blocked = any(map(_is_blocked, before.values()))
                 self._alert_rounds = max(self._alert_rounds, 0 if was_blocked else 2)
             self._show_waits(after)
             before = after
 
     async def _leftovers(self) -> Verdict | None:
-        """When all have ended: a verdict on collectives that only some of them began."""
-        if not self.communicated() and not self.any_broken():
+        """When all have ended: wait for their GPUs, and judge what only some of them began."""
+        if not any(each.communicated or each.broken or each.unfinished for each in self._tallies()):
             return None
         excluded = [rank for rank in self._head.ranks.all if rank not in self.answers]
         counted = self._head.ranks.call(excluded, "nbdist.rank.witness:tally", side=True)
@@ -86,17 +88,24 @@ class Watch:
         if not _suspicious(self._tallies()):
             return None
         # However long it takes: without the answers, the next cell might add up the wrong tensors.
-        rounds: list[States] = []
-        while len(rounds) < 2:
+        before: States = {}
+        while True:
             await self._wait_for_all(self._probes)
             states = await self._probe(None)
-            if self.has_lost_a_rank():
+            if self.has_lost_a_rank() or not states:
                 return None
-            if all(state.phase in FINISHED for state in states.values()):
-                rounds.append(states)
-            else:
+            if not all(state.phase in FINISHED for state in states.values()):
+                states = {}
+            elif before and (verdict := judge(before, states)):
+                return verdict
+            elif before and (self.any_broken() or not any(map(_has_gpu_work, states.values()))):
+                if text := wording.describe_left_open(states) * (not self.failures()):
+                    self._operation.note(text, warning=True)
+                return None
+            self._show_waits(states)
+            if not states or any(state.queue or state.gpu_busy for state in states.values()):
                 await asyncio.sleep(_ALERT_S)
-        return judge(*rounds)
+            before = states
 
     def level_group_counts(self) -> None:
         """torch names groups by a counter, which `new_group` under --ranks puts out of step."""
@@ -106,9 +115,17 @@ class Watch:
             self._head.ranks.call(self._head.ranks.all, function, {"count": max(counts)})
 
     def has_lost_a_rank(self) -> bool:
-        """Whether a rank has died, or for another reason will give no outcome."""
+        """Whether a rank has died, has lost its GPU, or for another reason will give no outcome."""
         unanswered = any(answer.done() and answer.exception() for answer in self.answers.values())
-        return unanswered or not all(rank.alive for rank in self._head.ranks.all)
+        all_alive = all(rank.alive for rank in self._head.ranks.all)
+        return unanswered or not all_alive or bool(self.gpu_errors())
+
+    def gpu_errors(self) -> dict[int, str]:
+        """The sticky ones, by rank."""
+        tallies = {r.number: o.reports[WATCH_HOOK] for r, o in outcomes_of(self.answers).items()}
+        return self._gpu_errors | {
+            r: each.gpu_error for r, each in tallies.items() if each.gpu_error
+        }
 
     def failures(self) -> dict[int, Failure]:
         outcomes = outcomes_of(self.answers)
@@ -116,6 +133,9 @@ class Watch:
 
     def communicated(self) -> bool:
         return any(tally.communicated for tally in self._tallies())
+
+    def used_gloo(self) -> bool:
+        return any(tally.on_gloo for tally in self._tallies())
 
     def left_open(self) -> bool:
         outcomes = outcomes_of(self.answers).values()
@@ -177,6 +197,8 @@ class Watch:
         for rank, state in outcomes_of(asked).items():
             if state.blind:
                 return self._go_blind(state.blind)
+            if state.gpu_error:
+                self._gpu_errors[rank.number] = state.gpu_error
             if state.idle and rank not in self.answers:
                 state = replace(state, phase=Phase.EXCLUDED)
             elif state.idle and rank in ended:
@@ -202,7 +224,7 @@ class Watch:
         )
         recent = {r: state for r, (state, at) in self._heard.items() if now - at < _SILENCE_S}
         states = {rank: recent.get(rank, state) for rank, state in states.items()}
-        waiting = {rank: state.waits for rank, state in states.items() if state.phase in BLOCKED}
+        waiting = {rank: waits for rank, state in states.items() if (waits := waits_of(state)[0])}
         since = {}
         for rank, waits in waiting.items():
             # The activity tells one recv of a loop from the next, which gloo does not number.
@@ -220,9 +242,21 @@ class Watch:
 
     def _show_state(self, rank: int, waiting: RankState | None) -> None:
         if waiting:
-            self._operation.set_state(rank, f"waiting in {waiting.call or waiting.waits[0].name}")
+            waits, launch = waits_of(waiting)
+            call = (launch or waiting).call or waits[0].name
+            self._operation.set_state(rank, f"waiting in {call}")
         elif (self._operation.state(rank) or "").startswith("waiting in"):
             self._operation.set_state(rank, "running")
+
+
+def _is_blocked(state: RankState) -> bool:
+    return state.phase is Phase.WAITING or any(launch.started for launch in state.queue)
+
+
+def _has_gpu_work(state: RankState) -> bool:
+    """Other than what may outlast the cell, and what is queued behind that."""
+    lasting = any(each.background for launch in state.queue for each in launch.operations)
+    return (state.gpu_busy and not lasting) or not all(each.may_stay_open for each in state.queue)
 
 
 def _after(state: RankState, failure: Failure | None) -> RankState:

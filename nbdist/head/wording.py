@@ -6,14 +6,23 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from nbdist.head.verdict import BLOCKED, FINISHED, States, Stuck, Verdict, awaited, rival
+from nbdist.head.gpu_queues import States, differs, is_absent, rival
+from nbdist.head.verdict import FINISHED, Stuck, Verdict, awaited, waits_of
+from nbdist.holdings import Rescued, StepFate, Suspect
 from nbdist.ranges import label, name_ranks
-from nbdist.waits import Exchange, Frame, Phase, RankState
+from nbdist.waits import Exchange, Frame, Launch, Phase, RankState
 
 Key = TypeVar("Key", bound=Hashable)
 
 MAY_BE_DAMAGED = "A tensor that was being reduced or received may be partly overwritten."
+GRADIENTS_DROPPED = "The failed step's gradients were dropped, so that no later step runs on them."
 
+_MOST_NAMES = 20
+_STEP_FATES = {
+    StepFate.NONE_RAN: "No optimizer step ran on it.",
+    StepFate.RAN: "With --safe-steps off an optimizer step ran on it, so the weights are suspect.",
+    StepFate.CUT: "It was part of an optimizer step, so the weights may be partly updated.",
+}
 _MOST_SENTENCES = 8
 _LIBRARY_FRAMES = 4
 _CHECK_HINT = "%%distributed --check compares shapes and dtypes before each collective."
@@ -28,23 +37,60 @@ def describe_verdict(verdict: Verdict) -> str:
         verdict.stuck,
         key=lambda stuck: (states[stuck.culprits[0]].phase not in FINISHED, stuck.rank),
     )
-    alike = fold((stuck.rank, _predicate(stuck, states)) for stuck in ordered)
-    sentences = []
-    for rest, ranks in alike.items():
-        if states[ranks[0]].phase in FINISHED:
-            sentences.append(f"{subject(ranks)} began {rest}.")
-        else:
-            sentences.append(f"{subject(ranks)} {agree(ranks, 'waits', 'wait')} in {rest}.")
+    by_rank = {stuck.rank: stuck for stuck in ordered}
+    alike = fold(
+        (each.rank, (_only_began(each, states), _predicate(each, states, by_rank)))
+        for each in ordered
+    )
+    sentences = [
+        f"{subject(ranks)} {'began' if began else agree(ranks, 'waits in', 'wait in')} {rest}."
+        for (began, rest), ranks in alike.items()
+    ]
     return _bounded(sentences)
 
 
 def describe_damage(verdict: Verdict) -> str:
     """Reductions work in place, and those that were stuck had got part of the way."""
-    stuck = (each for each in verdict.stuck if "reduce" in each.operation.name)
+    on_gloo = (each for each in verdict.stuck if each.operation.over_sockets)
+    stuck = (each for each in on_gloo if "reduce" in each.operation.name)
     names = sorted({each.operation.name for each in stuck if not verdict.states[each.rank].during})
     if not names:
         return "" if verdict.stuck else MAY_BE_DAMAGED
-    return f"Only the tensor given to {' or '.join(names)} may be partly reduced: compute it again."
+    the = "The" if any(each.launch for each in verdict.stuck) else "Only the"
+    return f"{the} tensor given to {' or '.join(names)} may be partly reduced: compute it again."
+
+
+def describe_suspects(suspects: Mapping[int, Suspect]) -> str:
+    """A GPU runs what is queued behind an aborted kernel, on whatever that left in its tensor."""
+    sentences = []
+    for suspect, ranks in fold(sorted(suspects.items())).items():
+        start = suspect.where.partition(",")[0] or "there"
+        sentences.append(
+            f"On {name_ranks(ranks)}, {suspect.call}{_aside(suspect.where + suspect.during)} was "
+            f"aborted. Its result is suspect, and so is all that the GPU computed from {start} on: "
+            f"compute that again. {_STEP_FATES[suspect.step]}"
+        )
+    return _bounded(sentences)
+
+
+def describe_left_open(states: States) -> str:
+    """Transfers that the user may yet complete, and that hold a kernel on the GPU until then."""
+    unmatched = fold(
+        (rank, (_launch_call(launch, operation), peer))
+        for rank, state in states.items()
+        for launch in state.queue
+        for operation in launch.operations
+        for peer in operation.members[1:]
+        if launch.detached and operation.pairwise and is_absent(states[peer], operation)
+    )
+    return _bounded(
+        [
+            f"{subject(ranks)} left {call} open on the GPU. Until rank {peer} matches it, "
+            "torch.cuda.synchronize() waits for it there, and so may later calls on its group. "
+            "%nbdist heal cancels it."
+            for (call, peer), ranks in unmatched.items()
+        ]
+    )
 
 
 def describe_waits(states: States, seconds: Mapping[int, float]) -> str:
@@ -75,12 +121,19 @@ def describe_stacks(stacks: Mapping[int, Sequence[Frame] | None]) -> str:
 def describe_deaf(ranks: Sequence[int]) -> str:
     return (
         f"{subject(ranks)} {agree(ranks, 'has', 'have')} not stopped: a loop in C ignores the "
-        "interrupt, and so does code that catches KeyboardInterrupt.\nWait, or interrupt again to "
-        f"replace {name_ranks(ranks)} and lose {agree(ranks, 'its', 'their')} variables."
+        "interrupt, and so do a wait for a busy GPU and code that catches KeyboardInterrupt.\n"
+        f"Wait, or interrupt again to replace {name_ranks(ranks)} and lose "
+        f"{agree(ranks, 'its', 'their')} variables."
     )
 
 
-def describe_heal(empty: Sequence[int], survivors: Sequence[int], stale: str) -> str:
+def describe_heal(
+    empty: Sequence[int],
+    survivors: Sequence[int],
+    stale: str,
+    rescued: Mapping[int, Rescued],
+    intact: bool,
+) -> str:
     rebuilt = "The process groups were rebuilt."
     if stale:
         rebuilt = (
@@ -88,17 +141,32 @@ def describe_heal(empty: Sequence[int], survivors: Sequence[int], stale: str) ->
             "device meshes and DDP or FSDP wrappers again."
         )
     if not empty:
-        return f"{rebuilt} Your variables are intact."
-    replaced = (
-        f"{subject(empty)} {agree(empty, 'was replaced and is', 'were replaced and are')} empty."
-    )
+        return f"{rebuilt} Your variables {'are intact' if intact else 'are kept, but see below'}."
+    sentences = [
+        f"{subject(ranks)} {agree(ranks, 'was', 'were')} replaced{fate}."
+        for fate, ranks in fold((rank, _fate(rescued.get(rank))) for rank in empty).items()
+        for fate in [fate or agree(ranks, " and is empty", " and are empty")]
+    ]
     if not survivors:
-        return f"{replaced} {rebuilt}"
-    source = survivors[0]
+        return " ".join([*sentences, rebuilt])
+    sentences.append(f"{subject(survivors)} kept {agree(survivors, 'its', 'their')} variables.")
+    # A refill of everything would overwrite what was rescued.
+    has_own = any(each.kept for each in rescued.values())
+    lost = list(dict.fromkeys(name for each in rescued.values() for name in each.lost)) * has_own
+    if has_own and not lost and len(rescued) == len(empty):
+        return " ".join([*sentences, rebuilt])
+    source, what = survivors[0], "those" if lost else "the"
     return (
-        f"{replaced} {subject(survivors)} kept {agree(survivors, 'its', 'their')} variables. "
-        f"{rebuilt}\nTo copy the variables of rank {source} into {name_ranks(empty)}:\n"
-        f"  %nbdist refill --rank {source}"
+        f"{' '.join(sentences)} {rebuilt}\n"
+        f"To copy {what} variables of rank {source} into {name_ranks(empty)}:\n"
+        f"  %nbdist refill {' '.join([*lost, '--rank'])} {source}"
+    )
+
+
+def describe_late_aborts(ranks: Sequence[int]) -> str:
+    return (
+        f"On {name_ranks(ranks)}, NCCL's abort had not returned by its deadline and was left "
+        "running. The GPU may still be busy, or a CUDA graph holds a collective: capture it again."
     )
 
 
@@ -118,13 +186,36 @@ def agree(ranks: Sequence[int], one: str, many: str) -> str:
     return one if len(ranks) == 1 else many
 
 
-def _predicate(stuck: Stuck, states: States) -> str:
-    operation, state = stuck.operation, states[stuck.rank]
-    call = operation.name if state.phase in FINISHED else _call(state, operation)
-    culprits = stuck.culprits
+def _fate(rescued: Rescued | None) -> str:
+    def listed(names: Sequence[str]) -> str:
+        more = len(names) - _MOST_NAMES
+        return ", ".join(names[:_MOST_NAMES]) + f" and {more} more" * (more > 0)
+
+    if rescued is None or not (rescued.kept or rescued.lost):
+        return ""
+    kept = f"; carried over from the CPU: {listed(rescued.kept)}" if rescued.kept else ""
+    lost = f"; lost, as on the GPU or not to be copied: {listed(rescued.lost)}"
+    return kept + lost * bool(rescued.lost)
+
+
+def _only_began(stuck: Stuck, states: States) -> bool:
+    if stuck.launch:
+        return stuck.launch.detached and stuck.launch.number not in states[stuck.rank].held_by
+    return states[stuck.rank].phase in FINISHED
+
+
+def _stuck_call(stuck: Stuck, states: States) -> str:
+    state = states[stuck.rank]
+    if stuck.launch:
+        return _launch_call(stuck.launch, stuck.operation)
+    return stuck.operation.name if state.phase in FINISHED else _call(state, stuck.operation)
+
+
+def _predicate(stuck: Stuck, states: States, by_rank: Mapping[int, Stuck]) -> str:
+    operation, culprits, call = stuck.operation, stuck.culprits, _stuck_call(stuck, states)
     if culprits == (stuck.rank,):
         return f"{call} for itself"
-    reasons = fold((rank, _reason(operation, state, states[rank])) for rank in culprits)
+    reasons = fold((rank, _reason(stuck, states, rank, by_rank.get(rank))) for rank in culprits)
     clauses = []
     for (one, many), ranks in reasons.items():
         who = agree(ranks, "it", "they") if len(reasons) == 1 else name_ranks(ranks)
@@ -135,18 +226,27 @@ def _predicate(stuck: Stuck, states: States) -> str:
     return f"{call}, which {name_ranks(culprits)} will never join: {because}"
 
 
-def _reason(operation: Exchange, waiter: RankState, state: RankState) -> tuple[str, str]:
+def _reason(stuck: Stuck, states: States, rank: int, its: Stuck | None) -> tuple[str, str]:
     """Why a rank will not join, worded for one rank and for several."""
-    other = None if operation.pairwise else rival(operation, state)
-    if state.phase is Phase.RAISED:
+    operation, state = stuck.operation, states[rank]
+    other = rival(operation, state) if operation.number else None
+    alike = other if other and (other.name == operation.name or operation.pairwise) else None
+    clashes = differs(stuck.rank, operation, state)
+    # On NCCL a rank may have begun it, and its GPU be held up before it.
+    has_begun = stuck.launch and not is_absent(state, operation)
+    if state.phase is Phase.RAISED and not has_begun:
         text = f"raised {state.error}{_aside(state.where)}"
-    elif state.phase is Phase.EXCLUDED:
+    elif state.phase is Phase.EXCLUDED and not has_begun:
         return "is left out by --ranks", "are left out by --ranks"
-    elif other and other.name == operation.name and other.tensors != operation.tensors:
-        text = f"passed {other.tensors}, not {operation.tensors}"
-    elif other and other.name == operation.name and state.where == waiter.where:
+    elif alike and clashes and alike.splits:
+        text = "passed split sizes that do not fit"
+    elif alike and alike.tensors != operation.tensors and (clashes or not stuck.launch):
+        text = f"passed {alike.tensors}, not {operation.tensors}"
+    elif alike and (clashes if stuck.launch else state.where == states[stuck.rank].where):
         text = "passed other arguments, such as another root"
-    elif state.phase in BLOCKED:
+    elif its and its.launch and (has_begun or state.phase not in FINISHED):
+        return f"waits in {_stuck_call(its, states)}", f"wait in {_stuck_call(its, states)}"
+    elif state.phase is Phase.WAITING and waits_of(state)[0]:
         return f"waits in {_call(state)}", f"wait in {_call(state)}"
     elif other:
         text = f"called {other.name} in its place"
@@ -177,14 +277,20 @@ def _describe_overflow(states: States) -> str:
 
 
 def _call(state: RankState, operation: Exchange | None = None) -> str:
-    name = (operation or state.waits[0]).name
-    return (state.call or name) + _aside(state.where + state.during)
+    waits, launch = waits_of(state)
+    if launch:
+        return _launch_call(launch, waits[0])
+    return (state.call or (operation or waits[0]).name) + _aside(state.where + state.during)
+
+
+def _launch_call(launch: Launch, operation: Exchange) -> str:
+    return (launch.call or operation.name) + _aside(launch.where + launch.during)
 
 
 def _doing(state: RankState) -> str:
     if state.phase in FINISHED and state.threads:
         return f"its thread {state.threads[0]} is still running"
-    return state.where
+    return "its GPU is still busy" if state.phase in FINISHED and state.queue else state.where
 
 
 def _aside(text: str) -> str:

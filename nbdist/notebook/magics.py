@@ -60,6 +60,8 @@ def distributed(line: str, cell: str | None = None) -> None:
         )
     given, _ = read_arguments(argv, (*CELL_OPTIONS, *CLUSTER_OPTIONS))
     options = CellOptions(**{o.name: given.pop(o.name) for o in CELL_OPTIONS if o.name in given})
+    if options.safe_steps and not session.current():  # the cell that starts the cluster sets it
+        given["safe_steps"] = options.safe_steps
     if session.rehearsed(given):
         return
     if options.background:

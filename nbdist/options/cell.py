@@ -38,6 +38,9 @@ class CellOptions:
     trace: bool = option(
         False, values.switch, "", "Time this cell's sends, receives and collectives."
     )
+    safe_steps: str | None = option(
+        None, values.on_or_off, "on|off", "The cluster's --safe-steps, for this cell."
+    )
     background: bool = option(False, values.switch, "", "Return at once, and keep showing output.")
 
     def __post_init__(self) -> None:

@@ -101,6 +101,13 @@ class ClusterOptions:
         "N",
         "Threads for torch, OpenMP and BLAS on each rank. The default is its number of cores.",
     )
+    safe_steps: str = option(
+        "on",
+        values.on_or_off,
+        "on|off",
+        "On by default: an optimizer step is applied whole, on good gradients, or not at all. "
+        "It waits for the collectives before it.",
+    )
     env: Mapping[str, str] = option(
         {},
         _env,

@@ -123,6 +123,12 @@ def switch(value: Any, flag: str) -> bool:
     return value
 
 
+def on_or_off(value: Any, flag: str) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return str(choice("on", "off")(value, flag))
+
+
 def number_list(value: Any, flag: str) -> tuple[int, ...]:
     """`0,2-3`, one number, or several."""
     return parse_ranges(",".join(map(str, items(value, flag))), flag)

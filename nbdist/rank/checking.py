@@ -12,34 +12,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from nbdist.errors import Error
 from nbdist.ranges import name_ranks
-from nbdist.rank import ledger, recorder, torch_private
+from nbdist.rank import ledger, operators, recorder, torch_private
 
 _STRAGGLERS_S = 1.0  # how long a disagreement waits for the other ranks, to tell who is odd
 
-# For each operator, the argument whose shapes must be the same on every rank.
-_COMPARED = {
-    "allreduce_": "tensors",
-    "allreduce_coalesced_": "tensors",
-    "broadcast_": "tensors",
-    "reduce_": "tensors",
-    "allgather_": "output_tensors",
-    "_allgather_base_": "input_tensor",
-    "allgather_coalesced_": "input_list",
-    "allgather_into_tensor_coalesced_": "inputs",
-    "reduce_scatter_": "input_tensors",
-    "_reduce_scatter_base_": "input_tensor",
-    "reduce_scatter_tensor_coalesced_": "inputs",
-    "gather_": "input_tensors",
-    "scatter_": "output_tensors",
-    "alltoall_base_": "input",
-    "alltoall_": "input_tensors",
-    "barrier": "",
-}
 _REDUCTIONS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM")
 
 
@@ -68,7 +48,7 @@ def checking(cell: int) -> Iterator[None]:
 
     with ExitStack() as hooks:
         with torch_private.needed_for("--check"):
-            hooks.enter_context(torch_private.around_operators(_COMPARED, check))
+            hooks.enter_context(torch_private.around_operators(operators.COMPARED, check))
         yield
 
 
@@ -105,7 +85,7 @@ def _disagreement(ranks_by_signature: Mapping[str, list[int]]) -> str:
 
 def _signature(operator: str, group: dist.ProcessGroup, arguments: Mapping[str, Any]) -> str:
     text = recorder.family(operator)
-    tensors = list(_flatten(arguments.get(_COMPARED[operator])))
+    tensors = list(operators.tensors_in(arguments.get(operators.COMPARED[operator])))
     if operator == "allgather_":
         # NCCL gathers uneven pieces, as long as each rank expects this one's rightly.
         mine = arguments["input_tensors"][0]
@@ -126,11 +106,3 @@ def _signature(operator: str, group: dist.ProcessGroup, arguments: Mapping[str, 
     if "root_rank" in arguments:
         text += f" with root {dist.get_global_rank(group, arguments['root_rank'])}"
     return text
-
-
-def _flatten(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif value:
-        for each in value:
-            yield from _flatten(each)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import signal
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -15,8 +16,12 @@ from nbdist.rank import import_path, output, shell, tracebacks
 
 _GRAD_SWITCHES = ("torch/autograd/grad_mode.py", "torch/optim/optimizer.py")
 
+_LONGEST_POSTPONEMENT_S = 10.0
+
 _in_users_code = False
 _interrupt_waits = False
+_postponing = False
+_reminder: threading.Timer | None = None
 
 
 def run(work: Work) -> Outcome:
@@ -73,11 +78,42 @@ def handle_interrupts() -> None:
     warnings.filterwarnings("ignore", "To exit: use 'exit'")  # sys.exit ends only the cell
 
 
-def _on_interrupt(*_: Any) -> None:
-    global _interrupt_waits
-    if _in_users_code or shell.current().serving_engine:
+def postpone_interrupts() -> None:
+    """Until `resume_interrupts` or the end of the cell, and for ten seconds at most."""
+    global _postponing
+    _postponing |= _in_users_code and threading.current_thread() is threading.main_thread()
+
+
+def resume_interrupts() -> None:
+    if threading.current_thread() is threading.main_thread() and _stop_postponing():
         raise KeyboardInterrupt
-    _interrupt_waits = True
+
+
+def _stop_postponing() -> bool:
+    """True if an interrupt has come meanwhile."""
+    global _postponing, _reminder
+    _postponing = False
+    reminder, _reminder = _reminder, None
+    if reminder:
+        reminder.cancel()
+    return reminder is not None
+
+
+def _remind() -> None:
+    if _stop_postponing():
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+
+def _on_interrupt(*_: Any) -> None:
+    global _interrupt_waits, _reminder
+    if _in_users_code and _postponing:
+        if _reminder is None:
+            _reminder = threading.Timer(_LONGEST_POSTPONEMENT_S, _remind)
+            _reminder.start()
+    elif _in_users_code or shell.current().serving_engine:
+        raise KeyboardInterrupt
+    else:
+        _interrupt_waits = True
 
 
 @contextlib.contextmanager
@@ -90,6 +126,7 @@ def _interruptible() -> Iterator[None]:
         yield
     finally:
         _in_users_code = False
+        _stop_postponing()
         # A handler that a library left behind would make the next cell deaf.
         if signal.getsignal(signal.SIGINT) is not _on_interrupt:
             signal.signal(signal.SIGINT, _on_interrupt)

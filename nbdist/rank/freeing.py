@@ -11,7 +11,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from nbdist.rank import gloo, ledger, native, nccl, recorder, stacks, torch_private, torch_symbols
+from nbdist.rank import backends, gloo, ledger, native, stacks
+from nbdist.rank.threads import Thread
 
 has_cut = False  # since the groups were made
 
@@ -25,37 +26,25 @@ def free(regardless: bool = False) -> None:
     Unless `regardless`, a rank that is not waiting is left alone: its clean-up may need the groups.
     """
     global has_cut
-    main = threading.main_thread()
-    making = ledger.making.get(main.ident or 0)
-    top = stacks.top_frames()[main.ident or 0]
-    on_gpu = recorder.may_be_busy("nccl")
-    with suppress(*torch_private.CHANGED):
-        on_gpu = on_gpu or nccl.is_connecting(stacks.frames_of(top))
-    waiters = (native.tid_of(main), *native.threads_named(torch_symbols.AUTOGRAD_WORKER))
-    held = top.f_code.co_filename == ledger.__file__ or any(map(torch_symbols.awaited_by, waiters))
-    if top.f_code.co_filename == threading.__file__:  # it waits for a thread, which may be held
-        held = held or any(
-            torch_symbols.awaited_by(native.tid_of(t)) for t in threading.enumerate()
-        )
-    in_store = _peer_port(native.polls(native.tid_of(main))) == int(os.environ["MASTER_PORT"])
-    regardless = regardless or native.is_held_unseen(native.tid_of(main))
-    if not (regardless or making or on_gpu or held or in_store or gloo.stopped_by):
+    ident = threading.main_thread().ident or 0
+    main = Thread(ident, os.getpid(), "", stacks.frames_of(stacks.top_frames()[ident]))
+    making = next(iter(list(ledger.making.values())), None)
+    in_store = _peer_port(native.polls(main.tid)) == int(os.environ["MASTER_PORT"])
+    if regardless or making or in_store or native.is_held_unseen(main.tid):
+        # Ranks that are making a group wait there for each other's addresses.
+        own = ledger.innermost(making.store) if making else None
+        has_cut = True
+        _hang_up(own.port if isinstance(own, dist.TCPStore) else int(os.environ["MASTER_PORT"]))
+    elif not any(backend.holds_up(main) for backend in backends.ALL):
         return
     has_cut = True
-    if regardless or making or on_gpu or in_store:
-        # Ranks that are making a group or a communicator wait there for each other's addresses.
-        own = ledger.innermost(making.store) if making else None
-        _hang_up(own.port if isinstance(own, dist.TCPStore) else int(os.environ["MASTER_PORT"]))
     disconnect()
 
 
 def disconnect() -> None:
     """End all of this rank's communication, so that whatever waits for it fails."""
-    gloo.cut()
-    with suppress(*torch_private.CHANGED):
-        groups = torch_private.groups()
-        nccl.abort(groups)
-        gloo.wake(map(native.tid_of, threading.enumerate()), groups)
+    for backend in backends.ALL:
+        backend.disconnect()
 
 
 def unmute() -> None:

@@ -13,7 +13,16 @@ import torch.distributed as dist
 from nbdist import resolver
 from nbdist.holdings import GroupPlan
 from nbdist.identity import context
-from nbdist.rank import gloo, gloo_threads, ledger, native_gate, nccl, scripts, torch_private
+from nbdist.rank import (
+    gloo,
+    gloo_threads,
+    ledger,
+    native_gate,
+    nccl,
+    new_groups,
+    scripts,
+    torch_private,
+)
 
 # A slow rank is not an error, and a hang is found without any timeout.
 _TIMEOUT = timedelta(days=7)
@@ -29,15 +38,15 @@ def prepare() -> None:
     if _prepared:
         return
     _prepared = True
-    # The recorder is read whole, at 30 µs an entry. Only a GPU's queue gets long.
-    entries = "2000" if context().device.type == "cuda" else "256"
-    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", entries)
-    nccl.apply_settings()
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "256")  # it is read whole, at 30 µs an entry
     ledger.begin_generation(0)
     gloo.survive_size_mismatch()
     with watchable():
         scripts.install()
         ledger.install()
+        new_groups.install(on_gpu := context().device.type == "cuda")
+        if on_gpu:
+            nccl.install()
 
 
 @contextmanager
@@ -59,6 +68,14 @@ def create(backend: str, generation: int) -> None:
 def start_warnings() -> list[str]:
     """What the user is told once the ranks have started, with or without a default group."""
     warnings = native_gate.warnings()
+    with watchable():
+        if dist.group.WORLD is not None and (names := ledger.unwatched_backends(dist.group.WORLD)):
+            warnings.append(
+                f"nbdist cannot watch the backend {' or '.join(names)}: a hang there gets no "
+                "verdict, and an interrupt may not free it. It watches gloo and NCCL."
+            )
+    if unwatchable:
+        warnings.append(f"Hangs go unnoticed: {unwatchable}.")
     return warnings
 
 
@@ -88,6 +105,7 @@ def default_plan(backend: str) -> GroupPlan:
         timeout_s=_TIMEOUT.total_seconds(),
         default=True,
         bound=who.device.type == "cuda" and "nccl" in backend,
+        pairs_apart=True,
     )
 
 
@@ -102,7 +120,8 @@ def open_store(generation: int) -> dist.Store:
 
 def create_default(plan: GroupPlan, store: dist.Store) -> None:
     who = context()
-    with gloo_threads.waking_seldom() if plan.backend == "gloo" else nullcontext():
+    waking = gloo_threads.waking_seldom() if plan.backend == "gloo" else nullcontext()
+    with waking, new_groups.with_pairs_apart(plan.pairs_apart):
         dist.init_process_group(
             plan.backend,
             store=store,

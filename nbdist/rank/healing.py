@@ -10,13 +10,14 @@ import inspect
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch.distributed as dist
 
 from nbdist.errors import ClusterError
 from nbdist.holdings import GroupPlan, Holdings
 from nbdist.identity import context
-from nbdist.rank import freeing, gloo, groups, ledger, nccl, torch_private
+from nbdist.rank import freeing, gloo, groups, ledger, nccl, nccl_queue, new_groups, torch_private
 
 _DRAIN_S = 2.0
 
@@ -31,28 +32,37 @@ def release() -> Holdings:
     try:
         return _release()
     except torch_private.CHANGED as error:
-        gloo.cut()
+        freeing.disconnect()
         if dist.is_initialized():
             inspect.unwrap(dist.destroy_process_group)()  # past the wrapper that only hides it
         return Holdings((), 0, torch_private.lacking(error))
     finally:
-        ledger.reset()
+        for counts in (ledger, nccl_queue, new_groups):
+            counts.reset()
         freeing.has_cut = False
 
 
 def _release() -> Holdings:
-    held = {torch_private.plan_of(group): group for group in torch_private.groups()}
+    held = {_plan_of(group): group for group in torch_private.groups()}
     holdings = Holdings(tuple(held), torch_private.group_count(), groups.why_foreign())
     backends: list[object] = []
     for plan, group in held.items():
         _handles.setdefault((plan.name, plan.members), group)
-        backends += torch_private.backends(group).values()
-    if _drain():
+        backends += (*torch_private.backends(group).values(), *ledger.book_of(group).pairs.values())
+    drained, aborted = _drain(), nccl.await_aborts()
+    if drained and aborted:
         _retired.extend(backends)
     else:
         gloo.abandon(backends)
     torch_private.forget_groups()
-    return holdings
+    return replace(
+        holdings, suspect=nccl.suspect(), aborting=not aborted, gpu_error=nccl.sticky_error
+    )
+
+
+def _plan_of(group: dist.ProcessGroup) -> GroupPlan:
+    apart = ledger.book_of(group).key in new_groups.pairs_apart
+    return replace(torch_private.plan_of(group), pairs_apart=apart)
 
 
 @groups.unannounced()
@@ -67,7 +77,8 @@ def rebuild(plans: Sequence[GroupPlan], group_count: int, generation: int, backe
             groups.create_default(plan, store)
         elif dist.is_initialized():
             device = who.device if plan.bound else None
-            torch_private.make_subgroup(plan, dist.PrefixStore(str(index), store), device)
+            with new_groups.with_pairs_apart(plan.pairs_apart):
+                torch_private.make_subgroup(plan, dist.PrefixStore(str(index), store), device)
     try:
         return _adopt(group_count)
     except torch_private.CHANGED as error:
@@ -84,9 +95,14 @@ def _adopt(group_count: int) -> str:
             except torch_private.CHANGED as error:
                 reason = torch_private.lacking(error)
     for group in sorted(torch_private.groups(), key=lambda group: group.group_name):
-        if not nccl.confirm(group, context().device):
+        if not nccl.confirm(group):
             raise ClusterError(f"The new NCCL group {group.group_name} gave a wrong sum.")
+    new_groups.unconnected.clear()
     return reason
+
+
+def will_rebuild(group: dist.ProcessGroup) -> bool:
+    return group in _handles.values()
 
 
 def skip_group_names(count: int) -> None:

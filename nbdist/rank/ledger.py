@@ -1,19 +1,18 @@
-"""Counts what this rank has begun on each process group.
+"""Keeps a book for each process group, and counts there what this rank has begun on gloo.
 
 Collectives are counted by torch, in C++, so DDP's are too and they cost nothing. Thin wrappers
-add what torch does not keep: sends, receives, and the making of groups.
+add what torch does not keep: sends and receives.
 """
 
 from __future__ import annotations
 
 import os
-import threading
 import weakref
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial, update_wrapper
 from types import FrameType
 from typing import Any, NamedTuple
@@ -23,11 +22,11 @@ from torch.distributed import ProcessGroup, Work
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nbdist.errors import Error
-from nbdist.rank import gloo_threads, torch_private
+from nbdist.rank import torch_private
 from nbdist.waits import Exchange
 
 ANY_PEER = -1
-WATCHED_BACKENDS = ("gloo", "nccl")
+_WATCHED = {"gloo": "gloo", "nccl": "nccl", "nccl2": "nccl"}
 
 
 class Route(NamedTuple):
@@ -43,11 +42,11 @@ class Book:
     key: str  # the same on every member, and never used for another group
     name: str
     members: tuple[int, ...]
-    recorder_floor: dict[str, int]  # entries up to these belong to earlier groups of this name
+    recorder_floor: int  # entries up to this one belong to earlier groups of this name
     posted: defaultdict[tuple[bool, str, int], int]  # sends and receives, by Route
-    awaited: dict[tuple[bool, str, int], int]  # the last of those that wait() was called for
     uncounted: int = 0  # gloo's operations that are neither collectives nor in `posted`
     last_monitored: int = 0  # gloo's count after the latest monitored_barrier
+    pairs: dict[tuple[int, int], Any] = field(default_factory=dict)  # NCCL backends of our own
 
 
 # A send or receive: its book, its Route, its place on that route, and its tensor's shape and dtype.
@@ -80,9 +79,8 @@ _keeping = False
 _kept: list[Work | None] = []
 _generation = 0
 _store_port = ""
-_batch: list[Post] = []  # NCCL gives one Work for a whole batch, at its end
 _transfers: dict[int, _Transfer] = {}  # by the id of each Work that is still alive
-_floors: dict[str, dict[str, int]] = {}
+_floors: dict[str, int] = {}
 
 
 def install() -> None:
@@ -91,15 +89,13 @@ def install() -> None:
     work: Any = Work
     if hasattr(work.wait, "__wrapped__"):
         return
-    group.send = _wrapping(group.send, _posting("send"))
-    group.recv = _wrapping(group.recv, _posting("recv"))
-    group.recv_anysource = _wrapping(group.recv_anysource, _posting("recv", any_peer=True))
-    group.monitored_barrier = _wrapping(group.monitored_barrier, _monitored_barrier)
-    group.shutdown = _wrapping(group.shutdown, _shutdown)
-    work.wait = _wrapping(work.wait, _wait)
+    group.send = wrapping(group.send, _posting("send"))
+    group.recv = wrapping(group.recv, _posting("recv"))
+    group.recv_anysource = wrapping(group.recv_anysource, _posting("recv", any_peer=True))
+    group.monitored_barrier = wrapping(group.monitored_barrier, _monitored_barrier)
+    group.shutdown = wrapping(group.shutdown, _shutdown)
+    work.wait = wrapping(work.wait, _wait)
     torch_private.on_new_ddp_model(_note_ddp_model)
-    torch_private.wrap_end_of_batch(lambda original: _wrapping(original, _end_of_batch))
-    torch_private.wrap_group_maker(lambda original: _wrapping(original, _make_group))
 
 
 def begin_generation(number: int) -> None:
@@ -113,14 +109,14 @@ def reset() -> None:
     failed_waits, _keeping = 0, False
     for transfer in list(_transfers.values()):
         transfer.cancelled = True
-    for table in (books, made, closed, _batch, _floors):
+    for table in (books, made, closed, _floors):
         table.clear()
     _floors[""] = _recorder_floor()
 
 
-def recorder_floor(backend: str) -> int:
+def recorder_floor() -> int:
     """The flight recorder's number for the last backend from before the latest heal."""
-    return _floors.get("", {}).get(backend, -1)
+    return _floors.get("", -1)
 
 
 def book_of(group: ProcessGroup) -> Book:
@@ -130,8 +126,8 @@ def book_of(group: ProcessGroup) -> Book:
         except (KeyError, RuntimeError, AttributeError):  # made by hand: not in torch's tables
             name, members = "", ()
         key = _key(name, members)
-        floor = _floors.get(key) or _floors.get("", {})
-        book = Book(f"{key}#{made[key]}", name, members, floor, defaultdict(int), {})
+        floor = _floors.get(key, recorder_floor())
+        book = Book(f"{key}#{made[key]}", name, members, floor, defaultdict(int))
         books[group] = book
     return book
 
@@ -140,7 +136,17 @@ def watched_backends(group: ProcessGroup) -> dict[str, Any]:
     """A group's backends that can be watched, by name."""
     found = torch_private.backends(group).values()
     named = {torch_private.backend_name(backend): backend for backend in found}
-    return {name: backend for name, backend in named.items() if name in WATCHED_BACKENDS}
+    return {_WATCHED[name]: backend for name, backend in named.items() if name in _WATCHED}
+
+
+def nccl_backends(group: ProcessGroup) -> list[Any]:
+    own = watched_backends(group).get("nccl")
+    return [own, *book_of(group).pairs.values()] if own else []
+
+
+def unwatched_backends(group: ProcessGroup) -> list[str]:
+    names = map(torch_private.backend_name, torch_private.backends(group).values())
+    return sorted(set(names) - _WATCHED.keys())
 
 
 def collectives_begun(groups: Iterable[ProcessGroup]) -> dict[str, int]:
@@ -148,11 +154,10 @@ def collectives_begun(groups: Iterable[ProcessGroup]) -> dict[str, int]:
     counts = {}
     for group in groups:
         book = book_of(group)
-        for name, backend in watched_backends(group).items():
-            count = torch_private.operations_begun(backend)
-            if name == "gloo":
-                count -= book.uncounted + sum(n for key, n in list(book.posted.items()) if key[0])
-            counts[f"{book.key}/{name}"] = count
+        if backend := watched_backends(group).get("gloo"):
+            posted = sum(count for key, count in list(book.posted.items()) if key[0])
+            count = torch_private.operations_begun(backend) - book.uncounted - posted
+            counts[f"{book.key}/gloo"] = count
     return counts
 
 
@@ -166,9 +171,7 @@ def posts_awaited_in(frame: FrameType) -> list[Post] | None:
     names = frame.f_locals
     if frame.f_code.co_name == "wait":
         return transfer.posts if (transfer := names.get("transfer")) else []
-    if frame.f_code.co_name == "end_of_batch":
-        return list(_batch)
-    return [names["entry"]] if "entry" in names else None
+    return [names["entry"]] if "entry" in names and names["route"][0] else None
 
 
 def has_own_deadline(frame: FrameType) -> bool:
@@ -191,6 +194,27 @@ def keep_transfers() -> None:
     _kept.extend(transfer() for transfer in list(_transfers.values()))
 
 
+def cancel_at_heal(work: Work) -> None:
+    """Have a wait for this send or receive raise once the groups have been rebuilt."""
+    _remember(work, [])
+
+
+def count_group(name: str, members: tuple[int, ...]) -> Exchange:
+    """Just before a group is made."""
+    key = _key(name, members)
+    made[key] += 1
+    _floors[key] = _recorder_floor()
+    return Exchange("new_group", members, key, made[key])
+
+
+def fresh_prefix(store: dist.Store, default_group: Exchange) -> dist.Store:
+    """torchrun's store is new for each script. Ours still has the last group's addresses."""
+    inner = innermost(store)
+    if isinstance(inner, dist.TCPStore) and str(inner.port) == _store_port:
+        return dist.PrefixStore(f"{_generation}.{default_group.number}", store)
+    return store
+
+
 def _note_ddp_model(model: Any) -> None:
     ddp_models.add(model)
     members = book_of(model.process_group).members
@@ -209,7 +233,7 @@ def _remember(work: Work, posts: list[Post]) -> None:
         unawaited.add(post[:3])
 
 
-def _wrapping(original: Any, wrap: Callable[[Any], Callable[..., Any]]) -> Callable[..., Any]:
+def wrapping(original: Any, wrap: Callable[[Any], Callable[..., Any]]) -> Callable[..., Any]:
     wrapper = wrap(original)
     with suppress(*torch_private.CHANGED):
         torch_private.hide_from_compiler(wrapper.__code__)
@@ -223,16 +247,14 @@ def _posting(verb: str, any_peer: bool = False) -> Callable[[Any], Callable[...,
             peer: Any = args[0] if args else kwargs.get("dstRank", kwargs.get("srcRank"))
             tensor = tensors[0]
             route = (tensor.is_cpu, verb, ANY_PEER if any_peer else peer)
-            book.posted[route] = number = book.posted[route] + 1  # first: NCCL may block below
+            book.posted[route] = number = book.posted[route] + 1
             entry = (book, route, number, tensor.shape, tensor.dtype)
             try:
                 work = original(group, tensors, *args, **kwargs)
             except Exception:
                 book.posted[route] -= 1
                 raise
-            if work is None:
-                _batch.append(entry)
-            else:
+            if work is not None and tensor.is_cpu:
                 _remember(work, [entry])
             return work
 
@@ -241,19 +263,6 @@ def _posting(verb: str, any_peer: bool = False) -> Callable[[Any], Callable[...,
         return post
 
     return wrap
-
-
-def _end_of_batch(original: Any) -> Callable[..., Any]:
-    def end_of_batch(*args: Any, **kwargs: Any) -> Any:
-        try:
-            work = original(*args, **kwargs)
-            if work is not None and _batch:
-                _remember(work, list(_batch))
-            return work
-        finally:
-            _batch.clear()
-
-    return end_of_batch
 
 
 def _wait(original: Any) -> Callable[..., Any]:
@@ -271,9 +280,7 @@ def _wait(original: Any) -> Callable[..., Any]:
             failed_waits += "gloo/transport" in str(error) or "NCCL" in str(error)
             raise
         if transfer:
-            for book, route, number, _, _ in transfer.posts:
-                book.awaited[route] = number
-                unawaited.discard((book, route, number))
+            unawaited.difference_update(post[:3] for post in transfer.posts)
         return result
 
     return wait
@@ -304,37 +311,12 @@ def _shutdown(original: Any) -> Callable[..., Any]:
     def shutdown(group: ProcessGroup) -> Any:
         with suppress(*torch_private.CHANGED):
             closed.update(collectives_begun([group]))  # a peer may still be finishing the last one
+        pairs = books[group].pairs if group in books else {}
+        while pairs:
+            pairs.popitem()[1].shutdown()
         return original(group)
 
     return shutdown
-
-
-def _make_group(original: Any) -> Callable[..., Any]:
-    def make_group(*args: Any, **kwargs: Any) -> Any:
-        if len(args) < 6:  # another torch, whose new_group then gets no verdict
-            return original(*args, **kwargs)
-        size, rank, ranks, backend, store, name = args[:6]
-        members = tuple(ranks or range(size))
-        key = _key(name, members)
-        made[key] += 1
-        _floors[key] = _recorder_floor()
-        if not ranks and _is_the_clusters(store):
-            # torchrun's store is new for each script. Ours still has the last group's addresses.
-            store = dist.PrefixStore(f"{_generation}.{made[key]}", store)
-            args = (*args[:4], store, *args[5:])
-        if ranks and dist.group.WORLD and dist.group.WORLD.bound_device_id:
-            members = tuple(range(dist.get_world_size()))  # all take part in an NCCL split
-        elif rank is None or not (kwargs.get("device_id") or _connects_at_once(backend)):
-            return original(*args, **kwargs)
-        thread = threading.get_ident()
-        try:
-            making[thread] = Making(Exchange("new_group", members, key, made[key]), store)
-            with gloo_threads.adopted():
-                return original(*args, **kwargs)
-        finally:
-            making.pop(thread, None)
-
-    return make_group
 
 
 def innermost(store: dist.Store) -> dist.Store:
@@ -343,22 +325,11 @@ def innermost(store: dist.Store) -> dist.Store:
     return store
 
 
-def _is_the_clusters(store: dist.Store) -> bool:
-    store = innermost(store)
-    return isinstance(store, dist.TCPStore) and str(store.port) == _store_port
-
-
-def _connects_at_once(backend: str) -> bool:
-    return "gloo" in dist.BackendConfig(dist.Backend(backend)).get_device_backend_map().values()
-
-
 def _key(name: str, members: tuple[int, ...]) -> str:
     return f"{name}:{zlib.crc32(repr(members).encode()):x}"
 
 
-def _recorder_floor() -> dict[str, int]:
-    floor = {}
-    for backend in WATCHED_BACKENDS:
-        with suppress(*torch_private.CHANGED):
-            floor[backend] = max(map(int, torch_private.recorder_status(backend)), default=-1)
-    return floor
+def _recorder_floor() -> int:
+    with suppress(*torch_private.CHANGED):
+        return max(map(int, torch_private.recorder_status()), default=-1)
+    return -1

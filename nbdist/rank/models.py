@@ -8,6 +8,7 @@ import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, DistributedSampler
 
 from nbdist.holdings import Replica, Survey
-from nbdist.rank import ledger, shell, torch_private
+from nbdist.rank import ledger, safe_steps, shell, torch_private
 
 _CHUNK = 2**22  # elements summed at a time, so that a checksum needs little memory
 _WIDEST_SEARCH = 64  # entries of a list, a dict or an object that are looked at for models
@@ -38,7 +39,10 @@ def survey() -> Survey:
             buckets[key] = None if learning else sorted(map(torch_private.ddp_buckets, models))
         except (*torch_private.CHANGED, KeyError, RuntimeError):
             buckets[key] = progress[key] = None
-    return Survey(buckets, progress, tuple(_replicas()))
+    accumulating = False
+    with suppress(*torch_private.CHANGED):  # `reset` will say so
+        accumulating = any(map(torch_private.fsdp_is_accumulating, torch_private.fsdp_roots()))
+    return Survey(buckets, progress, tuple(_replicas()), accumulating)
 
 
 def reset(abandon: Collection[str], start_over: Collection[str], sharded: bool) -> str:
@@ -99,7 +103,7 @@ def _replicas() -> Iterator[Replica]:
     named = _named()
     replicated = {id(parameter): members for parameter, members in ledger.replicated.items()}
     trained = {
-        id(parameter)
+        id(parameter): value
         for value in named.values()
         if isinstance(value, torch.optim.Optimizer)
         for parameter in parameters_of(value)
@@ -120,7 +124,7 @@ def _replicas() -> Iterator[Replica]:
                 continue
             states = (value.state.get(parameter, {}).values() for parameter in parameters)
             tensors = [each for state in states for each in state if torch.is_tensor(each)]
-        elif ids <= covered or not ids & (trained | replicated.keys()):
+        elif ids <= covered or not ids & (trained.keys() | replicated.keys()):
             continue
         else:
             covered |= ids
@@ -129,7 +133,10 @@ def _replicas() -> Iterator[Replica]:
         kind = (
             "sharded" if any(map(is_sharded, parameters)) else "replicated" if members else "plain"
         )
-        updates = hash(tuple(map(torch_private.times_written, parameters)))
+        # On a GPU, an optimizer's writes to a DTensor are not counted by the tensor.
+        optimizers = dict.fromkeys(trained[id(each)] for each in parameters if id(each) in trained)
+        steps = map(safe_steps.steps_taken, optimizers)
+        updates = hash((*map(torch_private.times_written, parameters), *steps))
         values = zlib.crc32(repr((settings, kind == "sharded" or _checksum(tensors))).encode())
         yield Replica(name, kind, members, values, updates)
 

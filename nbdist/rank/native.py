@@ -61,6 +61,14 @@ def tid_of(thread: threading.Thread) -> int:
     return os.getpid() if thread is threading.main_thread() else thread.native_id or 0
 
 
+def tid_of_ident(ident: int) -> int:
+    """Of a live thread that Python has not made. Its clock's id is as in `cpu_time`."""
+    try:
+        return ~(time.pthread_getcpuclockid(ident) >> 3)
+    except OSError:
+        return 0
+
+
 def thread_name(tid: int) -> str:
     return _about(tid, "comm").strip()
 

@@ -1,121 +1,263 @@
-"""NCCL's side of a hang. A call returns at once, and the rank blocks later, wherever it next
-needs the GPU. So what it waits for comes from the flight recorder, not from its stack."""
+"""NCCL as a `backends.Backend`, for both of torch's implementations.
+
+A call returns at once, and its kernel waits on the GPU. So the evidence is the GPU's queue, and
+only in the second place what the host is held by.
+"""
 
 from __future__ import annotations
 
-import linecache
 import os
-import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import replace
 from types import FrameType
 
 import torch
 import torch.distributed as dist
 
-from nbdist.rank import ledger, pinning, recorder, stacks, torch_private
-from nbdist.rank.ledger import Book, Route
-from nbdist.rank.recorder import Reading
-from nbdist.waits import Exchange, Phase
+from nbdist.holdings import Suspect
+from nbdist.rank import (
+    cuda_threads,
+    ledger,
+    nccl_hooks,
+    nccl_queue,
+    nccl_setup,
+    safe_steps,
+    stacks,
+    streams,
+    torch_private,
+)
+from nbdist.rank.nccl_queue import Kernel
+from nbdist.rank.threads import Thread
+from nbdist.rank.torch_symbols import AUTOGRAD_WORKER
+from nbdist.waits import Launch, Phase, RankState, Tally
 
 # By default torch's watchdog ends the process, and its variables with it.
 SETTINGS = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",  # or it sleeps for a minute with a lock held
+    "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",  # `pair_backend` sees to that
 }
 
-_WATCHDOG_ROUNDS_S = 0.3  # it notes what has finished ten times a second
-_LONGEST_QUEUE_S = 10.0
-_NEEDS_THE_GPU = re.compile(r"\.(item|cpu|tolist|numpy|synchronize)\(")
-_TORCH_WAITS = ("/torch/cuda/", "/torch/_tensor_str.py", "/torch/distributed/distributed_c10d.py")
+ABORT_S = 3.0
+_QUERY_S = 0.2  # a query can block on a lock of CUDA's that a stuck thread holds
+_LAST_KERNELS_S = 0.02  # a cell's end waits this long for its GPU, and then the head does
+_STAYING_S = 0.3
+
+sticky_error = ""
+
+_on_gpu = False
+_cell_end: torch.cuda.Event | None = None
+_is_busy = False
+_query: Future[None] | None = None
+_aborts: list[Future[None]] = []
 
 
-def apply_settings() -> None:
-    """Before the first group is made. What the user has set stands."""
-    for name, value in SETTINGS.items():
+def install() -> None:
+    """On a rank with a GPU, before its first group is made. What the user has set stands."""
+    global _on_gpu
+    _on_gpu = True
+    prefix = "NCCL" if torch_private.is_old_nccl("nccl") else "FR"
+    for name, value in {**SETTINGS, f"TORCH_{prefix}_DUMP_ON_TIMEOUT": "0"}.items():
         os.environ.setdefault(name, value)
+    nccl_hooks.install()
 
 
-def phase_at(frame: FrameType, asleep: bool) -> Phase:
-    """What a thread that stands still at this frame does, given that it has work unfinished."""
-    file = frame.f_code.co_filename
-    if file == ledger.__file__ or any(part in file for part in _TORCH_WAITS):
-        return Phase.WAITING
-    if _NEEDS_THE_GPU.search(linecache.getline(file, frame.f_lineno)):
-        return Phase.WAITING
-    # CUDA spins while it waits, and a backward pass sleeps while another thread does.
-    return Phase.STALLED if not asleep or "/torch/autograd/" in file else Phase.RUNNING
+def end_cell() -> None:
+    """On the main thread. The cell is over when the GPU has got this far."""
+    if _on_gpu:
+        nccl_hooks.close_batch()
+        _await_gpu(_LAST_KERNELS_S)
 
 
-def posts_begun(book: Book, rank: int) -> dict[str, int]:
-    """NCCL ignores tags: the nth send to a peer pairs with the nth receive there."""
-    routes = ((Route(*key), count) for key, count in list(book.posted.items()))
-    return {_channel(book, route, rank): count for route, count in routes if not route.on_cpu}
+def begun() -> dict[str, int]:
+    return dict(nccl_queue.begun)
 
 
-def unfinished(
-    book: Book, reading: Reading, begun: Mapping[str, int], rank: int, call: str
-) -> list[Exchange]:
-    """What the rank's GPU waits for in one group. `call` is the function that the rank is in."""
-    operations = list(reading.unfinished)
-    channel = f"{book.key}/nccl"
-    recorded = (reading.last.number or 0) if reading.last else 0
-    if call and begun[channel] == recorded + 1:
-        # Counted and not yet recorded: it is waiting for its peers to make the communicator.
-        operations.append(Exchange(recorder.family(call), book.members, channel, recorded + 1))
-    # An isend has a stream of its own, and holds the rank up only after wait().
-    for key, number in list(book.awaited.items()):
-        route = Route(*key)
-        if not route.on_cpu and (route.verb, route.peer) in reading.unfinished_posts:
-            operations.append(post(book, route, number, rank))
-    return operations
+def count(tally: Tally) -> None:
+    kernels = nccl_queue.unfinished()
+    tally.begun = {**tally.begun, **begun()}
+    tally.broken |= nccl_queue.failed or nccl_queue.aborted
+    tally.left_open |= tally.communicated and any(each.detached for each in kernels)
+    tally.unfinished |= _is_busy or (tally.communicated and bool(kernels))
+    tally.gpu_error = sticky_error
 
 
-def is_connecting(frames: Sequence[FrameType]) -> bool:
-    """Whether a thread may be making a communicator, which the recorder does not show."""
-    inside = frames[-1].f_code.co_filename == ledger.__file__ or stacks.library_call(frames)[0]
-    return bool(inside) and in_use()
+def queue(others: Sequence[Thread]) -> tuple[Launch, ...]:
+    """The first unfinished kernel on each channel. Later ones are queued behind those."""
+    refresh()
+    firsts: list[Kernel] = []
+    channels: set[str] = set()
+    for kernel in nccl_queue.unfinished():
+        if not channels.issuperset(own := [each.channel for each in kernel.operations]):
+            channels.update(own)
+            firsts.append(kernel)
+    lasting = {each.ident for each in others if not each.is_autograds}
+    return tuple(_launch(k, firsts[:i], k.thread in lasting) for i, k in enumerate(firsts))
 
 
-def in_use() -> bool:
-    return any("nccl" in ledger.watched_backends(group) for group in torch_private.groups())
+def observe(state: RankState, waiter: Thread | None, others: Sequence[Thread]) -> RankState:
+    if not _on_gpu:
+        return state
+    launches = queue(others)
+    lasting = {o.channel for each in launches for o in each.operations if o.background}
+    latest = (replace(o, background=o.channel in lasting) for o in list(nccl_queue.latest.values()))
+    state = replace(state, queue=launches, latest=(*state.latest, *latest))
+    if waiter is None:
+        return replace(state, gpu_busy=_is_busy, gpu_error=sticky_error)
+    if state.phase is Phase.WAITING:
+        return state
+    idents = [waiter.ident]
+    if stacks.is_in_backward(waiter.frames[-1]):
+        idents += cuda_threads.enrolled(AUTOGRAD_WORKER)
+    for ident in idents:
+        host_wait = _host_wait(ident, waiter.frames[-1], launches)
+        held_by = _among(launches, host_wait.kernels) if host_wait else ()
+        if host_wait and (held_by or host_wait.peers):
+            peers = tuple(replace(each, binding=True) for each in host_wait.peers)
+            frames = (each for each in waiter.frames if not stacks.is_ours(each))
+            activity = 0 if peers else hash(tuple((id(f.f_code), f.f_lasti) for f in frames))
+            return replace(
+                state, phase=Phase.WAITING, waits=peers, held_by=held_by, activity=activity
+            )
+    return state
 
 
-def post(book: Book, route: Route, number: int, rank: int) -> Exchange:
-    members = (rank, book.members[route.peer])
-    return Exchange(route.verb, members, _channel(book, route, rank), number, binding=True)
+def holds_up(main: Thread) -> bool:
+    refresh()
+    return bool(nccl_queue.host_waits) or not nccl_queue.is_empty()
 
 
-def abort(groups: Iterable[dist.ProcessGroup]) -> None:
-    """End the kernels that wait for a peer. Safe beside a main thread that is blocked in CUDA."""
-    found = (ledger.watched_backends(group).get("nccl") for group in groups)
-    if backends := [backend for backend in found if backend is not None]:
-        pinning.select_device()
-        _let_matched_work_finish()
-        torch_private.abort_together(backends)
+def halt() -> None:
+    """On the side thread of every rank, before any of them disconnects."""
+    refresh()
+    nccl_queue.halt()
 
 
-def confirm(group: dist.ProcessGroup, device: torch.device) -> bool:
+def disconnect() -> None:
+    """An abort waits for its kernels, even for those behind another's. So all run at once."""
+    if not _on_gpu or nccl_queue.aborted:
+        return
+    halt()
+    nccl_queue.aborted = True
+    with suppress(*torch_private.CHANGED):
+        for group in torch_private.groups():
+            _aborts.extend(cuda_threads.start(each.abort) for each in ledger.nccl_backends(group))
+
+
+def await_aborts() -> bool:
+    """False if one is still under way at the deadline. It is then left to itself."""
+    late = wait(_aborts, ABORT_S).not_done
+    _aborts.clear()
+    if _on_gpu and not late:  # what ran behind them may have broken the GPU, as with a wild index
+        _await_gpu(_QUERY_S)
+    return not late
+
+
+def suspect() -> Suspect | None:
+    """The first aborted kernel whose result the rank may have gone on to use."""
+    if kernels := [each for each in nccl_queue.suspects if each.writes and each.launched]:
+        first = min(kernels, key=lambda kernel: kernel.number)
+        call, during = stacks.library_call(first.frames)
+        return Suspect(
+            call or first.operations[-1].name,
+            stacks.place(first.frames),
+            during,
+            safe_steps.fate(first.number),
+        )
+    return None
+
+
+def confirm(group: dist.ProcessGroup) -> bool:
     """Whether a group's new communicator gives the right sum."""
-    if device.type != "cuda" or "nccl" not in ledger.watched_backends(group):
+    backend = ledger.watched_backends(group).get("nccl")
+    if backend is None or not _on_gpu:
         return True
-    ones = torch.ones(1, device=device)
-    dist.all_reduce(ones, group=group)
-    return bool(ones.item() == group.size())
+
+    def count_members() -> int:
+        # Straight to the backend and on a new stream: it is not the user's, nor held up by theirs.
+        with torch.cuda.stream(torch.cuda.Stream()):
+            backend.allreduce([ones := torch.ones(1, device="cuda")]).wait()
+            return int(ones.item())
+
+    return nccl_setup.abandonable(count_members) == group.size()
 
 
-def _let_matched_work_finish() -> None:
-    """The CPU runs steps ahead of the GPU, and an abort would garble every one in the queue."""
-    deadline, seen = time.monotonic() + _LONGEST_QUEUE_S, None
-    while recorder.may_be_busy("nccl") and time.monotonic() < deadline:
-        if seen == (seen := torch_private.recorder_status("nccl")):
-            return
-        time.sleep(_WATCHDOG_ROUNDS_S)
+def refresh() -> None:
+    """For the side thread, which must go on answering."""
+    global _query
+    if _on_gpu and (_is_busy or not nccl_queue.is_empty()):
+        if _query is None or _query.done():
+            _query = cuda_threads.start(_ask_gpu)
+        wait([_query], _QUERY_S)
 
 
-def _channel(book: Book, route: Route, rank: int) -> str:
-    peer = book.members[route.peer]
-    source, target = (rank, peer) if route.verb == "send" else (peer, rank)
-    return f"{book.key}/{source}>{target}"
+def _await_gpu(seconds: float) -> None:
+    global _cell_end, sticky_error
+    deadline = time.monotonic() + seconds
+    try:
+        _cell_end = streams.mark(torch.cuda.current_stream())
+    except RuntimeError as error:
+        sticky_error = str(error).partition("\n")[0]
+        return
+    _ask_gpu()
+    while _is_busy and time.monotonic() < deadline:
+        time.sleep(0.0002)
+        _ask_gpu()
+
+
+def _ask_gpu() -> None:
+    global _is_busy, sticky_error
+    try:
+        _is_busy = not (_cell_end is None or _cell_end.query())
+        nccl_queue.refresh()
+    except RuntimeError as error:
+        sticky_error, _is_busy = str(error).partition("\n")[0], False
+
+
+def _launch(kernel: Kernel, earlier: Iterable[Kernel], in_background: bool) -> Launch:
+    behind = tuple(
+        each.number
+        for each in earlier
+        if each.communicator == kernel.communicator
+        or (not kernel.reached and each.number <= kernel.after.get(each.communicator, 0))
+    )
+    is_transfer = all(each.pairwise for each in kernel.operations)
+    call, during = stacks.library_call(kernel.frames)
+    return Launch(
+        number=kernel.number,
+        communicator=kernel.communicator,
+        operations=tuple(replace(each, background=in_background) for each in kernel.operations),
+        started=kernel.reached and not behind,
+        behind=behind,
+        detached=kernel.detached,
+        may_stay_open=kernel.timed or in_background or (kernel.detached and is_transfer),
+        call=call,
+        where=stacks.place(kernel.frames),
+        during=during,
+    )
+
+
+def _among(launches: Iterable[Launch], clock: streams.Clock) -> tuple[int, ...]:
+    return tuple(each.number for each in launches if each.number <= clock.get(each.communicator, 0))
+
+
+def _host_wait(
+    ident: int, top: FrameType, launches: Sequence[Launch]
+) -> nccl_queue.HostWait | None:
+    if known := nccl_queue.host_waits.get(ident):
+        return known if known.certain or time.monotonic() - known.since > _STAYING_S else None
+    if top.f_code is torch.cuda.synchronize.__code__:
+        return nccl_queue.HostWait({each.communicator: each.number for each in launches})
+    if top.f_code is torch.cuda.Stream.synchronize.__code__:
+        return nccl_queue.HostWait(streams.clock_of(top.f_locals["self"].stream_id))
+    if top.f_code is torch.cuda.Event.synchronize.__code__:
+        return nccl_queue.HostWait(streams.clock_of_event(top.f_locals["self"]))
+    clock = streams.clock_of_thread(ident)
+    if _among(launches, clock) and cuda_threads.is_held(ident):
+        return nccl_queue.HostWait(clock)
+    return None

@@ -1,8 +1,7 @@
-"""Reads torch's flight recorder: which collectives this rank has begun, and which are open."""
+"""Reads torch's flight recorder: the collectives begun on gloo, and which of them are open."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -36,60 +35,52 @@ _DTYPES = {
     "Char": "int8",
     "Byte": "uint8",
 }
-_NCCL_POST = re.compile(r"nccl:(send|recv) \d+(?:->|<-)(\d+)")
 
 
 @dataclass
 class Reading:
-    """What the recorder holds about one backend of one group."""
+    """What the recorder holds about one group."""
 
     unfinished: list[Exchange] = field(default_factory=list)
     last: Exchange | None = None
     last_operation_id: int = 0  # counts sends and receives too
-    unfinished_posts: set[tuple[str, int]] = field(default_factory=set)  # NCCL's: verb and peer
 
 
-def read(entries: Iterable[Entry], book: Book, backend: str, threads: Collection[int]) -> Reading:
+def read(entries: Iterable[Entry], book: Book, threads: Collection[int]) -> Reading:
     """`threads` are those of the user's that outlive a cell."""
-    batches: dict[tuple[bool, int], list[Entry]] = {}
-    for entry in entries:
-        ours = entry["pg_id"] > book.recorder_floor.get(backend, -1)
-        if ours and entry["process_group"][0] == book.name:
-            number = entry["p2p_seq_id" if entry["is_p2p"] else "collective_seq_id"]
-            batches.setdefault((entry["is_p2p"], number), []).append(entry)
-
-    reading = Reading()
-    newest = max((number for pairwise, number in batches if not pairwise), default=None)
-    for (pairwise, number), batch in batches.items():
-        # NCCL records each part of a batch, then the batch. Only that last entry ever finishes.
-        unfinished = not batch[-1]["retired"] and batch[-1]["state"] != "completed"
-        if pairwise:
-            posts = (_NCCL_POST.match(entry["profiling_name"]) for entry in batch if unfinished)
-            reading.unfinished_posts.update((post[1], int(post[2])) for post in posts if post)
-        elif unfinished or number == newest:
-            first = batch[0]
+    own = {
+        entry["collective_seq_id"]: entry
+        for entry in entries
+        if entry["pg_id"] > book.recorder_floor
+        and entry["process_group"][0] == book.name
+        and not entry["is_p2p"]
+    }
+    reading, newest = Reading(), max(own, default=None)
+    for number, entry in own.items():
+        unfinished = not entry["retired"] and entry["state"] != "completed"
+        if unfinished or number == newest:
             operation = Exchange(
-                name=family(first["profiling_name"]),
+                name=family(entry["profiling_name"]),
                 members=book.members,
-                channel=f"{book.key}/{backend}",
+                channel=f"{book.key}/gloo",
                 number=number,
-                tensors=describe_tensors(first["input_sizes"], first["input_dtypes"]),
-                background=int(first["thread_id"]) in threads,
-                over_sockets=backend == "gloo",
+                tensors=describe_tensors(entry["input_sizes"], entry["input_dtypes"]),
+                background=int(entry["thread_id"]) in threads,
+                over_sockets=True,
             )
             if unfinished:
                 reading.unfinished.append(operation)
             if number == newest:
-                reading.last, reading.last_operation_id = operation, first["op_id"]
+                reading.last, reading.last_operation_id = operation, entry["op_id"]
     return reading
 
 
-def may_be_busy(backend: str) -> bool:
+def may_be_busy() -> bool:
     """Whether a collective may be under way. Cheap, and it errs towards yes."""
     with suppress(*torch_private.CHANGED, KeyError):
-        for number, status in torch_private.recorder_status(backend).items():
+        for number, status in torch_private.recorder_status().items():
             behind = status["last_completed_collective"] != status["last_enqueued_collective"]
-            if behind and int(number) > ledger.recorder_floor(backend):
+            if behind and int(number) > ledger.recorder_floor():
                 return True
     return False
 
@@ -97,8 +88,6 @@ def may_be_busy(backend: str) -> bool:
 def family(name: str) -> str:
     """The public name of a collective, from any of torch's spellings."""
     letters = name.replace("_", "").lower()
-    if "barrier" in letters:  # NCCL's is all_reduce_barrier
-        return "barrier"
     known = (each for each in _FAMILIES if each.replace("_", "") in letters)
     return next(known, name.rpartition(":")[2])
 

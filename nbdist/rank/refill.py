@@ -6,8 +6,8 @@ import io
 import pickle
 import sys
 import types
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import IO, Any
 
 import cloudpickle
 import torch
@@ -38,20 +38,32 @@ def refill(
         shell.current().user_ns.update(variables)
         return None
 
+    variables, refused = sort_out(names, lambda: Trial(targets))
+    data = io.BytesIO()
+    write(variables, data)
+    for target in targets:
+        _send(data.getbuffer(), target)
+    return list(variables), refused
+
+
+def sort_out(
+    names: Sequence[str], new_trial: Callable[[], Trial]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The variables that can be copied, and the reason for each that cannot. No names mean all."""
     variables, refused = {}, {}
     for name, value in _chosen(names).items():
         try:
             with torch_private.needed_for("copying it"):
-                _Trial(_Nowhere(), targets).dump(value)
+                new_trial().dump(value)
             variables[name] = value
         except Exception as error:
             refused[name] = str(error)
-    # One pickle, so that an optimizer still holds the very parameters of its model.
-    data = io.BytesIO()
-    torch.save(variables, data, types.SimpleNamespace(__name__="refill", Pickler=_Pickler))
-    for target in targets:
-        _send(data.getbuffer(), target)
-    return list(variables), refused
+    return variables, refused
+
+
+def write(variables: dict[str, Any], file: IO[bytes]) -> None:
+    """One pickle, so that an optimizer still holds the very parameters of its model."""
+    torch.save(variables, file, types.SimpleNamespace(__name__="refill", Pickler=_Pickler))
 
 
 def _chosen(names: Sequence[str]) -> dict[str, Any]:
@@ -81,11 +93,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-class _Trial(_Pickler):
+class Trial(_Pickler):
     """Finds what cannot be copied, without reading any tensor."""
 
-    def __init__(self, file: Any, targets: Sequence[int]) -> None:
-        super().__init__(file)
+    def __init__(self, targets: Sequence[int]) -> None:
+        super().__init__(_Nowhere())
         self._targets = set(targets)
 
     def persistent_id(self, value: Any) -> int | None:

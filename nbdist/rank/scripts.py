@@ -17,7 +17,7 @@ from torch.distributed import distributed_c10d
 
 from nbdist.errors import Error
 from nbdist.identity import context
-from nbdist.rank import torch_private
+from nbdist.rank import new_groups, torch_private
 
 _hidden: dist.ProcessGroup | None = None
 _older: list[dist.ProcessGroup] = []  # the groups from before this cell
@@ -60,7 +60,10 @@ def _init(original: Callable[..., None]) -> Callable[..., None]:
                 "To make the group yourself: %nbdist restart --backend none",
                 file=sys.stderr,
             )
-        return _reveal()
+        _reveal()
+        if asked.get("device_id") is not None and dist.group.WORLD is not None:
+            new_groups.follow_device_id(dist.group.WORLD)
+        return None
 
     return init_process_group
 

@@ -10,7 +10,8 @@ import sysconfig
 import threading
 from collections.abc import Sequence
 from functools import cache
-from types import FrameType
+from types import CodeType, FrameType
+from typing import NamedTuple
 
 from nbdist.rank.tracebacks import is_cell, is_machinery
 from nbdist.waits import Frame
@@ -21,6 +22,16 @@ _DURING = (
     ("/torch/nn/parallel/distributed.py", ", in DDP"),
     ("/torch/autograd/", ", in the backward pass"),
 )
+
+
+class Position(NamedTuple):
+    """Where a frame was. Unlike the frame, it keeps no tensor alive."""
+
+    f_code: CodeType
+    f_lineno: int
+
+
+Frames = Sequence[FrameType | Position]
 
 
 def main_stack() -> tuple[Frame, ...]:
@@ -56,12 +67,34 @@ def frames_of(frame: FrameType | None) -> list[FrameType]:
     return frames[::-1]
 
 
-def is_users(frame: FrameType) -> bool:
+def positions() -> list[Position]:
+    """Of the calling thread. One of torch's, as for the backward pass, works for the main one."""
+    frames = frames_of(sys._getframe(1))
+    main = threading.main_thread().ident or 0
+    if threading.get_ident() != main and frames[0].f_code.co_filename != threading.__file__:
+        frames = frames_of(top_frames()[main]) + frames
+    return [Position(frame.f_code, frame.f_lineno) for frame in frames]
+
+
+def is_ours(frame: FrameType | Position) -> bool:
+    return is_machinery(frame.f_code.co_filename)
+
+
+def is_in_backward(frame: FrameType | Position) -> bool:
+    return "/torch/autograd/" in frame.f_code.co_filename
+
+
+def called_from(frames: Frames) -> str:
+    """The file of the innermost frame that is not ours."""
+    return next((each.f_code.co_filename for each in reversed(frames) if not is_ours(each)), "")
+
+
+def is_users(frame: FrameType | Position) -> bool:
     file = frame.f_code.co_filename
     return is_cell(file) or not (file.startswith(("<", *_libraries())) or is_machinery(file))
 
 
-def place(frames: Sequence[FrameType]) -> str:
+def place(frames: Frames) -> str:
     """The line of the running cell, and the user's function that it has led to elsewhere."""
     users = [frame for frame in frames if is_users(frame)]
     if not users:
@@ -74,7 +107,7 @@ def place(frames: Sequence[FrameType]) -> str:
     return f"line {line}, in {innermost.f_code.co_name} at line {innermost.f_lineno} of {file}"
 
 
-def library_call(frames: Sequence[FrameType]) -> tuple[str, str]:
+def library_call(frames: Frames) -> tuple[str, str]:
     """The torch.distributed function that a thread is in, and the part of training, if any."""
     last = max((i for i, frame in enumerate(frames) if is_users(frame)), default=-1)
     inside = [frame.f_code for frame in frames[last + 1 :]]
@@ -85,7 +118,7 @@ def library_call(frames: Sequence[FrameType]) -> tuple[str, str]:
 
 def group_in_use(frames: Sequence[FrameType]) -> object:
     """The group that the innermost torch.distributed function was given, or None."""
-    for frame in reversed(frames[-2:]):
+    for frame in reversed(frames[-3:]):
         if frame.f_code.co_filename.endswith(_C10D):
             return frame.f_locals.get("group")
     return None

@@ -1,21 +1,77 @@
-"""Whether a thread could still begin a collective. While one could, its rank may yet join."""
+"""The threads that could still begin a collective. While one could, its rank may yet join."""
 
 from __future__ import annotations
 
 import concurrent.futures.thread
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 
 import torch.distributed as dist
 
-from nbdist.rank import stacks
+from nbdist.rank import cuda_threads, gloo, native, stacks
+from nbdist.rank.torch_symbols import AUTOGRAD_WORKER
 from nbdist.rank.tracebacks import is_machinery
 
 _PLAIN = (type(None), bool, int, float, str, bytes, threading.Event, type(threading.Lock()))
 _HARMLESS_MODULES = {"datetime", "logging", "math", "os", "psutil", "random", "subprocess", "time"}
 _WAYS_OUT = {"eval", "exec", "globals", "get_ipython", "__import__"}
 _MOST_VALUES = 1000
+
+
+@dataclass(frozen=True)
+class Thread:
+    ident: int
+    tid: int
+    name: str
+    frames: list[FrameType]
+
+    def may_communicate(self) -> bool:
+        return may_communicate(self.frames, native.is_asleep(self.tid))
+
+    @property
+    def is_autograds(self) -> bool:
+        return native.thread_name(self.tid).startswith(AUTOGRAD_WORKER)
+
+
+def main_and_others() -> tuple[Thread, list[Thread]]:
+    """The main thread, and the others that could communicate."""
+    tops = stacks.top_frames()
+    threads = [
+        Thread(each.ident, native.tid_of(each), each.name, stacks.frames_of(tops[each.ident]))
+        for each in threading.enumerate()
+        if each.ident in tops and each.name != cuda_threads.HELPER
+    ]
+    main = next(each for each in threads if each.ident == threading.main_thread().ident)
+    others = [t for t in threads if t is not main and t.may_communicate()]
+    # torch's own threads run callbacks, as of DDP's hooks, and the collective ends after those.
+    made = (t for t in threading.enumerate() if not t.name.startswith("Dummy-"))
+    for ident in tops.keys() - {t.ident for t in made} - {t.ident for t in others}:
+        frames = stacks.frames_of(tops[ident])
+        if frames[0].f_code.co_filename not in (gloo.__file__, threading.__file__):
+            others.append(Thread(ident, native.tid_of_ident(ident), "in a callback", frames))
+    return main, others
+
+
+def joined_by(main: Thread, others: list[Thread]) -> Thread | None:
+    """The thread that the main one waits for without a deadline, if any."""
+    if stacks.is_in_backward(main.frames[-1]):  # on a GPU, that runs on a thread of torch's
+        workers = (replace(t, frames=main.frames + t.frames) for t in others if t.is_autograds)
+        return next(workers, None)
+    for frame in main.frames[-2:]:
+        if frame.f_code is threading.Thread.join.__code__ and frame.f_locals["timeout"] is None:
+            return next((t for t in others if t.ident == frame.f_locals["self"].ident), None)
+        if frame.f_code is Future.result.__code__ and frame.f_locals["timeout"] is None:
+            return next((t for t in others if _works_on(t, frame.f_locals["self"])), None)
+    return None
+
+
+def _works_on(thread: Thread, future: object) -> bool:
+    """Whether a pool's thread is running the job behind this future."""
+    runs = (each for each in thread.frames[:5] if each.f_code.co_name == "run")
+    return any(getattr(each.f_locals.get("self"), "future", None) is future for each in runs)
 
 
 def may_communicate(frames: Sequence[FrameType], asleep: bool) -> bool:

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial, wraps
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -35,7 +35,9 @@ _TABLES_BY_GROUP = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config",
 
 Around = Callable[[str, ProcessGroup, dict[str, Any], Callable[[], Any]], Any]
 _arounds: dict[str, list[Around]] = {}  # by operator, outermost first
+_innermost: dict[str, Around] = {}  # those that stay for good
 _libraries: dict[str, Any] = {}
+_UNSET = -(2**31)  # NCCL_CONFIG_UNDEF_INT
 
 # While the gate is closed: each healed handle's latest group, and the next free BackendType.
 _successors: weakref.WeakKeyDictionary[Any, tuple[Any, int]] = weakref.WeakKeyDictionary()
@@ -82,7 +84,7 @@ def backend_name(backend: Any) -> str:
 
 
 def operations_begun(backend: Any) -> int:
-    """gloo counts collectives, sends and receives; NCCL only collectives."""
+    """On gloo: collectives, sends and receives."""
     return int(backend._get_sequence_number_for_group())
 
 
@@ -118,11 +120,44 @@ def plan_of(group: Any) -> GroupPlan:
         bound=group.bound_device_id is not None,
         tag=tag.removeprefix("user:") if tag.startswith("user:") else "",
         high_priority=any(getattr(each, "is_high_priority_stream", False) for each in options),
+        nccl_config=tuple(pair for each in options for pair in _nccl_config(each)),
     )
 
 
+def _nccl_config(options: Any) -> Iterator[tuple[str, int | str]]:
+    config = getattr(options, "config", None)
+    for name in dir(config) if config else ():
+        value = getattr(config, name)
+        is_set = type(value) in (int, str) and value != _UNSET and (name, value) != ("blocking", 1)
+        if is_set and name[0] != "_" and name != "comm_name":
+            yield name, value
+
+
 def backend_options(plan: GroupPlan) -> Any:
-    return _c10d.ProcessGroupNCCL.Options(True) if plan.high_priority else None
+    if not (plan.high_priority or plan.nccl_config):
+        return None
+    options = _c10d.ProcessGroupNCCL.Options(plan.high_priority)
+    options._timeout = timedelta(seconds=plan.timeout_s)
+    for name, value in plan.nccl_config:
+        setattr(options.config, name, value)
+    return options
+
+
+def is_old_nccl(backend: str) -> bool:
+    """Whether a backend's name stands for ProcessGroupNCCL as it was before nccl2."""
+    if backend != "nccl":
+        return False
+    with suppress(*CHANGED):  # before 2.14 the built-in backends are no plug-ins
+        _c10d.Backend._ensure_backend_registered(backend)
+        return "nccl2" not in _c10d.Backend._plugins["NCCL"].creator_fn.__name__
+    return True
+
+
+def name_members(group: Any, ranks: tuple[int, ...]) -> None:
+    """torch 2.13 splits a group by this list, which it leaves empty for all but the first."""
+    for backend in backends(group).values():
+        if not backend.options.global_ranks_in_group:
+            backend.options.global_ranks_in_group = list(ranks)
 
 
 def make_subgroup(plan: GroupPlan, store: dist.Store, device: torch.device | None) -> None:
@@ -161,7 +196,7 @@ def loose_nccl(
 def loose_group(store: dist.Store, backend: Any, device_type: str) -> ProcessGroup:
     """A group around one backend. It is in none of torch's tables, and uses up no name."""
     group: Any = ProcessGroup(store, backend.rank(), backend.size())
-    kind = getattr(ProcessGroup.BackendType, backend_name(backend).removesuffix("2").upper())
+    kind = _kind_of(backend)
     group._set_default_backend(kind)
     group._register_backend(torch.device(device_type), kind, backend)
     return group  # type: ignore[no-any-return]
@@ -172,10 +207,16 @@ def set_default_group(group: ProcessGroup | None) -> None:
 
 
 def forget_groups() -> None:
-    """Empty torch's tables without waiting for any peer. The handles stay as they are."""
-    if dist.is_initialized():
-        _c10d._abort_process_group()
-    for table in (*_TABLES_BY_GROUP, "tags_to_pg"):  # a half-made default group leaves entries
+    """Empty torch's tables without waiting for any peer or abort. The handles stay as they are."""
+    for group in groups():
+        for backend in backends(group).values():
+            if not backend_name(backend).startswith(("gloo", "nccl")):
+                backend.abort()
+    hooks = getattr(_c10d._world, "pg_flight_recorder_hooks", {})
+    while hooks:
+        hooks.popitem()[1].remove()
+    set_default_group(None)
+    for table in (*_TABLES_BY_GROUP, "tags_to_pg", "pg_coalesce_state"):
         getattr(_c10d._world, table).clear()
     _C._distributed_c10d._unregister_all_process_groups()
     set_group_count(0)
@@ -198,7 +239,7 @@ def transplant(new: Any, old: Any) -> None:
     kinds: Any = ProcessGroup.BackendType
     add_backend = old._register_backend
     moving = [
-        (torch.device(device), getattr(kinds, backend_name(backend).upper(), kinds.CUSTOM), backend)
+        (torch.device(device), _kind_of(backend), backend)
         for device, backend in backends(new).items()
     ]
     if native.closed:
@@ -245,33 +286,32 @@ def backend_address(group: Any, kind: str) -> int:
     return int(group._backend_id(getattr(ProcessGroup.BackendType, kind.upper())))
 
 
-def abort_together(nccl_backends: list[Any]) -> None:
-    """Aborted one by one, a communicator would wait for another's kernels."""
-    nccl_backends[0]._group_start()
-    try:
-        for backend in nccl_backends:
-            backend.abort()
-    finally:
-        nccl_backends[0]._group_end()
+def _kind_of(backend: Any) -> Any:
+    kinds: Any = ProcessGroup.BackendType
+    return getattr(kinds, backend_name(backend).removesuffix("2").upper(), kinds.CUSTOM)
+
+
+def end_batch(group: Any, device: torch.device) -> None:
+    _c10d._world.pg_coalesce_state.pop(group, None)
+    group._end_coalescing(device)
 
 
 # The flight recorder
 
 
-def recorder_status(backend: str) -> dict[str, Any]:
-    """The last operation enqueued and completed, by the number of each backend ever used."""
-    status: dict[str, Any] = _recorder(backend, False).get("pg_status", {})
+def recorder_status() -> dict[str, Any]:
+    """The last operation enqueued and completed, by the number of each gloo backend ever used."""
+    status: dict[str, Any] = _recorder(False).get("pg_status", {})
     return status
 
 
-def recorder_entries(backend: str) -> list[dict[str, Any]]:
-    entries: list[dict[str, Any]] = _recorder(backend, True).get("entries", [])
+def recorder_entries() -> list[dict[str, Any]]:
+    entries: list[dict[str, Any]] = _recorder(True).get("entries", [])
     return entries
 
 
-def _recorder(backend: str, entries: bool) -> Any:
-    name = "_dump_nccl_trace_json" if backend == "nccl" else "_dump_fr_trace_json"
-    return json.loads(getattr(_C._distributed_c10d, name)(entries, False))
+def _recorder(entries: bool) -> Any:
+    return json.loads(_C._distributed_c10d._dump_fr_trace_json(entries, False))
 
 
 # Hooks
@@ -282,9 +322,24 @@ def wrap_group_maker(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -
     _c10d._new_process_group_helper = wrap(_c10d._new_process_group_helper)
 
 
-def wrap_end_of_batch(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+def wrap_batches(start: Callable[[Any], Any], end: Callable[[Any], Any]) -> None:
+    """Both take the group and a device. The end gives one Work for the whole batch."""
     group: Any = ProcessGroup
-    group._end_coalescing = wrap(group._end_coalescing)
+    group._start_coalescing = start(group._start_coalescing)
+    group._end_coalescing = end(group._end_coalescing)
+
+
+def on_change_of_stream(call: Callable[[int], None]) -> None:
+    """Call a function with the id of each CUDA stream that Python makes a thread's current one."""
+    cuda: Any = torch.cuda
+    original = cuda._set_stream_by_id
+
+    @wraps(original)
+    def set_stream(stream_id: int, *args: Any, **kwargs: Any) -> None:
+        original(stream_id, *args, **kwargs)
+        call(stream_id)
+
+    cuda._set_stream_by_id = set_stream
 
 
 def on_new_ddp_model(call: Callable[[Any], None]) -> None:
@@ -307,6 +362,19 @@ def hide_from_compiler(code: CodeType) -> None:
     frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
 
 
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function of ours that torch.compile would inline. It imports nothing until called."""
+    with suppress(*CHANGED):
+        return cast(Any, torch)._disable_dynamo(function)  # type: ignore[no-any-return]
+    return function
+
+
+def always_around_operators(names: Iterable[str], around: Around) -> None:
+    """As `around_operators`, but for good, and inside all others."""
+    for name in _hooked(names):
+        _innermost[name] = around
+
+
 @contextmanager
 def around_operators(names: Iterable[str], around: Around) -> Iterator[None]:
     """Wrap these c10d operators, whether Python or C++ calls them.
@@ -315,18 +383,24 @@ def around_operators(names: Iterable[str], around: Around) -> Iterator[None]:
     """
     hooked = []
     try:
-        for name in names:
-            if name not in _libraries:
-                _libraries[name] = _hook_operator(name)
+        for name in _hooked(names):
             _arounds[name].append(around)
             hooked.append(name)
         yield
     finally:
         for name in hooked:
             _arounds[name].remove(around)
-            if not _arounds[name]:
+            if not _arounds[name] and name not in _innermost:
                 with suppress(*CHANGED):  # then it is destroyed when it is collected
                     _libraries.pop(name)._destroy()
+
+
+def _hooked(names: Iterable[str]) -> Iterator[str]:
+    for name in names:
+        if name != "gather_into_tensor_" or hasattr(torch.ops.c10d, name):  # new in torch 2.14
+            if name not in _libraries:
+                _libraries[name] = _hook_operator(name)
+            yield name
 
 
 def _hook_operator(name: str) -> Any:
@@ -340,7 +414,7 @@ def _hook_operator(name: str) -> Any:
         arguments = dict(zip(parameters, args, strict=False))
         group = ProcessGroup.unbox(arguments["process_group"])
         proceed = partial(operator.redispatch, keys & below, *args)
-        for around in reversed(arounds):
+        for around in filter(None, (_innermost.get(name), *reversed(arounds))):
             proceed = partial(around, name, group, arguments, proceed)
         return proceed()
 
@@ -424,13 +498,36 @@ def fsdp_roots() -> list[Any]:
     return [each for each in sharded if each._get_fsdp_state()._is_root]
 
 
+def fsdp_is_accumulating(root: Any) -> bool:
+    """Whether it holds gradients that have not been reduced, which `zero_grad` does not reach."""
+    return any(
+        getattr(each, "unsharded_accumulated_grad", None) is not None
+        or getattr(getattr(each, "_unsharded_param", None), "grad", None) is not None
+        for group in _fsdp_groups(root)
+        for each in group.fsdp_params
+    )
+
+
 def fsdp_abandon_step(root: Any) -> None:
-    for state in root._get_fsdp_state()._state_ctx.all_states:
-        for group in state._fsdp_param_groups:
-            # torch would wait for this all-gather, which has failed or never will finish.
-            if (result := group._all_gather_result) is not None:
-                group._all_gather_result = result._replace(all_gather_work=None)
+    """Drops those gradients, which torch leaves before 2.16. Keeps the others, which 2.16 drops."""
+    parameters = [each for group in _fsdp_groups(root) for each in group.fsdp_params]
+    reduced = [each.sharded_param.grad for each in parameters]
+    for group in _fsdp_groups(root):
+        # torch would wait for this all-gather, which has failed or never will finish.
+        if (result := group._all_gather_result) is not None:
+            group._all_gather_result = result._replace(all_gather_work=None)
     root.reset_iter_state()
+    for each, gradient in zip(parameters, reduced, strict=True):
+        if hasattr(each, "_unsharded_param"):
+            each._unsharded_param.grad = None
+        if hasattr(each, "unsharded_accumulated_grad"):
+            each.unsharded_accumulated_grad = None
+        each.sharded_param.grad = gradient
+
+
+def _fsdp_groups(root: Any) -> list[Any]:
+    states = root._get_fsdp_state()._state_ctx.all_states
+    return [group for state in states for group in state._fsdp_param_groups]
 
 
 def times_written(tensor: torch.Tensor) -> int:

@@ -8,31 +8,15 @@ from importlib.metadata import version
 
 import psutil
 import pytest
-from hanging import HEALED, TRAINING, assert_sums_are_right, failure, pids
+from hanging import FSDP, HEALED, PRELOAD, TRAINING, assert_sums_are_right, failure, pids
 from live_kernel import is_gone, wait_until
 
 import nbdist
 
-FSDP = """
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-
-mesh = init_device_mesh(device.type, (world_size,))
-
-def build():
-    torch.manual_seed(0)
-    model = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(3))).to(device)
-    for part in (*model, model):
-        fully_shard(part, mesh=mesh)
-    return model, torch.optim.Adam(model.parameters(), lr=0.01)
-"""
-
 
 @pytest.fixture(scope="module")
 def warm_trainer():
-    # An optimizer imports torch._dynamo, which takes seconds on every new rank.
-    preload = ["torch._dynamo", "torch.distributed.fsdp"]
-    with nbdist.start(nproc=3, device="cpu", preload=preload) as cluster:
+    with nbdist.start(nproc=3, device="cpu", preload=PRELOAD) as cluster:
         yield cluster
 
 

@@ -210,7 +210,7 @@ def test_a_receive_is_not_stuck_while_an_open_send_is_on_its_way():
 def test_a_rank_that_may_be_computing_breaks_a_cycle():
     first, second = (Exchange("all_reduce", (0, 1), name, 1) for name in "ab")
     assert verdict_on(waiting(0, first), waiting(1, second))
-    assert not verdict_on(waiting(0, first), waiting(1, second, phase=Phase.STALLED))
+    assert not verdict_on(waiting(0, first), waiting(1, second, phase=Phase.RUNNING))
 
 
 def test_a_collective_left_over_at_the_end_gets_a_verdict_unless_threads_will_finish_it():

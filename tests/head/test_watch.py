@@ -1,33 +1,9 @@
-"""Real hangs get a verdict, and slow ranks never do."""
-
-import os
-import re
-import signal
+"""Hangs and slow ranks on gloo alone. What every backend does is in tests/hangs."""
 
 import pytest
-from hanging import HEALED, assert_sums_are_right, failure, pids
-
-from nbdist.display.terminal_view import TerminalView
-from nbdist.options.cell import CellOptions
+from hanging import HEALED, assert_sums_are_right, failure, open_gate, pids, run_until_waited
 
 HANGS = {
-    "an error on one rank": (
-        "x = torch.ones(4)\nif rank == 1: 1 / 0\ndist.all_reduce(x)",
-        " in all_reduce (line 3), which rank 1 will never join: "
-        "it raised ZeroDivisionError (line 2).",
-    ),
-    "an early end": (
-        "import sys\nif rank == 2: sys.exit()\ndist.barrier()",
-        "barrier (line 3), which rank 2 will never join: it finished the cell.",
-    ),
-    "a barrier on one rank": (
-        "if rank == 0: dist.barrier()",
-        "Rank 0 waits in barrier (line 1), which rank",
-    ),
-    "a recv with no send": (
-        "if rank == 0: dist.recv(torch.ones(2), 1)",
-        "Rank 0 waits in recv (line 1), which rank 1 will never match: it finished the cell.",
-    ),
     "a recv from anyone": ("if rank == 0: dist.recv(torch.ones(2))", "Rank 0 waits in recv"),
     "tags that differ": (
         "if rank == 0: dist.send(torch.ones(2), 1, tag=1)\n"
@@ -39,38 +15,11 @@ HANGS = {
         "if rank == 1: dist.recv(torch.ones(2), 0)",
         "Rank 1 waits in recv (line 3)",
     ),
-    "a ring where all receive": (
-        "dist.recv(torch.ones(2), (rank + 1) % world_size)",
-        "Rank 2 waits in recv (line 1), which rank 0 will never match: it waits in recv",
-    ),
-    "different collectives": (
-        "if rank == 0: dist.broadcast(torch.ones(2), 0)\nelse: dist.all_reduce(torch.ones(2))",
-        "which rank 0 will never join: it waits in broadcast (line 1).",
-    ),
-    "different roots": ("dist.broadcast(torch.ones(2), rank)", "another root"),
-    "a cycle through a subgroup": (
-        "pair = dist.new_group([0, 1])\n"
-        "if rank == 0: dist.all_reduce(torch.ones(2), group=pair)\nelse: dist.barrier()",
-        "Rank 0 waits in all_reduce (line 2), which rank 1 will never join: it waits in barrier",
-    ),
-    "new_group on some ranks": (
-        "if rank != 1: dist.new_group([0, 1, 2])",
-        "in new_group (line 1), which rank 1 will never join",
-    ),
-    "an async collective on one rank": (
-        "if rank == 1: work = dist.all_reduce(torch.ones(1000), async_op=True)",
-        "Rank 1 began all_reduce, which ranks 0,2 will never join",
-    ),
     "async collectives that differ": (
         "x = torch.ones(4)\n"
         "w = dist.all_reduce(x, async_op=True) if rank else dist.broadcast(x, 0, async_op=True)",
         "it called broadcast in its place",
     ),
-    "a wait on a future": (
-        "if rank == 0: dist.all_reduce(torch.ones(2), async_op=True).get_future().wait()",
-        "Rank 0 waits in all_reduce (line 1)",
-    ),
-    "objects": ("if rank: dist.all_gather_object([0] * 3, rank)", "in all_gather_object (line 1)"),
     "a monitored barrier": ("if rank == 1: dist.monitored_barrier()", "in monitored_barrier"),
     "a thread that is joined": (
         "import threading\nthread = threading.Thread(target=dist.barrier)\n"
@@ -152,64 +101,14 @@ def test_freeing_a_rank_from_the_store_prints_nothing(kernel):
     assert "from C" in kernel.run("%%distributed\nimport os; os.write(2, b'from C\\n');").text
 
 
-def test_a_collective_under_ranks_names_those_left_out(cluster):
-    message = failure(cluster, "dist.all_reduce(torch.ones(2))", ranks="0,2")
-    assert "which rank 1 will never join: it is left out by --ranks." in message
-    message = failure(cluster, "work = dist.barrier(async_op=True)", ranks=1)
-    assert "Rank 1 began barrier" in message
-    assert_sums_are_right(cluster)
-
-
-def test_a_verdict_does_not_wait_for_a_rank_that_computes(cluster):
-    code = "if rank == 1: 1 / 0\nwhile rank == 2: pass\ndist.barrier()"
-    assert "Rank 0 waits in barrier (line 3), which rank 1" in failure(cluster, code)
-
-
 def test_a_hang_in_an_earlier_cells_function_names_both_lines(cluster):
     cluster.run("def total():\n    dist.barrier()")
     assert "(line 2, in total at line 2 of cell 1)" in failure(cluster, "pass\nif rank: total()")
 
 
-class Releasing(TerminalView):
-    """Lets the slow rank go on once the others have been seen to wait for it."""
-
-    def __init__(self, release):
-        super().__init__()
-        self.release = release
-        self.said = ""
-
-    def update(self, progress, logs):
-        if re.search(r"waited (?!1 s)", progress.status) and not self.said:
-            self.said = progress.status
-            self.release()
-
-
-SLOW = {
-    "sleeps": "while not go(): time.sleep(0.05)",
-    "computes": "while not go(): torch.ones(50, 50) @ torch.ones(50, 50)",
-    "holds the GIL": "ctypes.PyDLL(None).system(f'until [ -e {gate} ]; do sleep 1; done'.encode())",
-}
-
-
 @pytest.fixture
 def gate(cluster, tmp_path):
-    cluster.push(gate=str(tmp_path / "gate"))
-    cluster.run("import ctypes, os, threading, time\ngo = lambda: os.path.exists(gate)")
-    return tmp_path / "gate"
-
-
-def run_until_waited(cluster, code, release):
-    view = Releasing(release)
-    cluster.run_cell(code, CellOptions(timeout=99), view)
-    return view.said
-
-
-@pytest.mark.parametrize("slowness", SLOW.values(), ids=SLOW)
-def test_a_slow_rank_is_waited_for_aloud(cluster, gate, slowness):
-    said = run_until_waited(cluster, f"if rank == 1:\n  {slowness}\ndist.barrier()", gate.touch)
-    assert re.match(
-        r"(Ranks 0,2 have|Rank . has) waited \d+ s in barrier \(line 3\) for rank 1", said
-    )
+    return open_gate(cluster, tmp_path)
 
 
 def test_a_loop_of_short_waits_is_not_one_long_wait(cluster):
@@ -220,34 +119,6 @@ def test_a_loop_of_short_waits_is_not_one_long_wait(cluster):
         "    if rank == 1: dist.recv(torch.ones(1), 0)"
     )
     assert run_until_waited(cluster, code, lambda: None) == ""
-
-
-def test_a_stopped_process_is_slow(cluster):
-    pid = pids(cluster)[1]
-    code = "import os, signal\nif rank == 1: os.kill(os.getpid(), signal.SIGSTOP)\ndist.barrier()"
-    assert "for rank 1" in run_until_waited(cluster, code, lambda: os.kill(pid, signal.SIGCONT))
-
-
-def test_a_chain_of_waits_that_ends_at_a_slow_rank_is_no_hang(cluster, gate):
-    code = (
-        "pair = dist.new_group([1, 2])\n"
-        "while rank == 2 and not go(): time.sleep(0.05)\n"
-        "if rank: dist.barrier(pair)\n"
-        "if rank == 1: dist.send(torch.ones(2), 0)\n"
-        "if rank == 0: dist.recv(torch.ones(2), 1)"
-    )
-    assert "waited" in run_until_waited(cluster, code, gate.touch)
-
-
-def test_a_rank_that_computes_beside_an_async_collective_is_not_waiting(cluster, gate):
-    code = (
-        "other = dist.new_group()\n"
-        "if rank == 0: work = dist.barrier(other, async_op=True)\n"
-        "while rank == 0 and not go(): time.sleep(0.05)\n"
-        "dist.barrier()\n"
-        "work.wait() if rank == 0 else dist.barrier(other)"
-    )
-    assert "for rank 0 (line 3)" in run_until_waited(cluster, code, gate.touch)
 
 
 def test_a_thread_may_join_after_its_rank_has_ended_the_cell(cluster, gate):

@@ -1,0 +1,319 @@
+"""Enters every NCCL call in `nccl_queue`: those of the user, of DDP's C++ and of FSDP alike."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbdist.identity import context
+from nbdist.rank import (
+    cuda_threads,
+    ledger,
+    nccl_queue,
+    nccl_setup,
+    new_groups,
+    operators,
+    recorder,
+    safe_steps,
+    stacks,
+    streams,
+    torch_private,
+)
+from nbdist.rank.ledger import Book
+from nbdist.rank.nccl_queue import HostWait, Kernel
+from nbdist.waits import Exchange
+
+_PEERS = {"send": "dst", "recv_": "src"}
+_UNSENDABLE = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
+_TORCH = os.path.join(torch.__path__[0], "")
+_family = cache(recorder.family)
+
+
+@dataclass
+class _Batch:
+    """What a thread has begun between the start and the end of coalescing."""
+
+    group: dist.ProcessGroup
+    device: torch.device
+    kernel: Kernel | None = None
+    new_routes: list[Exchange] = field(default_factory=list)
+
+
+_batches: dict[int, _Batch] = {}  # by thread
+
+
+def install() -> None:
+    """After the ledger's wrappers, which must stay the innermost frame of a wait on gloo."""
+    streams.install()
+    cuda_threads.enrol()
+    torch_private.always_around_operators([*operators.COMPARED, *_PEERS], _call)
+    torch_private.wrap_batches(
+        lambda original: ledger.wrapping(original, _start_of_batch),
+        lambda original: ledger.wrapping(original, _end_of_batch),
+    )
+    work: Any = dist.Work
+    work.wait = ledger.wrapping(work.wait, _wait)
+
+
+def close_batch() -> None:
+    """An error in a batch leaves NCCL's group open on this thread, where it swallows all calls."""
+    if batch := _batches.get(threading.get_ident()):
+        with suppress(RuntimeError, nccl_queue.Aborted):
+            torch_private.end_batch(batch.group, batch.device)
+
+
+def _call(
+    operator: str, group: dist.ProcessGroup, arguments: dict[str, Any], proceed: Callable[[], Any]
+) -> Any:
+    argument = operators.COMPARED.get(operator, "tensors") or "tensor"
+    tensors = list(operators.tensors_in(arguments[argument]))
+    # A captured call runs at each replay, which nothing here can see.
+    if not tensors or not tensors[0].is_cuda or torch.cuda.is_current_stream_capturing():
+        return proceed()
+    book, backend = ledger.book_of(group), ledger.watched_backends(group).get("nccl")
+    if backend is None or not book.members:
+        return proceed()
+    if nccl_queue.aborted:
+        raise nccl_queue.Aborted
+    if operator in _PEERS and tensors[0].dtype in _UNSENDABLE:
+        # The old backend raises this with NCCL's group open, which then swallows all later calls.
+        raise TypeError(f"NCCL cannot send {tensors[0].dtype}. View the tensor as torch.uint8.")
+    cuda_threads.enrol()
+
+    batch = _batches.get(threading.get_ident())
+    batch = batch if batch and batch.group is group else None
+    communicator, operation = _describe(operator, book, arguments, tensors, batch is not None)
+    kernel = batch.kernel if batch else None
+    kernel = kernel or Kernel(communicator, backend, stacks.positions())
+    try:
+        nccl_queue.begun[operation.channel] += 1
+        is_unmade = _meet(group, book, communicator, operation, batch)
+        if communicator != f"{book.key}/nccl":
+            kernel.backend = new_groups.pair_backend(group, operation.members, tensors[0].device)
+            proceed = partial(_transfer, kernel.backend, operation.name, tensors)
+        elif is_unmade and not batch:
+            proceed = partial(nccl_setup.abandonable, proceed)
+        if batch:
+            result = proceed()
+            batch.kernel = kernel
+            kernel.operations.append(operation)
+        else:
+            kernel.operations.append(operation)
+            result = _launch(kernel, proceed, [operation] * _is_first(operation))
+    except Exception:
+        nccl_queue.begun[operation.channel] -= 1
+        raise
+    if not operation.pairwise:
+        nccl_queue.latest[operation.channel] = operation
+    if not batch:
+        boxed = result[-1] if isinstance(result, tuple) else result
+        work = None if boxed is None else dist.Work.unbox(boxed)
+        _follow(kernel, work, arguments.get("async_op", True))
+    return result
+
+
+def _describe(
+    operator: str,
+    book: Book,
+    arguments: Mapping[str, Any],
+    tensors: list[torch.Tensor],
+    batched: bool,
+) -> tuple[str, Exchange]:
+    """The call's communicator, and the call as its peers must match it."""
+    communicator = channel = f"{book.key}/nccl"
+    members, name = book.members, _family(operator).rstrip("_")
+    size, splits = _bytes(tensors), None
+    if operator in _PEERS:
+        # NCCL ignores tags: the nth send to a peer pairs with the nth receive there.
+        members = (context().rank, members[arguments[_PEERS[operator]]])
+        if not batched and book.key in new_groups.pairs_apart and members[0] != members[1]:
+            communicator += f"/{min(members)}:{max(members)}"
+        channel = "{}/{}>{}".format(communicator, *members[:: 1 if name == "send" else -1])
+        if members[0] == members[1]:
+            channel += name
+    elif name == "all_to_all":
+        size, splits = 0, _splits(operator, arguments, len(members))
+    elif operator == "allgather_":
+        tensors = list(operators.tensors_in(arguments["input_tensors"]))
+    elif name == "all_gather":
+        size *= len(members)
+    shapes, dtypes = [each.shape for each in tensors[:4]], [each.dtype for each in tensors[:4]]
+    return communicator, Exchange(
+        name,
+        members,
+        channel,
+        nccl_queue.begun[channel] + 1,
+        tensors="" if name == "barrier" else recorder.describe_tensors(shapes, dtypes),
+        size=size * (name != "barrier"),
+        root=arguments.get("root_rank"),
+        splits=splits,
+    )
+
+
+def _bytes(tensors: list[torch.Tensor]) -> int:
+    return sum(each.numel() * each.element_size() for each in tensors)
+
+
+def _splits(
+    operator: str, arguments: Mapping[str, Any], members: int
+) -> tuple[tuple[int, ...], ...]:
+    """The bytes that all_to_all sends to each member, and those that it expects from each."""
+
+    def sizes(side: str) -> tuple[int, ...]:
+        if operator == "alltoall_":
+            return tuple(_bytes([each]) for each in arguments[f"{side}_tensors"])
+        tensor = arguments[side]
+        row = math.prod(tensor.shape[1:]) * tensor.element_size()
+        even = (_bytes([tensor]) // members,) * members
+        return tuple(rows * row for rows in arguments[f"{side}_split_sizes"]) or even
+
+    return sizes("input"), sizes("output")
+
+
+def _is_first(operation: Exchange) -> bool:
+    return operation.number == 1 and operation.name != "barrier"
+
+
+def _meet(
+    group: dist.ProcessGroup,
+    book: Book,
+    communicator: str,
+    operation: Exchange,
+    batch: _Batch | None,
+) -> bool:
+    """Wait for the peers if NCCL would. True if the call will make the group's communicator."""
+    is_groups_own = communicator == f"{book.key}/nccl"
+    unmade = book.key in new_groups.unconnected if is_groups_own else False
+    if is_groups_own and (unmade or not operation.pairwise):
+        _meet_once(group, Exchange(operation.name, book.members, f"{communicator}/met", 1))
+        new_groups.unconnected.discard(book.key)
+    if operation.pairwise and operation.number == 1 and len(set(operation.members)) == 2:
+        if batch:  # it blocks at its end, where NCCL's group is open and nothing may raise
+            nccl_setup.announce(torch_private.group_store(group), operation.channel)
+            batch.new_routes.append(operation)
+        else:
+            _meet_for(group, operation)
+    return unmade
+
+
+def _transfer(pair: Any, verb: str, tensors: list[torch.Tensor]) -> Any:
+    return getattr(pair, verb)(tensors, 1 - pair.rank(), 0).boxed()
+
+
+def _meet_once(group: dist.ProcessGroup, meeting: Exchange) -> None:
+    if not nccl_queue.begun[meeting.channel]:
+        nccl_queue.begun[meeting.channel] = 1
+        _meet_for(group, meeting)
+
+
+def _meet_for(group: dist.ProcessGroup, operation: Exchange) -> None:
+    with nccl_queue.waiting(HostWait({}, (operation,), certain=True)):
+        store = torch_private.group_store(group)
+        nccl_setup.meet(store, operation.channel, len(operation.members))
+
+
+def _launch(kernel: Kernel, proceed: Callable[[], Any], connecting: list[Exchange]) -> Any:
+    """A call that stays is connecting, or is a barrier, or has found its stream's queue full."""
+    try:
+        nccl_queue.add(kernel)
+        held_by = {} if connecting else {**kernel.after, kernel.communicator: kernel.number}
+        with nccl_queue.waiting(HostWait(held_by, tuple(connecting))):
+            return proceed()
+    except Exception:
+        nccl_queue.remove(kernel)
+        raise
+    finally:
+        kernel.launched = True
+        if nccl_queue.halted and kernel in nccl_queue.unfinished():
+            nccl_queue.suspects.append(kernel)
+
+
+def _follow(kernel: Kernel, work: dist.Work | None, asynchronous: bool) -> None:
+    """Note how the kernel's end will show, and what waits for it."""
+    stream, own = torch.cuda.current_stream(), {kernel.communicator: kernel.number}
+    if work is None or not asynchronous:
+        kernel.end = streams.mark(stream)
+        kernel.work = None if kernel.writes else work  # a barrier blocks in its wait()
+        streams.hold(stream.stream_id, own)
+        safe_steps.after_collective()
+    elif _is_waited_for_by_torch(kernel):
+        kernel.work = work
+        streams.hold(None, own)
+        safe_steps.after_collective(kernel)
+        _let_go_of_outputs(kernel)
+    else:
+        kernel.work, kernel.detached = work, True
+        if kernel.operations[0].pairwise:
+            ledger.cancel_at_heal(work)
+
+
+def _is_waited_for_by_torch(kernel: Kernel) -> bool:
+    """DDP, its hooks and DTensor make a stream wait in C++, where no `Work.wait` is called."""
+    caller = stacks.called_from(kernel.frames)
+    if kernel.operations[0].pairwise:
+        return False
+    is_internal = caller.startswith(_TORCH) and caller != dist.distributed_c10d.__file__
+    return is_internal or any(map(stacks.is_in_backward, kernel.frames))
+
+
+def _let_go_of_outputs(newest: Kernel) -> None:
+    """A Work keeps its outputs alive, and those of functional collectives are activations."""
+    earlier = nccl_queue.before(newest)
+    if earlier and earlier.work and stacks.called_from(earlier.frames).endswith("/torch/_ops.py"):
+        work: Any = earlier.work
+        earlier.result = work.get_future_result()  # it lags by up to a second
+        earlier.work = None
+
+
+def _start_of_batch(original: Any) -> Callable[..., Any]:
+    def start_of_batch(group: dist.ProcessGroup, device: torch.device) -> Any:
+        if device.type == "cuda" and "nccl" in ledger.watched_backends(group):
+            _batches[threading.get_ident()] = _Batch(group, device)
+        return original(group, device)
+
+    return start_of_batch
+
+
+def _end_of_batch(original: Any) -> Callable[..., Any]:
+    def end_of_batch(group: dist.ProcessGroup, device: torch.device) -> Any:
+        batch = _batches.pop(threading.get_ident(), None)
+        if not (batch and batch.kernel):
+            return original(group, device)
+        try:
+            work = _launch(batch.kernel, lambda: original(group, device), batch.new_routes)
+        except Exception:
+            nccl_queue.failed = True  # nobody knows how much of it has been launched
+            raise
+        _follow(batch.kernel, work, asynchronous=True)
+        return work
+
+    return end_of_batch
+
+
+def _wait(original: Any) -> Callable[..., Any]:
+    def wait_on_gpu(work: dist.Work, *args: Any, **kwargs: Any) -> Any:
+        if (kernel := nccl_queue.kernel_of(work)) is None:
+            return original(work, *args, **kwargs)
+        own = {kernel.communicator: kernel.number}
+        kernel.timed = any((*args, *kwargs.values()))
+        try:
+            with nccl_queue.waiting(HostWait({} if kernel.timed else own)):
+                result = original(work, *args, **kwargs)
+        except RuntimeError:
+            nccl_queue.failed = True
+            raise
+        kernel.detached = False
+        streams.hold(torch.cuda.current_stream().stream_id, own)
+        safe_steps.after_collective()
+        return result
+
+    return wait_on_gpu

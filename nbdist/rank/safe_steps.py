@@ -1,0 +1,148 @@
+"""--safe-steps: an optimizer step is applied whole, on good gradients, or not at all.
+
+An abort lets the kernels behind it run, and none can be taken out of the queue. So a step's are
+not queued until the collectives before them have finished. The host waits for nothing else.
+"""
+
+from __future__ import annotations
+
+import gc
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from nbdist.holdings import StepFate
+from nbdist.rank import execute, nccl_queue, streams, torch_private
+from nbdist.rank.nccl_queue import HostWait, Kernel
+
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.00002, 0.002
+
+enabled = True  # as the last cell had it
+
+_updating: dict[int, int] = {}  # by thread, the id of the optimizer that is changing weights
+_steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+_was_cut = False
+_unguarded_after = 0  # the newest kernel that was unfinished at a step without the guard
+
+
+class StepRefused(nccl_queue.Aborted):
+    def __init__(self) -> None:
+        Exception.__init__(
+            self, "The optimizer step was not run: a collective before it did not finish."
+        )
+
+
+@contextmanager
+def guarding(on: bool) -> Iterator[None]:
+    """The hook around every cell."""
+    global enabled, _was_cut
+    enabled, _was_cut = on, False
+    _install()
+    try:
+        yield
+    finally:
+        _updating.pop(threading.get_ident(), None)
+
+
+def after_collective(kernel: Kernel | None = None) -> None:
+    """Some optimizers communicate in their step. No stream waits for `kernel` yet."""
+    if threading.get_ident() in _updating:
+        _await_collectives(kernel)
+
+
+def fate(first_aborted: int) -> StepFate:
+    if _was_cut:
+        return StepFate.CUT
+    return StepFate.RAN if _unguarded_after >= first_aborted else StepFate.NONE_RAN
+
+
+def steps_taken(optimizer: Optimizer) -> float:
+    """By the optimizer's own count if it has one, since a checkpoint sets that too."""
+    own = next(iter(optimizer.state.values()), {}).get("step")
+    return _steps.get(optimizer, 0) if own is None else float(own)
+
+
+def drop_gradients() -> bool:
+    """So that no later step runs on those of a failed one. False if there were none."""
+    optimizers = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
+    groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
+    parameters = [each for group in groups for each in group["params"] if each.grad is not None]
+    for parameter in parameters if enabled else ():
+        parameter.grad = None
+    return enabled and bool(parameters)
+
+
+@cache
+def _install() -> None:
+    register_optimizer_step_pre_hook(torch_private.never_compiled(_before_step))
+    register_optimizer_step_post_hook(torch_private.never_compiled(_after_step))
+
+
+def _before_step(
+    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    # A closure, as Lightning's, computes the gradients inside the step.
+    if callable(kwargs.get("closure")):
+        kwargs = {**kwargs, "closure": _then_admit(optimizer, kwargs["closure"])}
+    elif len(args) > 1 and callable(args[1]):
+        args = (args[0], _then_admit(optimizer, args[1]), *args[2:])
+    else:
+        _admit(optimizer)
+    return args, kwargs
+
+
+def _then_admit(optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(closure, updated=())
+    def admitting(*args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        _admit(optimizer)
+        return loss
+
+    return admitting
+
+
+def _admit(optimizer: Optimizer) -> None:
+    global _unguarded_after
+    if not enabled:
+        _unguarded_after = max((k.number for k in nccl_queue.unfinished()), default=0)
+        return
+    _await_collectives()
+    _updating.setdefault(threading.get_ident(), id(optimizer))
+    execute.postpone_interrupts()
+
+
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    _steps[optimizer] = _steps.get(optimizer, 0) + 1
+    if _updating.get(threading.get_ident()) == id(optimizer):
+        del _updating[threading.get_ident()]
+        execute.resume_interrupts()
+
+
+def _await_collectives(kernel: Kernel | None = None) -> None:
+    global _was_cut
+    if not nccl_queue.is_empty() and not torch.cuda.is_current_stream_capturing():
+        stream = torch.cuda.current_stream()
+        # If the stream gets here first, what is still open is nothing that the step depends on.
+        here, began = streams.mark(stream), time.monotonic()
+        with nccl_queue.waiting(HostWait(streams.clock_of(stream.stream_id), certain=True)):
+            while not nccl_queue.is_in_doubt():
+                nccl_queue.refresh(verified=True)
+                is_open = kernel in nccl_queue.unfinished() if kernel else not here.query()
+                if nccl_queue.is_empty() or not is_open:
+                    break
+                waited = time.monotonic() - began
+                time.sleep(min(_SHORTEST_PAUSE_S + waited / 1000, _LONGEST_PAUSE_S))
+    if nccl_queue.is_in_doubt():  # last, because an abort also makes them finish
+        _was_cut |= threading.get_ident() in _updating
+        raise StepRefused
