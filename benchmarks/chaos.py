@@ -1,10 +1,11 @@
-"""Injects seeded faults into DDP training on four ranks, and checks what is left after each.
+"""Injects seeded faults into training on four ranks, and checks what is left after each.
 
-    python benchmarks/chaos.py [--faults 500] [--seed 0]
+    python benchmarks/chaos.py [--faults 500] [--seed 0] [--device cuda] [--model ddp fsdp2]
 
-After a fault it does only what the error's message says to do. Then every survivor must be the
-same process with the same variables, sums must be right, and a DDP step must give the gradient
-that one process computes alone. The exit status is 1 if anything else happens.
+After a fault, each survivor must be the same process with the same variables, and its weights must
+be those of some number of whole steps, as one process computes them alone. Then it does only what
+the error's message says to do, and sums and the next gradient must be right. The exit status is 1
+if anything else happens, as it should with --device cuda --safe-steps off.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import statistics
 import sys
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import nbdist
 
@@ -42,8 +43,8 @@ class Trap(torch.autograd.Function):
 class Net(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.second = torch.nn.Linear(32, 512), torch.nn.Linear(512, 512)
-        self.last = torch.nn.Linear(512, 1)
+        self.first, self.second = torch.nn.Linear(32, 128), torch.nn.Linear(128, 128)
+        self.last = torch.nn.Linear(128, 1)
         self.register_buffer("scale", torch.ones(1))
 
     def forward(self, x):
@@ -60,46 +61,96 @@ def reach(point):
 def batch(number, of_rank):
     return torch.randn(8, 32, generator=torch.Generator().manual_seed(number * 64 + of_rank))
 
+def ones(size):
+    return torch.ones(size, device=device)
+
+def build():
+    global model, optimizer, everyone, keepsakes
+    torch.manual_seed(0)
+    model = Net().to(device)
+    if sharded:
+        from torch.distributed.fsdp import fully_shard
+        mesh = dist.device_mesh.init_device_mesh(device.type, (world_size,))
+        for part in (model.first, model.second, model):
+            fully_shard(part, mesh=mesh)
+    else:
+        model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01)
+    optimizer = adam(model)
+    everyone = dist.new_group()
+    keepsakes = {rank: f"kept by {rank}"}
+
+def adam(model):
+    # With the usual eps, rounding would decide which way a weight with no gradient goes.
+    return torch.optim.Adam(model.parameters(), lr=1e-3, eps=1e-3)
+
 def train(steps):
     global step
     for step in range(steps):
         reach("start")
         optimizer.zero_grad()
-        model(batch(step, rank)).square().mean().backward()
+        model(batch(step, rank).to(device)).square().mean().backward()
         reach("reduced")
         optimizer.step()
 
-def verify(number):
+def whole(tensor):
+    tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return tensor.detach().to("cpu", copy=True)
+
+def backward_alone(number):
     global planned
     planned = None
+    alone.zero_grad()
+    alone(torch.cat([batch(number, each) for each in range(world_size)])).square().mean().backward()
+
+def copy_to_cpu():
+    global alone, its_optimizer
+    its_optimizer = adam(alone := Net())
+    for ours, its in zip(model.parameters(), alone.parameters()):
+        its.data = whole(ours)
+        its_optimizer.state[its] = {k: whole(v) for k, v in optimizer.state.get(ours, {}).items()}
+
+def steps_of(optimizer):
+    return int(next(iter(optimizer.state.values()), {}).get("step", 0))
+
+def verify_weights():
+    for number in range(steps_of(optimizer) - steps_of(its_optimizer)):
+        backward_alone(number)
+        its_optimizer.step()
+    for ours, expected in zip(model.parameters(), alone.parameters()):
+        if sharded:
+            shards = (*expected.chunk(world_size), *[expected[:0]] * world_size)
+            ours, expected = ours.to_local(), shards[rank]
+        message = lambda text: f"a failed step has changed a weight: {text}"
+        torch.testing.assert_close(ours.cpu(), expected, rtol=0, atol=1e-5, msg=message)
+
+def verify(number):
     assert keepsakes[rank] == f"kept by {rank}"
-    for group, members in ((None, range(world_size)), (everyone, range(world_size))):
-        total = torch.full((3000,), number * 1000 + 2**rank)
+    for group in (None, everyone):
+        total = torch.full((3000,), number * 1000 + 2**rank, device=device)
         dist.all_reduce(total, group=group)
-        assert (total == sum(number * 1000 + 2**member for member in members)).all(), total
-    got, sent = torch.zeros(5), torch.full((5,), float(number + rank))
-    sending = dist.isend(sent, (rank + 1) % world_size)
-    dist.recv(got, (rank - 1) % world_size)
-    sending.wait()
+        assert (total == number * 1000 * world_size + 2**world_size - 1).all(), total
+    got, sent = ones(5), ones(5) * (number + rank)
+    sending = dist.P2POp(dist.isend, sent, (rank + 1) % world_size)
+    receiving = dist.P2POp(dist.irecv, got, (rank - 1) % world_size)
+    for work in dist.batch_isend_irecv([sending, receiving]):
+        work.wait()
     assert (got == number + (rank - 1) % world_size).all(), got
 
-    weights = torch.cat([each.detach().flatten() for each in model.parameters()])
-    copies = [torch.empty_like(weights) for _ in range(world_size)]
-    dist.all_gather(copies, weights)
-    assert all(map(weights.equal, copies)), "the replicas differ, and nothing said so"
+    copy_to_cpu()
+    state = torch.cat([each.detach().flatten() for each in alone.parameters()])
+    state = torch.cat([state, torch.tensor([steps_of(optimizer)])])
+    copies = [torch.empty_like(state) for _ in range(world_size)]
+    dist.all_gather(copies, state)
+    assert all(map(state.equal, copies)), "the ranks differ, and nothing said so"
+    backward_alone(number)
     optimizer.zero_grad()
-    alone = copy.deepcopy(model.module)
-    alone(torch.cat([batch(number, each) for each in range(world_size)])).square().mean().backward()
-    model(batch(number, rank)).square().mean().backward()
+    model(batch(number, rank).to(device)).square().mean().backward()
     for ours, expected in zip(model.parameters(), alone.parameters()):
-        torch.testing.assert_close(ours.grad, expected.grad, rtol=1e-3, atol=1e-5)
+        torch.testing.assert_close(whole(ours.grad), expected.grad, rtol=1e-3, atol=1e-5)
     optimizer.step()
+    copy_to_cpu()
 
 planned = step = None
-model = torch.nn.parallel.DistributedDataParallel(Net(), bucket_cap_mb=0.05)
-optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
-everyone = dist.new_group()
-keepsakes = {rank: f"kept by {rank}"}
 """
 
 # What every rank runs at the planned point, and words that the cell's error must have.
@@ -107,22 +158,23 @@ IN_THE_CODE = {
     "error": ("if rank == victim: 1 / 0", "ZeroDivisionError"),
     "early end": ("if rank == victim: sys.exit()", "never"),
     "lone barrier": ("if rank == victim: dist.barrier()", "barrier"),
-    "recv, no send": ("if rank == victim: dist.recv(torch.ones(4), (rank + 1) % 4)", "recv"),
+    "recv, no send": ("if rank == victim: dist.recv(ones(4), (rank + 1) % 4)", "recv"),
     "recv from any": ("if rank == victim: dist.recv(torch.ones(4))", "recv"),
-    "ring of recvs": ("dist.recv(torch.ones(4), (rank + 1) % 4)", "recv"),
+    "ring of recvs": ("dist.recv(ones(4), (rank + 1) % 4)", "recv"),
     "other collective": (
-        "dist.broadcast(torch.ones(4), 0) if rank == victim else dist.all_reduce(torch.ones(4))",
+        "dist.broadcast(ones(4), 0) if rank == victim else dist.all_reduce(ones(4))",
         "broadcast",
     ),
-    "subgroup": ("if rank == victim: dist.all_reduce(torch.ones(4), group=everyone)", "never"),
+    "subgroup": ("if rank == victim: dist.all_reduce(ones(4), group=everyone)", "never"),
     "lone new_group": ("if rank == victim: dist.new_group()", "new_group"),
     "lone async": (
-        "if rank == victim: dist.all_reduce(torch.ones(4), group=everyone, async_op=True)",
-        "began all_reduce",
+        "if rank == victim: dist.all_reduce(ones(4), group=everyone, async_op=True)",
+        "all_reduce",
     ),
-    "sizes": ("dist.all_reduce(torch.ones(64 if rank == victim else 6400))", "differ in size"),
+    "sizes": ("dist.all_reduce(ones(64 if rank == victim else 6400))", "passed float32[64"),
     "segfault": ("if rank == victim: ctypes.string_at(0)", "SIGSEGV"),
     "os._exit": ("if rank == victim: os._exit(7)", "status 7"),
+    "CUDA assert": ("if rank == victim: ones(4)[ones(1).long() * 9].item()", "lost the GPU"),
 }
 FROM_OUTSIDE = {
     "uneven batches": "never",
@@ -138,13 +190,17 @@ KINDS = [*IN_THE_CODE, *FROM_OUTSIDE]
 
 
 class Chaos:
-    def __init__(self, cluster, seed):
+    def __init__(self, cluster, seed, sharded):
         self.cluster = cluster
         self.random = random.Random(seed)
         self.clock_file = os.path.join(cluster.status().logs, "fault-time")
         self.seconds = defaultdict(list)  # from each fault to the cell's failure, heal included
-        self.syncs = 0
-        cluster.run(SETUP)
+        self.advice = Counter()
+        self.sharded = sharded
+        self._build()
+
+    def _build(self):
+        self.cluster.run(f"sharded = {self.sharded}\n{SETUP}\nbuild(); copy_to_cpu()")
 
     def round(self, number, kind):
         victim = self.random.randrange(RANKS)
@@ -159,6 +215,8 @@ class Chaos:
                 message += self._collect_late_death()
             replaced = [rank for rank, pid in enumerate(self._pids()) if pid != before[rank]]
             assert replaced == sorted(killed), f"ranks {replaced} were replaced:\n{message}"
+            if survivors := set(range(RANKS)) - set(replaced):
+                self.cluster.run("verify_weights()", ranks=survivors)
             self._follow_advice(message, replaced)
             self.cluster.run(f"verify({number})")
 
@@ -171,7 +229,7 @@ class Chaos:
             fault = IN_THE_CODE["sizes" if kind == "--check" else kind][0]
             names.update(planned=(point, self.random.randrange(steps)), fault=fault)
             code, options = f"train({steps + 1})", {"check": kind == "--check"}
-            killed = [victim] if kind in ("segfault", "os._exit") else []
+            killed = [victim] if kind in ("segfault", "os._exit", "CUDA assert") else []
         elif kind == "uneven batches":
             code = f"train({steps} + (rank == victim) * {self.random.choice([-1, 1])})"
         elif kind == "--ranks":
@@ -208,13 +266,16 @@ class Chaos:
         return ""
 
     def _follow_advice(self, message, replaced):
+        if self.sharded and (replaced or "only a checkpoint" in message):
+            self.advice["a checkpoint"] += 1
+            return self._build()
         if replaced:
             assert "%nbdist refill" in message, message
             message += "\n" + self.cluster.refill()
             self.cluster.run("keepsakes = {rank: f'kept by {rank}'}", ranks=replaced)
         if advice := re.findall(r"%nbdist sync (.*) --rank (\d+)", message):
             self.cluster.sync(*advice[-1][0].split(), rank=int(advice[-1][1]))
-            self.syncs += 1
+            self.advice["%nbdist sync"] += 1
 
     def _later(self, earliest, latest, pid, number):
         def send():
@@ -256,26 +317,39 @@ def main():
     parser.add_argument("--faults", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--kind", action="append", choices=KINDS, help="only these")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--model", nargs="+", choices=["ddp", "fsdp2"], default=["ddp"])
+    parser.add_argument("--safe-steps", choices=["on", "off"], default="on")
     arguments = parser.parse_args()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 
-    kinds = ((arguments.kind or KINDS) * arguments.faults)[: arguments.faults]
+    on_gpus = arguments.device == "cuda"
+    kinds = arguments.kind or [kind for kind in KINDS if on_gpus or kind != "CUDA assert"]
+    kinds = (kinds * arguments.faults)[: arguments.faults]
     random.Random(arguments.seed).shuffle(kinds)
-    with (
-        contextlib.redirect_stdout(io.StringIO()),
-        nbdist.start(nproc=RANKS, device="cpu", preload="torch._dynamo") as ranks,
-    ):
-        chaos = Chaos(ranks, arguments.seed)
-        for number, kind in enumerate(kinds):
-            chaos.round(number, kind)
+    options = {"device": arguments.device, "safe_steps": arguments.safe_steps}
+    options |= {"preload": ["torch._dynamo", "torch.distributed.fsdp"], "share_gpus": on_gpus}
+    seconds, advice = defaultdict(list), Counter()
+    with contextlib.redirect_stdout(io.StringIO()), nbdist.start(nproc=RANKS, **options) as ranks:
+        for index, model in enumerate(arguments.model):
+            if index:
+                ranks.restart()
+            chaos = Chaos(ranks, arguments.seed, sharded=model == "fsdp2")
+            for number in range(index, len(kinds), len(arguments.model)):
+                chaos.round(number, kinds[number])
+            advice += chaos.advice
+            for kind, each in chaos.seconds.items():
+                seconds[kind] += each
 
     print(
         f"{'fault':20}{'count':>6}{'median s':>10}{'worst s':>9}   (from the fault to the prompt)"
     )
-    for kind, seconds in sorted(chaos.seconds.items()):
-        print(f"{kind:20}{len(seconds):6}{statistics.median(seconds):10.2f}{max(seconds):9.2f}")
+    for kind, each in sorted(seconds.items()):
+        print(f"{kind:20}{len(each):6}{statistics.median(each):10.2f}{max(each):9.2f}")
     print(f"{len(kinds)} faults: no hang, no wrong sum, no variable lost by a survivor.")
-    print(f"After {chaos.syncs} of them the replicas differed, and the message said so.")
+    print("No weight was changed by a failed step.")
+    for what, count in advice.items():
+        print(f"After {count} of them the message called for {what}.")
 
 
 if __name__ == "__main__":
