@@ -82,6 +82,7 @@ class RankState:
     idle: bool = False  # it runs no cell; the head knows how the last one ended
     gpu_busy: bool = False  # when idle: its GPU has not reached the end of the last cell
     gpu_error: str = ""  # when idle: a sticky one
+    nccl_error: str = ""  # met in the background
     blind: str = ""  # why this rank cannot be watched
 
 
@@ -97,6 +98,7 @@ class Tally:
     unfinished: bool = False  # a collective, or the GPU, may still be at work
     broken: bool = False  # a connection has failed
     gpu_error: str = ""  # a sticky one
+    nccl_error: str = ""  # met in the background
 
 
 @dataclass(frozen=True)

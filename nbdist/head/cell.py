@@ -91,6 +91,8 @@ async def _supervise(
         if over.done() and (verdict := over.result()):
             text, damage = wording.describe_verdict(verdict), wording.describe_damage(verdict)
             return _Stop(text, hung=True, failures=failures, damage=damage)
+        if errors := watch.nccl_errors():
+            return _Stop(wording.describe_nccl_errors(errors), hung=True, failures=failures)
         if head.fault or watch.has_lost_a_rank():
             return _Stop(failures=failures)
         if over.done() and not by_user:
@@ -140,7 +142,7 @@ async def _recover(head: Head, operation: Operation, watch: Watch, stop: _Stop) 
     if dead or gpu_errors:
         # The peers of a dead rank fail too, and that is no news.
         failures = {rank: each for rank, each in failures.items() if not _is_lost_connection(each)}
-        secondary = stop.hung and len(failures) < len(stop.failures)
+        secondary = stop.hung and (len(failures) < len(stop.failures) or watch.nccl_errors())
         lines = [deaths.describe(dead), "" if secondary else stop.headline]
 
     mid_step = recovery.is_mid_step(watch.failures())

@@ -17,7 +17,7 @@ from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank
 from nbdist.head.state import Head
 from nbdist.head.watch import outcomes_of
-from nbdist.holdings import GroupPlan, Holdings, Rescued
+from nbdist.holdings import GroupPlan, Holdings, Rescued, StepFate
 from nbdist.ranges import name_ranks
 from nbdist.waits import RankState
 
@@ -70,7 +70,7 @@ async def heal(
     rescued: dict[int, Rescued] = {}
     stale, holdings = await _renew_groups(head, operation, rescued)
     head.ranks.call(head.ranks.all, "nbdist.rank.healing:drop_handles")
-    rescued = await gpu_failures.restore(head, rescued)
+    rescued = await _restore(head, operation, rescued)
 
     kept = sorted((rank for rank in head.ranks.all if rank in before), key=emptied.__contains__)
     survivors = [rank.number for rank in kept]
@@ -82,8 +82,15 @@ async def heal(
     new = [rank.number for rank in head.ranks.all if rank not in before]
     mid_step = is_mid_step(failures) or bool(suspects)
     bad_gradients = bool(suspects) or _left_from(failures, "/torch/autograd/")
-    settled = await settle(head, operation, mid_step, True, bool(new), bad_gradients)
-    report = wording.describe_heal(new, survivors, stale, rescued, intact=not suspects)
+    distrusted = [rank for rank, each in suspects.items() if each.step is not StepFate.NONE_RAN]
+    settled = await settle(head, operation, mid_step, True, bool(new), bad_gradients, distrusted)
+    lost = {"names": list(dict.fromkeys(name for each in rescued.values() for name in each.lost))}
+    asked = head.ranks.call(kept[:1] if rescued else [], "nbdist.rank.refill:among_variables", lost)
+    await _wait_for(head, operation, asked, "")
+    at_hand = next(iter(outcomes_of(asked).values()), [])
+    report = wording.describe_heal(
+        new, survivors, stale, rescued, at_hand, intact=not (suspects or late)
+    )
     lines = [gpu_failures.describe(rescued, failures), report, *damage, settled]
     return "\n".join(filter(None, lines))
 
@@ -120,6 +127,7 @@ async def settle(
     healed: bool = False,
     newcomers: bool = False,
     bad_gradients: bool = False,
+    distrusted: Collection[int] = (),
 ) -> str:
     """Make models ready for their next step. Says which replicas have drifted apart."""
     surveys = await _ask_survivors(head, operation, "nbdist.rank.models:survey", {})
@@ -135,7 +143,7 @@ async def settle(
     if bad_gradients or lost:  # on all ranks, or their next sums would differ
         had = await _ask_survivors(head, operation, "nbdist.rank.safe_steps:drop_gradients", {})
         lines += [wording.GRADIENTS_DROPPED] * bool(lost or any(had.values()))
-    return "\n".join(filter(None, [*lines, replicas.describe_drift(surveys)]))
+    return "\n".join(filter(None, [*lines, replicas.describe_drift(surveys, distrusted)]))
 
 
 def common_plans(holdings: Mapping[int, Holdings]) -> list[GroupPlan]:
@@ -220,6 +228,21 @@ async def _retire(
     await asyncio.gather(*(head.ranks.kill(rank) for rank in ranks if rank.alive))
     saved = outcomes_of(answers)
     return {r.number: saved.get(r) or Rescued(holdings[r.number].gpu_error) for r in ranks}
+
+
+async def _restore(
+    head: Head, operation: Operation, rescued: Mapping[int, Rescued]
+) -> dict[int, Rescued]:
+    """Load what was saved into the ranks that have taken these numbers. Gives what they have."""
+    files = {number: each.file for number, each in rescued.items() if each.file}
+    ranks = [head.ranks.all[number] for number in files]
+    answers = head.ranks.call(ranks, "nbdist.rank.rescue:load", {"files": files})
+    await _wait_for(head, operation, answers, "")
+    loaded = {rank.number for rank in outcomes_of(answers)}
+    return {
+        number: each if number in loaded else Rescued(each.error, lost=(*each.kept, *each.lost))
+        for number, each in rescued.items()
+    }
 
 
 async def _replace_dead(head: Head) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from nbdist.head.wording import fold
 from nbdist.holdings import Replica, Survey
@@ -26,8 +26,11 @@ def to_reset(surveys: Mapping[int, Survey], mid_step: bool) -> tuple[set[str], s
     return abandon, start_over
 
 
-def describe_drift(surveys: Mapping[int, Survey]) -> str:
-    """What differs that should not, and the line that mends it. Empty if nothing does."""
+def describe_drift(surveys: Mapping[int, Survey], distrusted: Collection[int] = ()) -> str:
+    """What differs that should not, and the line that mends it. Empty if nothing does.
+
+    A distrusted rank's weights may be wrong, so it is copied from only if all are.
+    """
     copies: dict[tuple[str, tuple[int, ...]], dict[int, Replica]] = defaultdict(dict)
     for rank in sorted(surveys):
         for replica in surveys[rank].replicas:
@@ -48,17 +51,17 @@ def describe_drift(surveys: Mapping[int, Survey]) -> str:
             for key, each in drifted.items()
             if key[1] == members and key not in sharded
         }
-        lines += _advise(named)
+        lines += _advise(named, distrusted)
     return "\n".join(lines)
 
 
-def _advise(named: Mapping[str, Mapping[int, Replica]]) -> list[str]:
+def _advise(named: Mapping[str, Mapping[int, Replica]], distrusted: Collection[int]) -> list[str]:
     ranks = sorted({rank for by_rank in named.values() for rank in by_rank})
     camps = fold(
         (rank, tuple(each[rank].values if rank in each else None for each in named.values()))
         for rank in ranks
     ).values()
-    largest = max(camps, key=len)
+    largest = max(camps, key=lambda camp: (any(rank not in distrusted for rank in camp), len(camp)))
     odd = [rank for rank in ranks if rank not in largest]
     return [
         f"The replicas differ: {_listed(list(named))} on {name_ranks(odd)} against "

@@ -51,7 +51,7 @@ class Watch:
         self._heard: dict[int, tuple[RankState, float]] = {}
         self._said = ""
         self._of_excluded: list[Tally] = []
-        self._gpu_errors: dict[int, str] = {}
+        self._last_states: dict[int, RankState] = {}
         self._alert_rounds = 0
         self._news: asyncio.Future[None] = asyncio.Future()  # done when a rank has ended
         self._all_ended = asyncio.gather(*answers.values(), return_exceptions=True)
@@ -115,17 +115,21 @@ class Watch:
             self._head.ranks.call(self._head.ranks.all, function, {"count": max(counts)})
 
     def has_lost_a_rank(self) -> bool:
-        """Whether a rank has died, has lost its GPU, or for another reason will give no outcome."""
+        """Whether a rank has died, has lost its GPU or a communicator, or will give no outcome."""
         unanswered = any(answer.done() and answer.exception() for answer in self.answers.values())
         all_alive = all(rank.alive for rank in self._head.ranks.all)
-        return unanswered or not all_alive or bool(self.gpu_errors())
+        return unanswered or not all_alive or bool(self.gpu_errors() or self.nccl_errors())
 
     def gpu_errors(self) -> dict[int, str]:
         """The sticky ones, by rank."""
-        tallies = {r.number: o.reports[WATCH_HOOK] for r, o in outcomes_of(self.answers).items()}
-        return self._gpu_errors | {
-            r: each.gpu_error for r, each in tallies.items() if each.gpu_error
-        }
+        return {rank: each.gpu_error for rank, each in self._reports() if each.gpu_error}
+
+    def nccl_errors(self) -> dict[int, str]:
+        return {rank: each.nccl_error for rank, each in self._reports() if each.nccl_error}
+
+    def _reports(self) -> list[tuple[int, Tally | RankState]]:
+        tallies = ((r.number, o.reports[WATCH_HOOK]) for r, o in outcomes_of(self.answers).items())
+        return [*tallies, *self._last_states.items()]
 
     def failures(self) -> dict[int, Failure]:
         outcomes = outcomes_of(self.answers)
@@ -197,8 +201,8 @@ class Watch:
         for rank, state in outcomes_of(asked).items():
             if state.blind:
                 return self._go_blind(state.blind)
-            if state.gpu_error:
-                self._gpu_errors[rank.number] = state.gpu_error
+            if state.gpu_error or state.nccl_error:
+                self._last_states[rank.number] = state
             if state.idle and rank not in self.answers:
                 state = replace(state, phase=Phase.EXCLUDED)
             elif state.idle and rank in ended:

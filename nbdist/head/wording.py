@@ -19,7 +19,7 @@ GRADIENTS_DROPPED = "The failed step's gradients were dropped, so that no later 
 
 _MOST_NAMES = 20
 _STEP_FATES = {
-    StepFate.NONE_RAN: "No optimizer step ran on it.",
+    StepFate.NONE_RAN: "No torch.optim step ran on it.",
     StepFate.RAN: "With --safe-steps off an optimizer step ran on it, so the weights are suspect.",
     StepFate.CUT: "It was part of an optimizer step, so the weights may be partly updated.",
 }
@@ -58,6 +58,13 @@ def describe_damage(verdict: Verdict) -> str:
         return "" if verdict.stuck else MAY_BE_DAMAGED
     the = "The" if any(each.launch for each in verdict.stuck) else "Only the"
     return f"{the} tensor given to {' or '.join(names)} may be partly reduced: compute it again."
+
+
+def describe_nccl_errors(errors: Mapping[int, str]) -> str:
+    alike = fold(sorted(errors.items()))
+    return _bounded(
+        [f"NCCL gave up on {name_ranks(ranks)}: {why}." for why, ranks in alike.items()]
+    )
 
 
 def describe_suspects(suspects: Mapping[int, Suspect]) -> str:
@@ -121,7 +128,8 @@ def describe_stacks(stacks: Mapping[int, Sequence[Frame] | None]) -> str:
 def describe_deaf(ranks: Sequence[int]) -> str:
     return (
         f"{subject(ranks)} {agree(ranks, 'has', 'have')} not stopped: a loop in C ignores the "
-        "interrupt, and so do a wait for a busy GPU and code that catches KeyboardInterrupt.\n"
+        "interrupt, and so does code that catches KeyboardInterrupt. An optimizer step holds it "
+        "off for up to ten seconds, and a wait for a busy GPU until that is done.\n"
         f"Wait, or interrupt again to replace {name_ranks(ranks)} and lose "
         f"{agree(ranks, 'its', 'their')} variables."
     )
@@ -132,8 +140,10 @@ def describe_heal(
     survivors: Sequence[int],
     stale: str,
     rescued: Mapping[int, Rescued],
+    at_hand: Sequence[str],
     intact: bool,
 ) -> str:
+    """`at_hand` are the names that rescued ranks have lost, and that the first survivor has."""
     rebuilt = "The process groups were rebuilt."
     if stale:
         rebuilt = (
@@ -152,7 +162,7 @@ def describe_heal(
     sentences.append(f"{subject(survivors)} kept {agree(survivors, 'its', 'their')} variables.")
     # A refill of everything would overwrite what was rescued.
     has_own = any(each.kept for each in rescued.values())
-    lost = list(dict.fromkeys(name for each in rescued.values() for name in each.lost)) * has_own
+    lost = list(at_hand) * has_own
     if has_own and not lost and len(rescued) == len(empty):
         return " ".join([*sentences, rebuilt])
     source, what = survivors[0], "those" if lost else "the"

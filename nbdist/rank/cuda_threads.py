@@ -18,6 +18,8 @@ from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
+import torch
+
 from nbdist.rank import native, pinning
 
 T = TypeVar("T")
@@ -26,7 +28,7 @@ HELPER = "nbdist-cuda"
 
 _STACK_BYTES = 2**17  # faulthandler uses it too
 _SA_ONSTACK, _SA_RESTART = 0x08000000, 0x10000000
-_RELAXED_CAPTURE = 2
+_RELAXED_CAPTURE, _NOT_READY = 2, 600
 # In words from a ucontext's `uc_stack`: the program counter, the stack pointer, the link register.
 _REGISTERS = {"x86_64": (19, 18, None), "aarch64": (53, 52, 51)}.get(os.uname().machine)
 _SAMPLES, _NEEDED = 12, 3
@@ -51,7 +53,8 @@ def start(function: Callable[[], T]) -> Future[T]:
 
     def run() -> None:
         try:
-            pinning.select_device()
+            with suppress(RuntimeError):  # a sticky error is for the function to find
+                pinning.select_device()
             _spare_graph_captures()
             future.set_result(function())
         except BaseException as error:
@@ -59,6 +62,14 @@ def start(function: Callable[[], T]) -> Future[T]:
 
     threading.Thread(target=run, name=HELPER, daemon=True).start()
     return future
+
+
+def await_driver(event: torch.cuda.Event) -> None:
+    """A query can block on a lock of a stuck thread's. torch's would do so holding the GIL."""
+    with suppress(AttributeError):  # the runtime is linked statically, or is not CUDA's
+        runtime = _process()
+        if runtime.cudaEventQuery(ctypes.c_void_p(event.cuda_event)) == _NOT_READY:
+            runtime.cudaGetLastError()
 
 
 def enrol() -> None:
@@ -141,6 +152,11 @@ def _code_mappings() -> list[tuple[range, str]]:
 
 def _is_cuda(file: str) -> bool:
     return os.path.basename(file).startswith("libcudart") or file == _driver_file()
+
+
+@cache
+def _process() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 @cache

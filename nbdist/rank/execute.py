@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbdist.messages import Began, Outcome, Work, resolve
@@ -20,7 +20,7 @@ _LONGEST_POSTPONEMENT_S = 10.0
 
 _in_users_code = False
 _interrupt_waits = False
-_postponing = False
+_postponing: Callable[[], bool] | None = None
 _reminder: threading.Timer | None = None
 
 
@@ -78,10 +78,11 @@ def handle_interrupts() -> None:
     warnings.filterwarnings("ignore", "To exit: use 'exit'")  # sys.exit ends only the cell
 
 
-def postpone_interrupts() -> None:
-    """Until `resume_interrupts` or the end of the cell, and for ten seconds at most."""
+def postpone_interrupts(condition: Callable[[], bool]) -> None:
+    """While the condition holds, until `resume_interrupts`, and for ten seconds at most."""
     global _postponing
-    _postponing |= _in_users_code and threading.current_thread() is threading.main_thread()
+    if _in_users_code and threading.current_thread() is threading.main_thread():
+        _postponing = condition
 
 
 def resume_interrupts() -> None:
@@ -92,7 +93,7 @@ def resume_interrupts() -> None:
 def _stop_postponing() -> bool:
     """True if an interrupt has come meanwhile."""
     global _postponing, _reminder
-    _postponing = False
+    _postponing = None
     reminder, _reminder = _reminder, None
     if reminder:
         reminder.cancel()
@@ -101,12 +102,15 @@ def _stop_postponing() -> bool:
 
 def _remind() -> None:
     if _stop_postponing():
+        print(
+            "An optimizer step was cut short: the weights may be partly updated.", file=sys.stderr
+        )
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
 
 def _on_interrupt(*_: Any) -> None:
     global _interrupt_waits, _reminder
-    if _in_users_code and _postponing:
+    if _in_users_code and _postponing and _postponing():
         if _reminder is None:
             _reminder = threading.Timer(_LONGEST_POSTPONEMENT_S, _remind)
             _reminder.start()

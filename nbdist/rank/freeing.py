@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from nbdist.identity import context
 from nbdist.rank import backends, gloo, ledger, native, stacks
 from nbdist.rank.threads import Thread
 
@@ -43,6 +44,8 @@ def free(regardless: bool = False) -> None:
 
 def disconnect() -> None:
     """End all of this rank's communication, so that whatever waits for it fails."""
+    if context().device.type == "cuda":
+        mute()  # torch's watchdog takes an abort for a network error
     for backend in backends.ALL:
         backend.disconnect()
 
@@ -57,7 +60,7 @@ def unmute() -> None:
 
 
 def _hang_up(port: int) -> None:
-    _mute()
+    mute()
     for link in Path("/proc/self/fd").glob("*"):
         if _peer_port(int(link.name)) == port:
             with suppress(OSError), gloo.borrow(os.dup(int(link.name))) as connection:
@@ -73,8 +76,8 @@ def _peer_port(descriptor: int | None) -> int | None:
     return None
 
 
-def _mute() -> None:
-    """torch logs the lost store with pages of C++ frames. Python's stderr goes another way."""
+def mute() -> None:
+    """torch logs what we break with pages of C++ frames. Python's stderr goes another way."""
     global _real_stderr
     with _muting:
         if _real_stderr is None:

@@ -81,10 +81,15 @@ def disconnect() -> None:
 
 def _may_be_waiting(thread: Thread) -> bool:
     """A cheap test that spares a busy rank the reading of its flight recorder."""
-    return (
-        thread.frames[-1].f_code.co_filename == ledger.__file__
-        or torch_symbols.awaited_by(thread.tid) is not None
-    )
+    return thread.frames[-1].f_code.co_filename == ledger.__file__ or _sleeps_on_gloo(thread)
+
+
+def _sleeps_on_gloo(thread: Thread) -> bool:
+    """With tensors on a GPU, it is a thread of autograd's that waits for DDP's buckets."""
+    tids = [thread.tid]
+    if context().device.type == "cuda" and stacks.is_in_backward(thread.frames[-1]):
+        tids += native.threads_named(torch_symbols.AUTOGRAD_WORKER)
+    return any(map(torch_symbols.awaited_by, tids))
 
 
 def _waits_of(thread: Thread, readings: Readings) -> list[Exchange]:
@@ -95,7 +100,7 @@ def _waits_of(thread: Thread, readings: Readings) -> list[Exchange]:
         return list(map(_post, posts))
     if top.f_code.co_name == "monitored_barrier" and top.f_code.co_filename == ledger.__file__:
         return [Exchange("barrier", top.f_locals["book"].members, over_sockets=True)]
-    if posts is None and not torch_symbols.awaited_by(thread.tid):
+    if posts is None and not _sleeps_on_gloo(thread):
         return []
     group = stacks.group_in_use(thread.frames)
     only = ledger.books.get(group) if isinstance(group, dist.ProcessGroup) else None

@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import threading
 import time
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -24,11 +25,11 @@ _DRAIN_S = 2.0
 # Kept from the first attempt at a heal until one has come through.
 _handles: dict[tuple[str, tuple[int, ...]], dist.ProcessGroup] = {}
 _retired: list[object] = []
+_lingering: list[object] = []
 
 
 def release() -> Holdings:
     """Close all connections and forget the groups. Says what there was."""
-    freeing.unmute()
     try:
         return _release()
     except torch_private.CHANGED as error:
@@ -40,6 +41,7 @@ def release() -> Holdings:
         for counts in (ledger, nccl_queue, new_groups):
             counts.reset()
         freeing.has_cut = False
+        freeing.unmute()
 
 
 def _release() -> Holdings:
@@ -114,11 +116,24 @@ def skip_group_names(count: int) -> None:
 def drop_handles() -> None:
     """Once every rank has its groups, or before a heal that is not to be in place."""
     _handles.clear()
+    if context().device.type == "cuda":
+        _destroy_nccl2()
     # A backend's destructor waits for its threads, and NCCL's watchdog can sleep for a minute.
     threading.Thread(
         target=_destroy, args=(_retired.copy(),), name="nbdist-retire", daemon=True
     ).start()
     _retired.clear()
+
+
+def _destroy_nccl2() -> None:
+    """It warns of a leak when it ends after an abort. So it ends unheard, in some heal."""
+    _lingering.extend(each for each in _retired if torch_private.backend_name(each) == "nccl2")
+    _retired[:] = [each for each in _retired if each not in _lingering]
+    freeing.mute()
+    for _ in range(len(_lingering)):
+        alive = weakref.ref(_lingering.pop(0))
+        _lingering.extend(filter(None, [alive()]))
+    freeing.unmute()
 
 
 def _destroy(backends: list[object]) -> None:

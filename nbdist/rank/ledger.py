@@ -46,6 +46,7 @@ class Book:
     posted: defaultdict[tuple[bool, str, int], int]  # sends and receives, by Route
     uncounted: int = 0  # gloo's operations that are neither collectives nor in `posted`
     last_monitored: int = 0  # gloo's count after the latest monitored_barrier
+    nccl: Any = None  # the backend, once it has been used
     pairs: dict[tuple[int, int], Any] = field(default_factory=dict)  # NCCL backends of our own
 
 
@@ -197,6 +198,10 @@ def keep_transfers() -> None:
 def cancel_at_heal(work: Work) -> None:
     """Have a wait for this send or receive raise once the groups have been rebuilt."""
     _remember(work, [])
+
+
+def is_cancelled(work: object) -> bool:
+    return id(work) in _transfers and _transfers[id(work)].cancelled
 
 
 def count_group(name: str, members: tuple[int, ...]) -> Exchange:

@@ -72,7 +72,8 @@ def warnings() -> list[str]:
         "On gloo, a hang inside torch's C++ code, as in DDP's backward, then gets no verdict, so "
         "interrupt it yourself. A few waits, such as a recv from any rank, end only with a second "
         "interrupt, which replaces the rank. A message that is too long for its tensor kills the "
-        "receiver. On any backend, each heal leaves the old groups' threads behind."
+        "receiver. On NCCL, ranks that wait for each other in a call such as .item() get no "
+        "verdict. On any backend, each heal leaves the old groups' threads behind."
     ]
 
 

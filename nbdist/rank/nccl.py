@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from types import FrameType
 
@@ -43,7 +43,7 @@ SETTINGS = {
     "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",  # `pair_backend` sees to that
 }
 
-ABORT_S = 3.0
+_ABORT_S = 3.0
 _QUERY_S = 0.2  # a query can block on a lock of CUDA's that a stuck thread holds
 _LAST_KERNELS_S = 0.02  # a cell's end waits this long for its GPU, and then the head does
 _STAYING_S = 0.3
@@ -53,6 +53,7 @@ sticky_error = ""
 _on_gpu = False
 _cell_end: torch.cuda.Event | None = None
 _is_busy = False
+_replay_was_open = False
 _query: Future[None] | None = None
 _aborts: list[Future[None]] = []
 
@@ -79,12 +80,14 @@ def begun() -> dict[str, int]:
 
 
 def count(tally: Tally) -> None:
-    kernels = nccl_queue.unfinished()
-    tally.begun = {**tally.begun, **begun()}
+    # Real NCCL may finish calls whose sizes differ, with a wrong result.
+    sizes = {f"{name} bytes": each.size or 0 for name, each in list(nccl_queue.latest.items())}
+    tally.begun = {**tally.begun, **begun(), **sizes}
     tally.broken |= nccl_queue.failed or nccl_queue.aborted
-    tally.left_open |= tally.communicated and any(each.detached for each in kernels)
-    tally.unfinished |= _is_busy or (tally.communicated and bool(kernels))
-    tally.gpu_error = sticky_error
+    tally.communicated |= nccl_queue.in_graphs and _is_busy
+    tally.left_open |= tally.communicated and bool(nccl_queue.unawaited)
+    tally.unfinished |= _is_busy or (tally.communicated and not nccl_queue.is_empty())
+    tally.gpu_error, tally.nccl_error = sticky_error, nccl_queue.error
 
 
 def queue(others: Sequence[Thread]) -> tuple[Launch, ...]:
@@ -106,10 +109,10 @@ def observe(state: RankState, waiter: Thread | None, others: Sequence[Thread]) -
     launches = queue(others)
     lasting = {o.channel for each in launches for o in each.operations if o.background}
     latest = (replace(o, background=o.channel in lasting) for o in list(nccl_queue.latest.values()))
-    state = replace(state, queue=launches, latest=(*state.latest, *latest))
+    state = replace(state, queue=launches, latest=tuple(latest), nccl_error=nccl_queue.error)
     if waiter is None:
         return replace(state, gpu_busy=_is_busy, gpu_error=sticky_error)
-    if state.phase is Phase.WAITING:
+    if state.phase is Phase.WAITING:  # for a new group
         return state
     idents = [waiter.ident]
     if stacks.is_in_backward(waiter.frames[-1]):
@@ -129,13 +132,17 @@ def observe(state: RankState, waiter: Thread | None, others: Sequence[Thread]) -
 
 def holds_up(main: Thread) -> bool:
     refresh()
-    return bool(nccl_queue.host_waits) or not nccl_queue.is_empty()
+    return bool(nccl_queue.host_waits) or nccl_queue.may_be_open()
 
 
 def halt() -> None:
     """On the side thread of every rank, before any of them disconnects."""
+    global _replay_was_open
     refresh()
     nccl_queue.halt()
+    if nccl_queue.in_graphs:
+        with suppress(RuntimeError):
+            _replay_was_open |= not torch.cuda.default_stream().query()
 
 
 def disconnect() -> None:
@@ -151,7 +158,7 @@ def disconnect() -> None:
 
 def await_aborts() -> bool:
     """False if one is still under way at the deadline. It is then left to itself."""
-    late = wait(_aborts, ABORT_S).not_done
+    late = wait(_aborts, _ABORT_S).not_done
     _aborts.clear()
     if _on_gpu and not late:  # what ran behind them may have broken the GPU, as with a wild index
         _await_gpu(_QUERY_S)
@@ -160,7 +167,9 @@ def await_aborts() -> bool:
 
 def suspect() -> Suspect | None:
     """The first aborted kernel whose result the rank may have gone on to use."""
-    if kernels := [each for each in nccl_queue.suspects if each.writes and each.launched]:
+    global _replay_was_open
+    replayed, _replay_was_open = _replay_was_open, False
+    if kernels := [each for each in list(nccl_queue.suspects) if each.writes and each.launched]:
         first = min(kernels, key=lambda kernel: kernel.number)
         call, during = stacks.library_call(first.frames)
         return Suspect(
@@ -169,7 +178,7 @@ def suspect() -> Suspect | None:
             during,
             safe_steps.fate(first.number),
         )
-    return None
+    return Suspect("a CUDA graph's replay", "", "", safe_steps.fate(0)) if replayed else None
 
 
 def confirm(group: dist.ProcessGroup) -> bool:
@@ -197,13 +206,11 @@ def refresh() -> None:
 
 
 def _await_gpu(seconds: float) -> None:
-    global _cell_end, sticky_error
+    global _cell_end
     deadline = time.monotonic() + seconds
-    try:
-        _cell_end = streams.mark(torch.cuda.current_stream())
-    except RuntimeError as error:
-        sticky_error = str(error).partition("\n")[0]
-        return
+    with _noting_sticky_errors():
+        if not torch.cuda.is_current_stream_capturing():
+            _cell_end = streams.mark(torch.cuda.current_stream())
     _ask_gpu()
     while _is_busy and time.monotonic() < deadline:
         time.sleep(0.0002)
@@ -211,12 +218,26 @@ def _await_gpu(seconds: float) -> None:
 
 
 def _ask_gpu() -> None:
+    global _is_busy
+    with _noting_sticky_errors():
+        if _cell_end is not None:
+            cuda_threads.await_driver(_cell_end)
+            _is_busy = not _cell_end.query()
+        nccl_queue.refresh()
+
+
+@contextmanager
+def _noting_sticky_errors() -> Iterator[None]:
+    """An error is sticky only if an unrelated call fails too. The rank will be replaced for it."""
     global _is_busy, sticky_error
     try:
-        _is_busy = not (_cell_end is None or _cell_end.query())
-        nccl_queue.refresh()
-    except RuntimeError as error:
-        sticky_error, _is_busy = str(error).partition("\n")[0], False
+        yield
+    except RuntimeError:
+        _is_busy = False
+        try:
+            torch.cuda.mem_get_info()
+        except RuntimeError as error:
+            sticky_error = str(error).partition("\n")[0]
 
 
 def _launch(kernel: Kernel, earlier: Iterable[Kernel], in_background: bool) -> Launch:

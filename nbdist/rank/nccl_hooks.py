@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import os
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -48,7 +49,19 @@ class _Batch:
     new_routes: list[Exchange] = field(default_factory=list)
 
 
+class _Handle(NamedTuple):
+    """What a Work or its future stands for. The queue forgets a kernel that has finished."""
+
+    kernel: weakref.ref[Kernel]
+    transfers: list[Exchange]
+
+    @classmethod
+    def of(cls, kernel: Kernel) -> _Handle:
+        return cls(weakref.ref(kernel), [each for each in kernel.operations if each.pairwise])
+
+
 _batches: dict[int, _Batch] = {}  # by thread
+_handles: weakref.WeakKeyDictionary[object, _Handle] = weakref.WeakKeyDictionary()
 
 
 def install() -> None:
@@ -62,6 +75,8 @@ def install() -> None:
     )
     work: Any = dist.Work
     work.wait = ledger.wrapping(work.wait, _wait)
+    work.get_future = ledger.wrapping(work.get_future, _get_future)
+    torch_private.wrap_future_wait(lambda original: ledger.wrapping(original, _wait))
 
 
 def close_batch() -> None:
@@ -76,10 +91,13 @@ def _call(
 ) -> Any:
     argument = operators.COMPARED.get(operator, "tensors") or "tensor"
     tensors = list(operators.tensors_in(arguments[argument]))
-    # A captured call runs at each replay, which nothing here can see.
-    if not tensors or not tensors[0].is_cuda or torch.cuda.is_current_stream_capturing():
+    if not tensors or not tensors[0].is_cuda:
         return proceed()
-    book, backend = ledger.book_of(group), ledger.watched_backends(group).get("nccl")
+    if torch.cuda.is_current_stream_capturing():
+        nccl_queue.in_graphs = True
+        return proceed()
+    book = ledger.book_of(group)
+    backend = book.nccl = book.nccl or ledger.watched_backends(group).get("nccl")
     if backend is None or not book.members:
         return proceed()
     if nccl_queue.aborted:
@@ -92,6 +110,7 @@ def _call(
     batch = _batches.get(threading.get_ident())
     batch = batch if batch and batch.group is group else None
     communicator, operation = _describe(operator, book, arguments, tensors, batch is not None)
+    stream = torch.cuda.current_stream(tensors[0].device.index)
     kernel = batch.kernel if batch else None
     kernel = kernel or Kernel(communicator, backend, stacks.positions())
     try:
@@ -108,16 +127,19 @@ def _call(
             kernel.operations.append(operation)
         else:
             kernel.operations.append(operation)
-            result = _launch(kernel, proceed, [operation] * _is_first(operation))
+            result = _launch(kernel, stream, proceed, [operation] * _is_first(operation))
     except Exception:
         nccl_queue.begun[operation.channel] -= 1
+        raise
+    except KeyboardInterrupt:
+        nccl_queue.failed = True  # nobody knows whether it has been launched
         raise
     if not operation.pairwise:
         nccl_queue.latest[operation.channel] = operation
     if not batch:
         boxed = result[-1] if isinstance(result, tuple) else result
         work = None if boxed is None else dist.Work.unbox(boxed)
-        _follow(kernel, work, arguments.get("async_op", True))
+        _follow(kernel, stream, work, arguments.get("async_op", True))
     return result
 
 
@@ -131,7 +153,7 @@ def _describe(
     """The call's communicator, and the call as its peers must match it."""
     communicator = channel = f"{book.key}/nccl"
     members, name = book.members, _family(operator).rstrip("_")
-    size, splits = _bytes(tensors), None
+    size, root, splits = _bytes(tensors), arguments.get("root_rank"), None
     if operator in _PEERS:
         # NCCL ignores tags: the nth send to a peer pairs with the nth receive there.
         members = (context().rank, members[arguments[_PEERS[operator]]])
@@ -144,6 +166,8 @@ def _describe(
         size, splits = 0, _splits(operator, arguments, len(members))
     elif operator == "allgather_":
         tensors = list(operators.tensors_in(arguments["input_tensors"]))
+        if torch_private.backend_name(book.nccl) == "nccl2":
+            root = -1  # it makes this one of broadcasts, which no other all_gather matches
     elif name == "all_gather":
         size *= len(members)
     shapes, dtypes = [each.shape for each in tensors[:4]], [each.dtype for each in tensors[:4]]
@@ -154,7 +178,7 @@ def _describe(
         nccl_queue.begun[channel] + 1,
         tensors="" if name == "barrier" else recorder.describe_tensors(shapes, dtypes),
         size=size * (name != "barrier"),
-        root=arguments.get("root_rank"),
+        root=root,
         splits=splits,
     )
 
@@ -221,10 +245,15 @@ def _meet_for(group: dist.ProcessGroup, operation: Exchange) -> None:
         nccl_setup.meet(store, operation.channel, len(operation.members))
 
 
-def _launch(kernel: Kernel, proceed: Callable[[], Any], connecting: list[Exchange]) -> Any:
+def _launch(
+    kernel: Kernel,
+    stream: torch.cuda.Stream,
+    proceed: Callable[[], Any],
+    connecting: list[Exchange],
+) -> Any:
     """A call that stays is connecting, or is a barrier, or has found its stream's queue full."""
     try:
-        nccl_queue.add(kernel)
+        nccl_queue.add(kernel, stream)
         held_by = {} if connecting else {**kernel.after, kernel.communicator: kernel.number}
         with nccl_queue.waiting(HostWait(held_by, tuple(connecting))):
             return proceed()
@@ -234,25 +263,32 @@ def _launch(kernel: Kernel, proceed: Callable[[], Any], connecting: list[Exchang
     finally:
         kernel.launched = True
         if nccl_queue.halted and kernel in nccl_queue.unfinished():
-            nccl_queue.suspects.append(kernel)
+            nccl_queue.suspects.add(kernel)
 
 
-def _follow(kernel: Kernel, work: dist.Work | None, asynchronous: bool) -> None:
+def _follow(
+    kernel: Kernel, stream: torch.cuda.Stream, work: dist.Work | None, asynchronous: bool
+) -> None:
     """Note how the kernel's end will show, and what waits for it."""
-    stream, own = torch.cuda.current_stream(), {kernel.communicator: kernel.number}
+    own = {kernel.communicator: kernel.number}
     if work is None or not asynchronous:
-        kernel.end = streams.mark(stream)
-        kernel.work = None if kernel.writes else work  # a barrier blocks in its wait()
         streams.hold(stream.stream_id, own)
+        if work is not None and not kernel.writes:  # a barrier blocks in its wait()
+            kernel.work, _handles[work] = work, _Handle.of(kernel)
+        kernel.end = streams.mark(stream)
         safe_steps.after_collective()
-    elif _is_waited_for_by_torch(kernel):
-        kernel.work = work
+        return
+    kernel.work, _handles[work] = work, _Handle.of(kernel)
+    if _is_waited_for_by_torch(kernel):
         streams.hold(None, own)
         safe_steps.after_collective(kernel)
-        _let_go_of_outputs(kernel)
+        earlier = nccl_queue.before(kernel)
+        if earlier and stacks.called_from(earlier.frames).endswith("/torch/_ops.py"):
+            _let_go_of_outputs(earlier)  # a functional collective's, unlike DDP's, do not last
     else:
-        kernel.work, kernel.detached = work, True
-        if kernel.operations[0].pairwise:
+        kernel.detached = True
+        if transfers := _handles[work].transfers:
+            nccl_queue.unawaited.update(transfers)
             ledger.cancel_at_heal(work)
 
 
@@ -265,13 +301,10 @@ def _is_waited_for_by_torch(kernel: Kernel) -> bool:
     return is_internal or any(map(stacks.is_in_backward, kernel.frames))
 
 
-def _let_go_of_outputs(newest: Kernel) -> None:
-    """A Work keeps its outputs alive, and those of functional collectives are activations."""
-    earlier = nccl_queue.before(newest)
-    if earlier and earlier.work and stacks.called_from(earlier.frames).endswith("/torch/_ops.py"):
-        work: Any = earlier.work
-        earlier.result = work.get_future_result()  # it lags by up to a second
-        earlier.work = None
+def _let_go_of_outputs(kernel: Kernel) -> None:
+    """A Work keeps them alive, for as long as the host is ahead of the GPU."""
+    if (work := kernel.work) is not None:
+        kernel.result, kernel.work = work.get_future_result(), None
 
 
 def _start_of_batch(original: Any) -> Callable[..., Any]:
@@ -288,20 +321,37 @@ def _end_of_batch(original: Any) -> Callable[..., Any]:
         batch = _batches.pop(threading.get_ident(), None)
         if not (batch and batch.kernel):
             return original(group, device)
+        stream = torch.cuda.current_stream(batch.device.index)
         try:
-            work = _launch(batch.kernel, lambda: original(group, device), batch.new_routes)
-        except Exception:
+            work = _launch(batch.kernel, stream, lambda: original(group, device), batch.new_routes)
+        except BaseException:
             nccl_queue.failed = True  # nobody knows how much of it has been launched
             raise
-        _follow(batch.kernel, work, asynchronous=True)
+        _follow(batch.kernel, stream, work, asynchronous=True)
         return work
 
     return end_of_batch
 
 
+def _get_future(original: Any) -> Callable[..., Any]:
+    def get_future_on_gpu(work: dist.Work) -> Any:
+        future = original(work)
+        if handle := _handles.get(work):
+            _handles[future] = handle
+        return future
+
+    return get_future_on_gpu
+
+
 def _wait(original: Any) -> Callable[..., Any]:
-    def wait_on_gpu(work: dist.Work, *args: Any, **kwargs: Any) -> Any:
-        if (kernel := nccl_queue.kernel_of(work)) is None:
+    def wait_on_gpu(work: object, *args: Any, **kwargs: Any) -> Any:
+        if (handle := _handles.get(work)) is None:
+            return original(work, *args, **kwargs)
+        # A small send finishes without its receive, so the cell's end must compare their counts.
+        if not any((*args, *kwargs.values())) and not ledger.is_cancelled(work):
+            nccl_queue.latest.update((each.channel, each) for each in handle.transfers)
+        nccl_queue.unawaited.difference_update(handle.transfers)
+        if (kernel := handle.kernel()) is None or not nccl_queue.is_open(kernel):
             return original(work, *args, **kwargs)
         own = {kernel.communicator: kernel.number}
         kernel.timed = any((*args, *kwargs.values()))
@@ -310,9 +360,14 @@ def _wait(original: Any) -> Callable[..., Any]:
                 result = original(work, *args, **kwargs)
         except RuntimeError:
             nccl_queue.failed = True
+            nccl_queue.suspects.add(kernel)
             raise
         kernel.detached = False
-        streams.hold(torch.cuda.current_stream().stream_id, own)
+        stream = torch.cuda.current_stream(kernel.start and kernel.start.device)
+        streams.hold(stream.stream_id, own)
+        if kernel.end is None and not handle.transfers:
+            kernel.end = streams.mark(stream)
+            _let_go_of_outputs(kernel)
         safe_steps.after_collective()
         return result
 

@@ -16,7 +16,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from nbdist.errors import Error
 from nbdist.rank import streams
@@ -24,6 +23,7 @@ from nbdist.rank.stacks import Position
 from nbdist.waits import Exchange
 
 _CHANGE_NOTHING = ("send", "barrier")
+_TIMED_OUT = 1  # of c10d's WorkResult, where 0 is success
 
 
 class Aborted(Error):
@@ -43,10 +43,10 @@ class Kernel:
     operations: list[Exchange] = field(default_factory=list)
     after: streams.Clock = field(default_factory=dict)  # what its stream waits for
     start: torch.cuda.Event | None = None
-    # Its end shows in one of these. It has none while its call is under way.
+    # Its end shows in any of these. It has none while its call is under way.
     end: torch.cuda.Event | None = None
-    work: dist.Work | None = None
-    result: torch.futures.Future[Any] | None = None
+    work: Any = None
+    result: Any = None  # the future of its Work's outcome, which lags by up to a second
     launched: bool = False
     reached: bool = False
     detached: bool = False  # it is asynchronous, and nothing waits for it yet
@@ -72,20 +72,22 @@ class HostWait:
 
 
 begun: Counter[str] = Counter()  # by channel
-latest: dict[str, Exchange] = {}  # each channel's last collective
+latest: dict[str, Exchange] = {}  # each channel's last, but for transfers not waited for
+unawaited: set[Exchange] = set()  # of this cell's transfers
 host_waits: dict[int, HostWait] = {}  # by thread
-suspects: list[Kernel] = []  # those that an abort may have cut short
+suspects: set[Kernel] = set()  # those that an abort may have cut short
+in_graphs = False  # a CUDA graph has captured a call, and nothing here sees its replays
 halted = False  # some rank may be about to abort
 aborted = False
-failed = False  # NCCL has reported an error or a timeout
+failed = False  # a call or a wait has raised
+error = ""  # that NCCL has met in the background, and that nothing has raised
 
 _kernels: dict[str, deque[Kernel]] = {}  # by communicator
 _changing = threading.RLock()
 
 
-def add(kernel: Kernel) -> None:
+def add(kernel: Kernel, stream: torch.cuda.Stream) -> None:
     """Just before the call that launches it."""
-    stream = torch.cuda.current_stream()
     line = _kernels.setdefault(kernel.communicator, deque())
     _drop_finished(line)
     kernel.after = streams.clock_of(stream.stream_id)
@@ -115,19 +117,30 @@ def is_empty() -> bool:
     return not any(list(_kernels.values()))
 
 
-def kernel_of(work: dist.Work) -> Kernel | None:
-    lines = (reversed(list(line)) for line in list(_kernels.values()))
-    return next((kernel for line in lines for kernel in line if kernel.work is work), None)
+def may_be_open() -> bool:
+    return in_graphs or not is_empty()
 
 
-def refresh(verified: bool = False) -> None:
-    """Ask the GPU how far it is. With `verified`, a Work that ended in an error raises it."""
+def is_open(kernel: Kernel) -> bool:
+    with suppress(IndexError, KeyError):
+        return _kernels[kernel.communicator][0].number <= kernel.number
+    return False
+
+
+def newest() -> int:
+    """The number of the last unfinished kernel, or 0."""
+    with _changing:
+        return max((line[-1].number for line in list(_kernels.values()) if line), default=0)
+
+
+def refresh() -> None:
+    """Ask the GPU how far it is."""
     for line in list(_kernels.values()):
-        kernels = list(line)
-        if kernels and _has_finished(kernels[-1], verified):
-            _drop_through(line, kernels[-1])
-        _drop_finished(line, verified)
-        for first in list(line)[:1]:
+        with suppress(IndexError):  # it is empty, or another thread has just emptied it
+            if _has_finished(last := line[-1]):
+                _drop_through(line, last)
+            _drop_finished(line)
+            first = line[0]
             first.reached = first.reached or bool(first.start and first.start.query())
 
 
@@ -135,12 +148,13 @@ def halt() -> None:
     """Before any rank aborts. An aborted kernel may send rubbish that lets its peers' finish."""
     global halted
     halted = True
-    suspects.extend(each for each in unfinished() if each not in suspects)
+    suspects.update(unfinished())
 
 
 def begin_cell() -> None:
     global halted
-    if not (aborted or failed):  # then no abort has followed the halt
+    unawaited.clear()
+    if not (aborted or failed or error):  # then no abort has followed the halt
         halted = False
         suspects.clear()
 
@@ -148,7 +162,8 @@ def begin_cell() -> None:
 def is_in_doubt() -> bool:
     """Whether what the calling thread has on the GPU may come from an aborted kernel."""
     in_cell = threading.current_thread() is threading.main_thread()
-    return aborted or failed or (halted and (in_cell or any(each.writes for each in suspects)))
+    may_be_cut = halted and (in_cell or any(each.writes for each in list(suspects)))
+    return aborted or failed or bool(error) or may_be_cut
 
 
 @contextmanager
@@ -167,16 +182,17 @@ def waiting(wait: HostWait) -> Iterator[None]:
 
 def reset() -> None:
     """Start from nothing, as the groups that are about to be made will."""
-    global halted, aborted, failed
-    halted = aborted = failed = False
-    for table in (begun, latest, suspects, _kernels):
+    global in_graphs, halted, aborted, failed, error
+    error = ""
+    in_graphs = halted = aborted = failed = False
+    for table in (begun, latest, unawaited, suspects, _kernels):
         table.clear()
     streams.reset()
 
 
-def _drop_finished(line: deque[Kernel], verified: bool = False) -> None:
+def _drop_finished(line: deque[Kernel]) -> None:
     with suppress(IndexError):  # it is empty, or another thread has just emptied it
-        while _has_finished(first := line[0], verified):
+        while _has_finished(first := line[0]):
             _drop_through(line, first)
 
 
@@ -186,21 +202,21 @@ def _drop_through(line: deque[Kernel], last: Kernel) -> None:
             line.popleft()
 
 
-def _has_finished(kernel: Kernel, verified: bool) -> bool:
-    global failed
-    work = kernel.work
-    if aborted or not kernel.launched:
+def _has_finished(kernel: Kernel) -> bool:
+    global error
+    if aborted:
         return False
-    if kernel.end is not None:
-        ended = kernel.end.query()
-    elif work is not None:
-        ended = work.is_completed()
-        if ended and verified and kernel.writes:
-            # After a network error it is "completed" before the backend knows of the error.
-            dist.Work.wait.__wrapped__(work)  # type: ignore[attr-defined]
-    else:
-        ended = kernel.result is None or kernel.result.done()
-    if ended and kernel.backend.get_error().name != "SUCCESS":
-        failed = True
+    work, result = kernel.work, kernel.result
+    ended = bool(kernel.end and kernel.end.query())
+    if not ended and work is not None and work.is_completed():
+        # It says so after an error too, which its result knows of sooner than the backend does.
+        ended, result = True, work.get_future_result()
+    outcome = result.value() if result is not None and result.done() else None
+    state = kernel.backend.get_error().name
+    # After a timeout or a network error, the kernel goes on waiting until it is aborted.
+    if outcome or state != "SUCCESS":
+        if not (failed or kernel.timed):
+            timed_out = state == "TIMEOUT" or outcome == _TIMED_OUT
+            error = "the group's timeout has run out" if timed_out else "a connection has failed"
         return False
-    return bool(ended)
+    return ended or outcome is not None

@@ -42,12 +42,14 @@ def meet(store: dist.Store, key: str, size: int, timeout: timedelta | None = Non
 def abandonable(function: Callable[[], T]) -> T:
     """Make a communicator. A peer that dies after the meeting leaves that waiting for ever."""
     stream = torch.cuda.current_stream()
+    infers, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
-    def on_same_stream() -> T:
-        with torch.cuda.stream(stream):
+    def as_the_caller() -> T:
+        with torch.cuda.stream(stream), torch.inference_mode(infers):
+            torch.set_grad_enabled(has_grad)
             return function()
 
-    made = cuda_threads.start(on_same_stream)
+    made = cuda_threads.start(as_the_caller)
     while not wait([made], _LONGEST_PAUSE_S).done:
         if nccl_queue.aborted:
             raise nccl_queue.Aborted

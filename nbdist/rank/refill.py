@@ -66,6 +66,10 @@ def write(variables: dict[str, Any], file: IO[bytes]) -> None:
     torch.save(variables, file, types.SimpleNamespace(__name__="refill", Pickler=_Pickler))
 
 
+def among_variables(names: Sequence[str]) -> list[str]:
+    return [name for name in names if name in shell.current().user_ns]
+
+
 def _chosen(names: Sequence[str]) -> dict[str, Any]:
     current = shell.current()
     if missing := [name for name in names if name not in current.user_ns]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -69,11 +70,22 @@ def frames_of(frame: FrameType | None) -> list[FrameType]:
 
 def positions() -> list[Position]:
     """Of the calling thread. One of torch's, as for the backward pass, works for the main one."""
-    frames = frames_of(sys._getframe(1))
+    found = _positions_from(sys._getframe(1))
     main = threading.main_thread().ident or 0
-    if threading.get_ident() != main and frames[0].f_code.co_filename != threading.__file__:
-        frames = frames_of(top_frames()[main]) + frames
-    return [Position(frame.f_code, frame.f_lineno) for frame in frames]
+    if threading.get_ident() != main and found[0].f_code.co_filename != threading.__file__:
+        return _positions_from(top_frames()[main]) + found
+    return found
+
+
+def _positions_from(frame: FrameType | None) -> list[Position]:
+    """Every NCCL call pays for this, so it stops at the cell."""
+    found = []
+    while frame is not None:
+        code = frame.f_code
+        found.append(Position(code, frame.f_lineno))
+        is_top = code.co_name == "<module>" and re.fullmatch(r"<cell \d+>", code.co_filename)
+        frame = None if is_top else frame.f_back
+    return found[::-1]
 
 
 def is_ours(frame: FrameType | Position) -> bool:

@@ -180,11 +180,11 @@ def make_subgroup(plan: GroupPlan, store: dist.Store, device: torch.device | Non
         _c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(plan.members)}
 
 
-@needed_for("Timing")
+@needed_for("A communicator between two ranks")
 def loose_nccl(
     store: dist.Store, rank: int, size: int, timeout: timedelta, device: torch.device
 ) -> Any:
-    """An NCCL backend for `loose_group`. nccl2 would guess its device from LOCAL_RANK."""
+    """An NCCL backend outside torch's tables. nccl2 would guess its device from LOCAL_RANK."""
     kind: Any = dist.ProcessGroupNCCL
     options = kind.Options()
     options._timeout = timeout
@@ -520,7 +520,7 @@ def fsdp_abandon_step(root: Any) -> None:
     for each, gradient in zip(parameters, reduced, strict=True):
         if hasattr(each, "_unsharded_param"):
             each._unsharded_param.grad = None
-        if hasattr(each, "unsharded_accumulated_grad"):
+        if "unsharded_accumulated_grad" in vars(each):  # from 2.16 on, it is that gradient
             each.unsharded_accumulated_grad = None
         each.sharded_param.grad = gradient
 
@@ -528,6 +528,16 @@ def fsdp_abandon_step(root: Any) -> None:
 def _fsdp_groups(root: Any) -> list[Any]:
     states = root._get_fsdp_state()._state_ctx.all_states
     return [group for state in states for group in state._fsdp_param_groups]
+
+
+def scaler_abandon_step(scaler: Any) -> None:
+    """Or the next `unscale_` would be refused as the second of its step."""
+    if scaler.is_enabled():
+        scaler._per_optimizer_states.clear()
+
+
+def wrap_future_wait(wrap: Callable[[Any], Any]) -> None:
+    _C.Future.wait = wrap(_C.Future.wait)
 
 
 def times_written(tensor: torch.Tensor) -> int:

@@ -50,7 +50,8 @@ def watching() -> Iterator[Tally]:
         with groups.watchable():
             nccl.end_cell()
         _in_cell = False
-        freeing.unmute()
+        if not nccl_queue.aborted:  # else the heal that follows does
+            freeing.unmute()
         with groups.watchable():
             scripts.end_cell()
             if not groups.why_foreign():

@@ -3,7 +3,7 @@
 import threading
 
 import pytest
-from hanging import CONNECT, HEALED, assert_sums_are_right, failure, pids
+from hanging import CONNECT, HEALED, TRAINING, assert_sums_are_right, failure, pids
 
 import nbdist
 from nbdist.display.terminal_view import TerminalView
@@ -88,7 +88,7 @@ def test_a_cycle_through_events_between_streams(connected):
 MISMATCHES = {
     "a message of another size": (
         "if rank < 2: (dist.send, dist.recv)[rank](x[: 4 - rank], 1 - rank)",
-        "passed float32[3], not float32[4]",
+        "which rank 0 will never match: it passed float32[4], not float32[3]",
     ),
     "a cycle through gloo and NCCL": (
         "if rank == 1: dist.recv(torch.ones(4))\ndist.all_reduce(x); x.tolist()",
@@ -98,7 +98,39 @@ MISMATCHES = {
         "y = x.clone().requires_grad_()\n"
         "y.register_hook(lambda _: dist.barrier(other if rank else world))\n"
         "y.sum().backward()",
-        "Rank 0 waits in barrier (line 2, in the backward pass)",
+        "Rank 0 waits in barrier (line 2), which",
+    ),
+    "a cycle through futures": (
+        "dist.all_reduce(x, group=other if rank else world, async_op=True).get_future().wait()\n"
+        "x.tolist()",
+        "they wait in all_reduce (line 1)",
+    ),
+    "a wait that times out": (
+        "import datetime\n"
+        "if rank: dist.all_reduce(x, async_op=True).wait(datetime.timedelta(seconds=0.5))",
+        "all_reduce (line 2) was aborted",
+    ),
+    "a group's own timeout": (
+        "import datetime\n"
+        "hasty = dist.new_group(timeout=datetime.timedelta(seconds=2))\n"
+        "dist.all_reduce(x, group=hasty); x.tolist()\n"
+        "if rank == 1: time.sleep(999)\n"
+        "dist.all_reduce(x, group=hasty); x.tolist()",
+        "the group's timeout has run out",
+    ),
+    "a small send that finishes without its receive": (
+        "if rank == 0: dist.send(x, 1)\nif rank == 1: 1 / 0",
+        "Rank 0 began send, which rank 1 will never match: it raised ZeroDivisionError",
+    ),
+    "collectives until the GPU's queue is full": (
+        "while rank: dist.all_reduce(x)",
+        "all_reduce (line 1), which rank 0 will never join",
+    ),
+    "a thread that is joined": (
+        "import threading\n"
+        "thread = threading.Thread(target=lambda: dist.all_reduce(x) or x.tolist())\n"
+        "if rank == 1: thread.start(); thread.join()",
+        "Rank 1 waits in all_reduce (line 2), which rank",
     ),
     "splits that do not fit": (
         "dist.all_to_all_single(x.clone(), x, [2, 1, 1], [2, 1, 1])",
@@ -140,6 +172,29 @@ def test_an_interrupt_lets_matched_collectives_finish(connected):
     code = f"torch.cuda._sleep({SECOND})\ndist.all_reduce(x)\nx += 1\ntime.sleep(999)"
     assert HEALED in failure(connected, code, timeout=0.5)
     connected.run("assert x.tolist() == [4] * 4")
+
+
+def test_a_first_use_on_a_joined_thread_gets_a_verdict(nccl):
+    nccl.heal()
+    assert "never join" in failure(nccl, MISMATCHES["a thread that is joined"][0])
+
+
+def test_a_failed_cell_leaves_no_message_for_its_next_run(connected):
+    code = "if rank == 0: work = dist.isend(x, 1)\n1 / number\nif rank == 1: dist.recv(x, 0)"
+    assert "cancelled" in failure(connected, f"number = 0; x.fill_(5)\n{code}")
+    connected.run(f"number = 1; x.fill_(7 - rank)\n{code}")
+    assert connected.pull("x", rank=1).tolist() == [7] * 4
+
+
+def test_the_outputs_of_queued_collectives_are_not_kept_alive(connected):
+    connected.run(
+        "from torch.distributed._functional_collectives import all_reduce\n"
+        f"torch.cuda._sleep({SECOND}); before = torch.cuda.memory_allocated()\n"
+        "for _ in range(10):\n"
+        "    dist.all_reduce(x.new_empty(2**16), async_op=True).wait()\n"
+        "    all_reduce(x.new_empty(2**16), 'sum', other).wait()\n"
+        "assert torch.cuda.memory_allocated() - before < 4 * 2**18"
+    )
 
 
 def test_a_cell_ends_when_its_gpu_has_finished(connected):
@@ -220,7 +275,7 @@ def test_transfers_overtake_collectives_where_they_do_under_torchrun(connected):
     if connected.pull("is_old", rank=0):
         connected.run(code, timeout=99)
     else:
-        assert "Rank 0 began irecv (line 1), which rank 1 will never" in failure(connected, code)
+        assert "Rank 0 waits in irecv (line 1), which rank 1 will never" in failure(connected, code)
 
 
 def test_a_heal_keeps_a_groups_nccl_config_even_on_a_replaced_rank(nccl):
@@ -242,11 +297,14 @@ OUT_OF_RANGE = "x[torch.tensor([9], device=device)]"
 @pytest.mark.telling
 def test_a_sticky_error_costs_only_what_that_rank_had_on_its_gpu(connected):
     connected.run("shard = torch.full((2,), rank)\ndef double(): return shard * 2")
+    connected.run("own = x + 1", ranks=1)
     before = pids(connected)
     message = failure(connected, f"pass\nif rank == 1: {OUT_OF_RANGE}.item()\ndist.barrier()")
     assert "Rank 1 has lost the GPU at line 2 (CUDA error: device-side assert" in message
     kept, lost = message.split("carried over from the CPU: ")[1].split("; lost")
-    assert {"shard", "double", "other"} <= set(kept.split(", ")) and ": x. Ranks 0,2 kept" in lost
+    assert {"shard", "double", "other"} <= set(
+        kept.split(", ")
+    ) and ": x, own. Ranks 0,2 kept" in lost
     assert [a == b for a, b in zip(before, pids(connected), strict=True)] == [True, False, True]
     assert "%nbdist refill x --rank 0" in message
     connected.refill("x", rank=0)
@@ -265,7 +323,7 @@ def test_a_sticky_error_after_the_cells_last_call_fails_that_cell(connected):
 def test_a_sticky_error_in_what_ran_behind_an_abort_is_dealt_with_too(connected):
     connected.run("index = torch.tensor([1], device=device); note = 'kept'")
     code = "if rank == 0: dist.all_reduce(x); y = x[index.add_(9)]"
-    assert "Rank 0 has lost the GPU in work that was still queued" in failure(connected, code)
+    assert "Rank 0 has lost the GPU at a line that is not known" in failure(connected, code)
     assert connected.pull("note") == ["kept"] * 3
     assert_sums_are_right(connected)
 
@@ -284,8 +342,9 @@ def test_the_watchdog_may_not_end_the_process_or_sleep_with_a_lock(nccl):
 
 
 def test_a_heal_prints_nothing(connected, capfd):
-    failure(connected, "if rank: dist.all_reduce(x)")
-    connected.run("dist.all_reduce(x)")
+    for wait in ("pass", "x.tolist()"):
+        failure(connected, f"if rank: dist.all_reduce(x); {wait}")
+    connected.run("import gc; gc.collect(); dist.all_reduce(x)")
     assert tuple(capfd.readouterr()) == ("", "")
 
 
@@ -295,6 +354,12 @@ def test_a_group_of_the_users_own_is_watched_from_its_first_call():
         assert HEALED in failure(cluster, "if rank == 0: dist.all_reduce(x)")
         assert HEALED in failure(cluster, "if rank == 0: dist.send(x, 1)")
         assert_sums_are_right(cluster)
+
+
+def test_ddp_over_gloo_on_gpus_gets_a_verdict():
+    with nbdist.start(nproc=2, device="cuda", share_gpus=True, backend="gloo") as cluster:
+        cluster.run(TRAINING + "model, optimizer = build(); train(model, optimizer, range(3))")
+        assert "will never join" in failure(cluster, "train(model, optimizer, range(1 + rank))")
 
 
 def test_a_hang_across_nodes(slurm):

@@ -162,3 +162,51 @@ def test_fsdp2_keeps_good_gradients_through_a_heal_and_none_of_a_failed_backward
 def test_ranks_that_stop_on_different_steps_are_told_so(ranks, kind, words):
     ranks.run(TRAINING + kind + "\nmodel, optimizer = build(); train(model, optimizer, [0])")
     assert words in failure(ranks, "loss_of(model, 1).backward()\nassert rank\noptimizer.step()")
+
+
+# The test bed has no CUDA graphs. As in a replay, this collective is launched unseen.
+UNSEEN = """
+from unittest import mock
+def replay():
+    with mock.patch("torch.cuda.is_current_stream_capturing", return_value=True): dist.all_reduce(x)
+weight = x.clone().requires_grad_(); optimizer = torch.optim.SGD([weight], lr=1); weight.grad = x
+"""
+
+
+@pytest.mark.gpu
+def test_a_step_behind_a_graphs_collective_is_guarded_though_it_gets_no_verdict(nccl):
+    nccl.run(UNSEEN + "replay()")
+    message = failure(nccl, "if rank: replay(); optimizer.step()", timeout=1)
+    assert "On ranks 1-2, a CUDA graph's replay was aborted" in message
+    assert "intact" not in message and "No torch.optim step ran on it" in message
+    nccl.run("assert weight.tolist() == [1] * 4")
+
+
+def test_a_step_that_raises_postpones_no_later_interrupt(gloo):
+    gloo.run(HALVES + "Halves.step = torch.optim.SGD.profile_hook_step(lambda self: 1 / 0)")
+    code = (
+        "try: optimizer.step()\nexcept ZeroDivisionError: pass\n"
+        "os.kill(os.getpid(), signal.SIGINT); time.sleep(0.1); x *= 0"
+    )
+    assert "KeyboardInterrupt" in failure(gloo, code)
+    assert gloo.pull("x", rank=0).tolist() == [1] * 4
+
+
+@pytest.mark.gpu
+def test_a_grad_scaler_goes_on_after_a_failed_step(nccl):
+    nccl.run(
+        TRAINING + "model, optimizer = build(); scaler = torch.amp.GradScaler()\n"
+        "def step():\n"
+        "    optimizer.zero_grad(); scaler.scale(loss_of(model, 0)).backward()\n"
+        "    scaler.unscale_(optimizer); scaler.step(optimizer); scaler.update()\n"
+        "step(); step(); step()"
+    )
+    failure(nccl, "if rank: step()")
+    nccl.run("step(); assert_replicas_equal(model)")
+
+
+@pytest.mark.gpu
+def test_the_advice_never_copies_from_a_rank_whose_weights_are_suspect(nccl):
+    nccl.run(TRAINING + "model, optimizer = build(); train(model, optimizer, range(3))")
+    message = failure(nccl, "if rank != 1: train(model, optimizer, [3])", safe_steps="off")
+    assert message.endswith("%nbdist sync model optimizer --rank 1")

@@ -15,6 +15,8 @@ from hanging import (
     run_until_waited,
 )
 
+import nbdist
+
 GROUPS = "world, other, pair = dist.group.WORLD, dist.new_group(), dist.new_group([0, 1])\n"
 
 # Each with its verdict.
@@ -274,3 +276,33 @@ def test_an_interrupt_goes_to_the_main_thread_and_to_no_other(gloo):
     )
     failure(gloo, code, timeout=0.5)
     assert gloo.pull("was_mine") == [True] * 3
+
+
+def test_a_heal_that_cannot_be_confirmed_falls_back_to_a_new_group(gloo):
+    gloo.run(
+        "from nbdist.rank import nccl\nworld = dist.group.WORLD\n"
+        "nccl.confirm = lambda group: group is not world"
+    )
+    report = gloo.heal()
+    assert "could not be rebuilt in place: The new NCCL group 0 gave a wrong sum." in report
+    assert "Make your subgroups, device meshes and DDP or FSDP wrappers again." in report
+    assert_sums_are_right(gloo)
+
+
+def test_a_group_can_be_split_after_a_heal(gloo):
+    gloo.heal()
+    gloo.run(
+        "part = dist.group.WORLD.split_group([0, 1, 2], group_name='part'); size = part.size()"
+    )
+    assert gloo.pull("size") == [3] * 3
+
+
+def test_a_backend_that_cannot_be_watched_is_named_at_the_start(tmp_path, capfd):
+    (tmp_path / "plugin.py").write_text(
+        "import torch.distributed as dist\n"
+        "from torch.testing._internal.distributed.fake_pg import _create_fake_pg\n"
+        "dist.Backend.register_backend('theirs', _create_fake_pg, True, ['cpu'])"
+    )
+    options = {"backend": "theirs", "preload": "plugin", "env": {"PYTHONPATH": str(tmp_path)}}
+    with nbdist.start(nproc=1, device="cpu", **options):
+        assert "nbdist cannot watch the backend fake: a hang there" in "".join(capfd.readouterr())
