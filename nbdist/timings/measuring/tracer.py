@@ -28,7 +28,7 @@ from torch.utils.module_tracker import ModuleTracker
 import nbdist
 from nbdist.errors import Error
 from nbdist.identity import context
-from nbdist.rank import ledger, torch_private
+from nbdist.rank import ledger, operators, torch_private
 from nbdist.timings.measuring import traffic
 from nbdist.timings.measuring.trace_log import TraceLog
 from nbdist.timings.recording import EARLIER_CALL, Channel, Origin, Recording
@@ -118,7 +118,7 @@ class _Tracer:
         self, operator: str, group: Any, arguments: dict[str, Any], proceed: Callable[[], Any]
     ) -> Any:
         op, argument = traffic.OPERATORS[operator]
-        tensors = list(traffic.tensors_in(arguments[argument]))
+        tensors = list(operators.tensors_in(arguments[argument]))
         device = tensors[0].device if tensors else torch.device("cpu")
         if not _is_real(device):
             return proceed()

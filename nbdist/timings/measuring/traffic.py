@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -21,20 +21,13 @@ OPERATORS = {
     "_reduce_scatter_base_": ("reduce_scatter", "input_tensor"),
     "reduce_scatter_tensor_coalesced_": ("reduce_scatter", "inputs"),
     "gather_": ("gather", "input_tensors"),
+    "gather_into_tensor_": ("gather", "input_tensor"),
     "scatter_": ("scatter", "output_tensors"),
     "alltoall_base_": ("all_to_all", "input"),
     "alltoall_": ("all_to_all", "input_tensors"),
     "barrier": ("barrier", "tensor"),
     "monitored_barrier_": ("barrier", "tensor"),
 }
-
-
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    else:
-        for each in value or ():
-            yield from tensors_in(each)
 
 
 def bytes_of(tensor: torch.Tensor) -> int:
