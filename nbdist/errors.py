@@ -26,6 +26,15 @@ class ClusterError(Error):
     """The cluster cannot do what was asked: it is stopped, broken or busy."""
 
 
+class Aborted(ClusterError):
+    """A call on a group that has been closed to free the ranks."""
+
+    def __init__(
+        self, message: str = "nbdist has closed this process group to free the ranks."
+    ) -> None:
+        super().__init__(message)
+
+
 def fault_error(fault: str) -> ClusterError:
     """The error for a cluster that has lost something that all its ranks depend on."""
     return ClusterError(f"{fault}\nRun %nbdist restart to get new ranks.")

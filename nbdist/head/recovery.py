@@ -87,10 +87,9 @@ async def heal(
     lost = {"names": list(dict.fromkeys(name for each in rescued.values() for name in each.lost))}
     asked = head.ranks.call(kept[:1] if rescued else [], "nbdist.rank.refill:among_variables", lost)
     await _wait_for(head, operation, asked, "")
-    at_hand = next(iter(outcomes_of(asked).values()), [])
-    report = wording.describe_heal(
-        new, survivors, stale, rescued, at_hand, intact=not (suspects or late)
-    )
+    at_hand: list[str] = next(iter(outcomes_of(asked).values()), [])
+    intact, others_emptied = not (suspects or late), any(rank in emptied for rank in kept)
+    report = wording.describe_heal(new, survivors, stale, rescued, at_hand, intact, others_emptied)
     lines = [gpu_failures.describe(rescued, failures), report, *damage, settled]
     return "\n".join(filter(None, lines))
 
@@ -193,7 +192,9 @@ async def _renew_groups(
         try:
             released = await _release(head, operation)
             holdings = holdings or released  # later, ranks hold only what an attempt has left
-            rescued |= await _retire(head, operation, released)
+            if retired := await _retire(head, operation, released):
+                rescued |= retired
+                errors.clear()  # a GPU that fails late makes an attempt fail
             await _replace_dead(head)
             if len(errors) < _ERRORS_IN_PLACE:
                 return await _rebuild(head, operation, holdings), holdings
@@ -278,7 +279,7 @@ async def _rebuild(head: Head, operation: Operation, holdings: Mapping[int, Hold
         if not error and time.monotonic() - began > _REBUILD_S:
             error = ClusterError(f"The ranks did not connect within {_REBUILD_S:g} s.")
         if error or operation.interrupts > seen:
-            await _wait_for(head, operation, answers, "", {})
+            await _wait_for(head, operation, answers, "", {"regardless": True})
             raise error or _BeginAgain("It was interrupted.")
     operation.say("")
     reasons = [answer.result() for answer in answers.values()]

@@ -9,7 +9,7 @@ from typing import TypeVar
 from nbdist.head.gpu_queues import States, differs, is_absent, rival
 from nbdist.head.verdict import FINISHED, Stuck, Verdict, awaited, waits_of
 from nbdist.holdings import Rescued, StepFate, Suspect
-from nbdist.ranges import label, name_ranks
+from nbdist.ranges import format_ranges, label, name_ranks
 from nbdist.waits import Exchange, Frame, Launch, Phase, RankState
 
 Key = TypeVar("Key", bound=Hashable)
@@ -142,8 +142,12 @@ def describe_heal(
     rescued: Mapping[int, Rescued],
     at_hand: Sequence[str],
     intact: bool,
+    others_emptied: bool,
 ) -> str:
-    """`at_hand` are the names that rescued ranks have lost, and that the first survivor has."""
+    """`at_hand` are the names that rescued ranks have lost, and that the first survivor has.
+
+    `others_emptied` means that a refill without --into would overwrite a survivor too.
+    """
     rebuilt = "The process groups were rebuilt."
     if stale:
         rebuilt = (
@@ -166,10 +170,11 @@ def describe_heal(
     if has_own and not lost and len(rescued) == len(empty):
         return " ".join([*sentences, rebuilt])
     source, what = survivors[0], "those" if lost else "the"
+    into = f" --into {format_ranges(empty)}" * others_emptied
     return (
         f"{' '.join(sentences)} {rebuilt}\n"
         f"To copy {what} variables of rank {source} into {name_ranks(empty)}:\n"
-        f"  %nbdist refill {' '.join([*lost, '--rank'])} {source}"
+        f"  %nbdist refill {' '.join([*lost, '--rank'])} {source}{into}"
     )
 
 

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from nbdist.holdings import Suspect
+from nbdist.identity import context
 from nbdist.rank import (
     cuda_threads,
     ledger,
@@ -142,7 +143,7 @@ def halt() -> None:
     nccl_queue.halt()
     if nccl_queue.in_graphs:
         with suppress(RuntimeError):
-            _replay_was_open |= not torch.cuda.default_stream().query()
+            _replay_was_open |= not torch.cuda.default_stream(context().device).query()
 
 
 def disconnect() -> None:
@@ -158,10 +159,11 @@ def disconnect() -> None:
 
 def await_aborts() -> bool:
     """False if one is still under way at the deadline. It is then left to itself."""
+    deadline = time.monotonic() + _ABORT_S
     late = wait(_aborts, _ABORT_S).not_done
     _aborts.clear()
     if _on_gpu and not late:  # what ran behind them may have broken the GPU, as with a wild index
-        _await_gpu(_QUERY_S)
+        _await_gpu(deadline - time.monotonic())
     return not late
 
 
@@ -189,8 +191,8 @@ def confirm(group: dist.ProcessGroup) -> bool:
 
     def count_members() -> int:
         # Straight to the backend and on a new stream: it is not the user's, nor held up by theirs.
-        with torch.cuda.stream(torch.cuda.Stream()):
-            backend.allreduce([ones := torch.ones(1, device="cuda")]).wait()
+        with torch.cuda.stream(torch.cuda.Stream(device := context().device)):
+            backend.allreduce([ones := torch.ones(1, device=device)]).wait()
             return int(ones.item())
 
     return nccl_setup.abandonable(count_members) == group.size()
@@ -210,7 +212,7 @@ def _await_gpu(seconds: float) -> None:
     deadline = time.monotonic() + seconds
     with _noting_sticky_errors():
         if not torch.cuda.is_current_stream_capturing():
-            _cell_end = streams.mark(torch.cuda.current_stream())
+            _cell_end = streams.mark(torch.cuda.current_stream(context().device.index))
     _ask_gpu()
     while _is_busy and time.monotonic() < deadline:
         time.sleep(0.0002)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from nbdist.errors import Aborted
 from nbdist.identity import context
 from nbdist.rank import (
     cuda_threads,
@@ -82,7 +83,7 @@ def install() -> None:
 def close_batch() -> None:
     """An error in a batch leaves NCCL's group open on this thread, where it swallows all calls."""
     if batch := _batches.get(threading.get_ident()):
-        with suppress(RuntimeError, nccl_queue.Aborted):
+        with suppress(RuntimeError, Aborted):
             torch_private.end_batch(batch.group, batch.device)
 
 
@@ -101,7 +102,7 @@ def _call(
     if backend is None or not book.members:
         return proceed()
     if nccl_queue.aborted:
-        raise nccl_queue.Aborted
+        raise Aborted
     if operator in _PEERS and tensors[0].dtype in _UNSENDABLE:
         # The old backend raises this with NCCL's group open, which then swallows all later calls.
         raise TypeError(f"NCCL cannot send {tensors[0].dtype}. View the tensor as torch.uint8.")
@@ -363,7 +364,7 @@ def _wait(original: Any) -> Callable[..., Any]:
             nccl_queue.suspects.add(kernel)
             raise
         kernel.detached = False
-        stream = torch.cuda.current_stream(kernel.start and kernel.start.device)
+        stream = torch.cuda.current_stream(kernel.start.device if kernel.start else None)
         streams.hold(stream.stream_id, own)
         if kernel.end is None and not handle.transfers:
             kernel.end = streams.mark(stream)

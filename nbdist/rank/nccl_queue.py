@@ -17,18 +17,12 @@ from typing import Any
 
 import torch
 
-from nbdist.errors import Error
 from nbdist.rank import streams
 from nbdist.rank.stacks import Position
 from nbdist.waits import Exchange
 
 _CHANGE_NOTHING = ("send", "barrier")
 _TIMED_OUT = 1  # of c10d's WorkResult, where 0 is success
-
-
-class Aborted(Error):
-    def __init__(self) -> None:
-        super().__init__("nbdist has closed this process group to free the ranks.")
 
 
 @dataclass(eq=False)

@@ -15,6 +15,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from nbdist.errors import Aborted
 from nbdist.rank import cuda_threads, nccl_queue
 
 T = TypeVar("T")
@@ -32,7 +33,7 @@ def meet(store: dist.Store, key: str, size: int, timeout: timedelta | None = Non
     while come < size:
         waited = time.monotonic() - began
         if nccl_queue.aborted:
-            raise nccl_queue.Aborted
+            raise Aborted
         if timeout and waited > timeout.total_seconds():
             raise dist.DistStoreError(f"Only {come} of {size} ranks came within {timeout}.")
         time.sleep(min(0.0002 + waited / 10, _LONGEST_PAUSE_S))
@@ -49,8 +50,10 @@ def abandonable(function: Callable[[], T]) -> T:
             torch.set_grad_enabled(has_grad)
             return function()
 
+    if nccl_queue.aborted:  # nothing would abort what it begins
+        raise Aborted
     made = cuda_threads.start(as_the_caller)
     while not wait([made], _LONGEST_PAUSE_S).done:
         if nccl_queue.aborted:
-            raise nccl_queue.Aborted
+            raise Aborted
     return made.result()

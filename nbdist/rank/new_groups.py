@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from nbdist.identity import context
 from nbdist.rank import gloo_threads, ledger, nccl_setup, torch_private
 from nbdist.rank.ledger import Making
 from nbdist.waits import Exchange
@@ -139,7 +140,7 @@ def _make_on_nccl(
     device = kwargs.pop("device_id", None) or _hidden_device
     is_old = torch_private.is_old_nccl(names["cuda"])
     if not (device or is_old):  # nccl2 would take LOCAL_RANK for the GPU's number
-        device = torch.device("cuda", torch.cuda.current_device())
+        device = context().device
     is_lazy = getattr(kwargs.get("backend_options"), "lazy_init", False) or (is_old and not device)
     apart = _planned_apart
     if apart is None:

@@ -24,6 +24,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from nbdist.errors import Aborted
 from nbdist.holdings import StepFate
 from nbdist.identity import context
 from nbdist.rank import execute, nccl_queue, stacks, streams, torch_private
@@ -38,13 +39,6 @@ _updating: dict[int, int] = {}  # by thread, the id of the optimizer that is cha
 _steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 _was_cut = False
 _unguarded_after = -1  # the newest kernel that was unfinished at a step without the guard
-
-
-class StepRefused(nccl_queue.Aborted):
-    def __init__(self) -> None:
-        Exception.__init__(
-            self, "The optimizer step was not run: a collective before it did not finish."
-        )
 
 
 @contextmanager
@@ -167,4 +161,4 @@ def _await_collectives(kernel: Kernel | None = None) -> None:
                 time.sleep(min(_SHORTEST_PAUSE_S + waited / 1000, _LONGEST_PAUSE_S))
     if nccl_queue.is_in_doubt():  # last, because an abort also makes them finish
         _was_cut |= _is_updating()
-        raise StepRefused
+        raise Aborted("The optimizer step was not run: a collective before it did not finish.")

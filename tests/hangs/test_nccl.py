@@ -284,7 +284,7 @@ def test_a_heal_keeps_a_groups_nccl_config_even_on_a_replaced_rank(nccl):
         "tuned = dist.new_group(backend='nccl', pg_options=options); del options"
     )
     failure(nccl, "import os\nif rank == 1: os._exit(1)")
-    nccl.refill("tuned")
+    nccl.refill("tuned", rank=0, into=1)
     nccl.run(
         "options = tuned._get_backend(device).options\n"
         "assert options.config.max_ctas == 4 and options.is_high_priority_stream"
@@ -307,7 +307,7 @@ def test_a_sticky_error_costs_only_what_that_rank_had_on_its_gpu(connected):
     ) and ": x, own. Ranks 0,2 kept" in lost
     assert [a == b for a, b in zip(before, pids(connected), strict=True)] == [True, False, True]
     assert "%nbdist refill x --rank 0" in message
-    connected.refill("x", rank=0)
+    connected.refill("x", rank=0, into=1)
     connected.run("dist.all_reduce(x, group=other); assert x[0] == 3 and double()[0] == 2 * rank")
 
 
@@ -326,6 +326,25 @@ def test_a_sticky_error_in_what_ran_behind_an_abort_is_dealt_with_too(connected)
     assert "Rank 0 has lost the GPU at a line that is not known" in failure(connected, code)
     assert connected.pull("note") == ["kept"] * 3
     assert_sums_are_right(connected)
+
+
+@pytest.mark.parametrize("fault", [f"{OUT_OF_RANGE}.item()", "os._exit(1)"])
+def test_a_rank_that_fails_while_the_groups_connect_is_replaced(connected, fault):
+    connected.run(f"import nbdist.rank.nccl\nnbdist.rank.nccl.confirm = lambda _: {fault}", ranks=1)
+    before = pids(connected)
+    assert "Rank 1 was replaced" in connected.heal()
+    assert [a == b for a, b in zip(before, pids(connected), strict=True)] == [True, False, True]
+    if fault != "os._exit(1)":
+        connected.run("assert other.size() == 3", ranks=1)
+    connected.refill("other", rank=0, into=1)
+    connected.run("dist.all_reduce(y := torch.ones(1, device=device), group=other); assert y == 3")
+
+
+def test_a_heal_does_not_follow_the_users_current_device(connected):
+    connected.run("torch.cuda.set_device(0)")
+    assert "never join" in failure(connected, "if rank: dist.all_reduce(x)")
+    connected.run("dist.all_reduce(y := torch.ones(1, device=device), group=other); assert y == 3")
+    connected.run("assert torch.cuda.current_device() == 0; torch.cuda.set_device(device)")
 
 
 def test_an_out_of_memory_error_does_not_pin_gpu_memory(nccl):

@@ -47,6 +47,15 @@ def test_a_failed_step_changes_no_weight_and_training_goes_on_bit_for_bit(ranks,
     ranks.run("assert weights(model).equal(weights(undisturbed))")
 
 
+def test_a_step_on_another_thread_is_guarded_too(ranks):
+    """CUDA starts a new thread on GPU 0, whatever the rank's is."""
+    ranks.run(TRAINING + "model, optimizer = build(); train(model, optimizer, range(3))")
+    ranks.run("from concurrent.futures import ThreadPoolExecutor; before = weights(model)")
+    code = "if rank: ThreadPoolExecutor().submit(train, model, optimizer, [3]).result()"
+    assert "never join" in failure(ranks, code)
+    ranks.run("assert weights(model).equal(before)")
+
+
 def test_a_later_cell_cannot_step_on_the_gradients_of_a_failed_one(ranks):
     ranks.run(TRAINING + "model, optimizer = build(); train(model, optimizer, range(3))")
     ranks.run("before = weights(model)")

@@ -428,3 +428,9 @@ def test_an_interrupt_in_torchs_clean_up_does_not_leave_gradients_off(cluster, c
     with pytest.raises(nbdist.Error, match="nterrupt"):
         cluster.run("torch.set_grad_enabled(False); raise KeyboardInterrupt")
     cluster.run("assert not torch.is_grad_enabled()")
+
+
+def test_the_advice_spares_a_rank_that_was_replaced_earlier(cluster):
+    assert failure(cluster, "import os\nif rank == 1: os._exit(1)").endswith("refill --rank 0")
+    message = failure(cluster, "import os\nif rank == 2: os._exit(1)")
+    assert message.endswith("into rank 2:\n  %nbdist refill --rank 0 --into 2")
