@@ -96,3 +96,9 @@ def test_a_trace_follows_the_gpu_and_not_the_call(gpus, call):
     gpus.run(f"torch.cuda._sleep(2 * 10**9 * (rank == 0))\n{call}", trace=True)
     assert gpus.trace.straggler.rank == 0
     assert not any(recording.unfinished for recording in gpus.trace.recordings)
+
+
+def test_a_trace_sees_a_gather_into_one_tensor(gpus):
+    gpus.run("x = torch.ones(2, device=device)")
+    gpus.run("dist.gather_single(x, None if rank else x.new_empty(4), dst=0)", trace=True)
+    assert gpus.trace.shared == {(1, 0): 8}

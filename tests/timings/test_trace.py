@@ -4,7 +4,6 @@ import json
 from xml.etree import ElementTree
 
 import pytest
-import torch.distributed as dist
 
 import nbdist
 from nbdist.timings import pairing
@@ -101,12 +100,6 @@ total = functional.all_reduce(torch.ones(1), "sum", dist.group.WORLD).item()
     assert cluster.pull("total") == [3, 3, 3]
     assert {row.line for row in trace.rows} == set(range(3, 12))
     assert all(row.first_s is not None and row.ranks == (0, 1, 2) for row in trace.rows)
-
-
-@pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="it is new in torch 2.14")
-def test_a_gather_into_one_tensor_is_seen(cluster):
-    code = "dist.gather_single(torch.ones(2), torch.empty(6) if rank == 0 else None, dst=0)"
-    assert traced(cluster, code).shared == {(1, 0): 8, (2, 0): 8}
 
 
 def test_the_head_of_a_chain_is_the_straggler_and_not_the_rank_that_passes_its_data_on(cluster):
