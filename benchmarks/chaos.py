@@ -27,7 +27,8 @@ RANKS = 4
 HUNG_AFTER_S = 60
 
 SETUP = """
-import copy, ctypes, os, signal, sys, time
+import ctypes, os, signal, sys, time
+from nbdist.rank import torch_private
 
 class Trap(torch.autograd.Function):
     @staticmethod
@@ -66,6 +67,9 @@ def ones(size):
 
 def build():
     global model, optimizer, everyone, keepsakes
+    for group in torch_private.groups()[::-1]:  # or each heal would have more to rebuild
+        if group is not dist.group.WORLD:
+            dist.destroy_process_group(group)
     torch.manual_seed(0)
     model = Net().to(device)
     if sharded:
