@@ -95,7 +95,9 @@ def probe() -> RankState:
 
 
 def queue() -> RankState:
-    """Just what the GPU has yet to finish."""
+    """Just what the GPU has yet to finish. After a call that was cut short, nobody knows."""
+    if nccl_queue.failed:
+        return RankState(context().rank)
     return RankState(context().rank, queue=nccl.queue([]), begun=nccl.begun())
 
 
