@@ -277,7 +277,15 @@ def _describe_overflow(states: States) -> str:
         f"{agree(full, 'was sent more than its', 'were sent more than their')} tensor holds."
     ]
     witness = states[full[0]]
-    operation = next(iter(witness.waits or witness.latest), None)
+    candidates = witness.waits or witness.latest
+    # An earlier collective, such as one of DDP's buckets, may be open too.
+    unequal = [
+        each
+        for each in candidates
+        if each.channel
+        and any((rival(each, state) or each).tensors != each.tensors for state in states.values())
+    ]
+    operation = next(iter(unequal or candidates), None)
     if operation is None:
         return f"{lines[0]}\n{_CHECK_HINT}"
     passed = []

@@ -235,3 +235,14 @@ def test_waits_on_a_slow_rank_say_who_for_whom_and_how_long():
     assert describe_waits(states, {0: 12.2, 2: 11.0}) == (
         "Ranks 0,2 have waited 12 s in all_reduce (line 3) for rank 1 (line 2)."
     )
+
+
+def test_an_overflow_is_put_down_to_the_open_collective_whose_sizes_differ():
+    def state(rank, size):
+        bucket = Exchange("all_reduce", (0, 1), "world", 1, "float32[9]")
+        both = (bucket, replace(bucket, number=2, tensors=f"float32[{size}]"))
+        return RankState(rank, phase=Phase.WAITING, waits=both, latest=both, overflowed=not rank)
+
+    states = {0: state(0, 4), 1: state(1, 40)}
+    said = describe_verdict(judge(states, states))
+    assert "Rank 0 passed float32[4] to all_reduce.\nRank 1 passed float32[40] to" in said
