@@ -135,7 +135,7 @@ async def _recover(head: Head, operation: Operation, watch: Watch, stop: _Stop) 
     """Bring every rank back, heal the groups, and word the cell's error."""
     everyone = list(head.ranks.all)
     so_far = deaths.describe([rank for rank in everyone if not rank.alive]) or stop.headline
-    killed = await recovery.bring_back(head, operation, watch.answers, so_far, watch.gpu_errors())
+    killed = await recovery.bring_back(head, operation, watch.answers, so_far)
     dead = [rank for rank in everyone if not rank.alive and rank not in killed]
     failures, lines = dict(stop.failures), [stop.headline]
     gpu_errors = watch.gpu_errors()

@@ -46,15 +46,11 @@ async def heal_on_demand(head: Head, operation: Operation) -> str:
 
 
 async def bring_back(
-    head: Head,
-    operation: Operation,
-    answers: Answers,
-    headline: str = "",
-    without_gpu: Collection[int] = (),
+    head: Head, operation: Operation, answers: Answers, headline: str = ""
 ) -> list[Rank]:
     """Interrupt the ranks and end their waits. Gives those that the user had killed instead."""
     head.ranks.interrupt(answers)
-    await _halt_gpus(head, head.ranks.all, without_gpu)
+    await _halt_gpus(head, head.ranks.all)
     return await _wait_for(head, operation, answers, headline, {})
 
 
@@ -157,9 +153,9 @@ def common_plans(holdings: Mapping[int, Holdings]) -> list[GroupPlan]:
     return sorted(whole.values(), key=lambda plan: (not plan.default, plan))
 
 
-async def _halt_gpus(head: Head, ranks: Sequence[Rank], without_gpu: Collection[int] = ()) -> None:
+async def _halt_gpus(head: Head, ranks: Sequence[Rank]) -> None:
     """Let the kernels that can finish do so, and have each rank note the rest before any aborts."""
-    asked = [r for r in ranks if r.alive and r.device != "cpu" and r.number not in without_gpu]
+    asked = [rank for rank in ranks if rank.alive and rank.device != "cpu"]
     if not asked:
         return
     deadline, settled = time.monotonic() + _DRAIN_S, 0

@@ -95,8 +95,8 @@ def probe() -> RankState:
 
 
 def queue() -> RankState:
-    """Just what the GPU has yet to finish. After a call that was cut short, nobody knows."""
-    if nccl_queue.failed:
+    """Just what the GPU has yet to finish. A cut call or a lost GPU hides that."""
+    if nccl_queue.failed or nccl.sticky_error:
         return RankState(context().rank)
     return RankState(context().rank, queue=nccl.queue([]), begun=nccl.begun())
 
