@@ -275,11 +275,12 @@ class Chaos:
             return self._build()
         if replaced:
             assert "%nbdist refill" in message, message
-            message += "\n" + self.cluster.refill()
+            message = self.cluster.refill()
             self.cluster.run("keepsakes = {rank: f'kept by {rank}'}", ranks=replaced)
-        if advice := re.findall(r"%nbdist sync (.*) --rank (\d+)", message):
-            self.cluster.sync(*advice[-1][0].split(), rank=int(advice[-1][1]))
-            self.advice["%nbdist sync"] += 1
+        advice = re.findall(r"%nbdist sync (.*) --rank (\d+)", message)
+        for names, source in advice:
+            self.cluster.sync(*names.split(), rank=int(source))
+        self.advice["%nbdist sync"] += bool(advice)
 
     def _later(self, earliest, latest, pid, number):
         def send():
