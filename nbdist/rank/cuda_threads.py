@@ -12,7 +12,7 @@ import signal
 import struct
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -20,12 +20,14 @@ from typing import TypeVar
 
 import torch
 
+from nbdist.errors import Aborted
 from nbdist.rank import native, pinning
 
 T = TypeVar("T")
 
 HELPER = "nbdist-cuda"
 
+_POLL_S = 0.02
 _STACK_BYTES = 2**17  # faulthandler uses it too
 _SA_ONSTACK, _SA_RESTART = 0x08000000, 0x10000000
 _RELAXED_CAPTURE, _NOT_READY = 2, 600
@@ -62,6 +64,28 @@ def start(function: Callable[[], T]) -> Future[T]:
 
     threading.Thread(target=run, name=HELPER, daemon=True).start()
     return future
+
+
+def run_unless(is_given_up: Callable[[], bool], function: Callable[[], T]) -> T:
+    """Run a function that may block for good, and raise `Aborted` once it is given up."""
+    if is_given_up():
+        raise Aborted
+    thread: Future[int] = Future()
+
+    def run() -> T:
+        thread.set_result(threading.get_ident())
+        return function()
+
+    outcome = start(run)
+    try:
+        while not wait([outcome], _POLL_S).done:
+            if is_given_up():
+                raise Aborted
+    finally:
+        ident = ctypes.c_ulong(thread.result())
+        if not outcome.done():  # if it wakes, it must not enter its group in torch's tables
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
+    return outcome.result()
 
 
 def await_driver(event: torch.cuda.Event) -> None:

@@ -15,8 +15,6 @@ from nbdist.identity import context
 from nbdist.rank import backends, gloo, ledger, native, stacks
 from nbdist.rank.threads import Thread
 
-has_cut = False  # since the groups were made
-
 _real_stderr: int | None = None
 _muting = threading.Lock()
 
@@ -26,7 +24,6 @@ def free(regardless: bool = False) -> None:
 
     Unless `regardless`, a rank that is not waiting is left alone: its clean-up may need the groups.
     """
-    global has_cut
     ident = threading.main_thread().ident or 0
     main = Thread(ident, os.getpid(), "", stacks.frames_of(stacks.top_frames()[ident]))
     making = next(iter(list(ledger.making.values())), None)
@@ -34,11 +31,11 @@ def free(regardless: bool = False) -> None:
     if regardless or making or in_store or native.is_held_unseen(main.tid):
         # Ranks that are making a group wait there for each other's addresses.
         own = ledger.innermost(making.store) if making else None
-        has_cut = True
+        ledger.has_cut = True
         _hang_up(own.port if isinstance(own, dist.TCPStore) else int(os.environ["MASTER_PORT"]))
     elif not any(backend.holds_up(main) for backend in backends.ALL):
         return
-    has_cut = True
+    ledger.has_cut = True
     disconnect()
 
 

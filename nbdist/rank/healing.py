@@ -40,7 +40,6 @@ def release() -> Holdings:
     finally:
         for counts in (ledger, nccl_queue, new_groups):
             counts.reset()
-        freeing.has_cut = False
         freeing.unmute()
 
 

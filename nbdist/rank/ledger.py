@@ -74,6 +74,7 @@ closed: dict[str, int] = {}  # the final counts of groups destroyed in this cell
 ddp_models: weakref.WeakSet[Any] = weakref.WeakSet()  # wherever the user keeps them
 replicated: Any = WeakIdKeyDictionary()  # each DDP parameter's members; it outlives the wrapper
 unawaited: set[tuple[Book, tuple[bool, str, int], int]] = set()  # of this cell's posts
+has_cut = False  # the connections, since the groups were made
 failed_waits = 0
 
 _keeping = False
@@ -106,8 +107,8 @@ def begin_generation(number: int) -> None:
 
 def reset() -> None:
     """Start from nothing, as the groups that are about to be made will."""
-    global failed_waits, _keeping
-    failed_waits, _keeping = 0, False
+    global failed_waits, has_cut, _keeping
+    failed_waits, has_cut, _keeping = 0, False, False
     for transfer in list(_transfers.values()):
         transfer.cancelled = True
     for table in (books, made, closed, _floors):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from concurrent.futures import wait
 from datetime import timedelta
 from typing import TypeVar
 
@@ -50,10 +49,4 @@ def abandonable(function: Callable[[], T]) -> T:
             torch.set_grad_enabled(has_grad)
             return function()
 
-    if nccl_queue.aborted:  # nothing would abort what it begins
-        raise Aborted
-    made = cuda_threads.start(as_the_caller)
-    while not wait([made], _LONGEST_PAUSE_S).done:
-        if nccl_queue.aborted:
-            raise Aborted
-    return made.result()
+    return cuda_threads.run_unless(lambda: nccl_queue.aborted, as_the_caller)

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from nbdist.identity import context
-from nbdist.rank import gloo_threads, ledger, nccl_setup, torch_private
+from nbdist.rank import cuda_threads, gloo_threads, ledger, nccl_setup, torch_private
 from nbdist.rank.ledger import Making
 from nbdist.waits import Exchange
 
@@ -120,7 +120,11 @@ def _make_group(original: Any) -> Callable[..., Any]:
                     return _make_on_nccl(make, kwargs, operation, store, dict(names))
                 if _hidden_device and "gloo" in names.values():
                     kwargs["device_id"] = None
-                return _make_threads_adopted(make, kwargs, operation)
+                make = partial(_make_threads_adopted, make, kwargs, operation)
+                if _planned_apart is None:
+                    return make()
+                # Nothing ends gloo's wait for a peer that has given its address and then died.
+                return cuda_threads.run_unless(lambda: ledger.has_cut, make)
 
     return make_group
 

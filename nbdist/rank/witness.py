@@ -111,7 +111,7 @@ def _progress() -> dict[str, int]:
 
 def _count(tally: Tally) -> None:
     tally.group_count = torch_private.group_count()
-    tally.broken = freeing.has_cut
+    tally.broken = ledger.has_cut
     for backend in backends.ALL:
         backend.count(tally)
 

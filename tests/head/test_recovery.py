@@ -434,3 +434,31 @@ def test_the_advice_spares_a_rank_that_was_replaced_earlier(cluster):
     assert failure(cluster, "import os\nif rank == 1: os._exit(1)").endswith("refill --rank 0")
     message = failure(cluster, "import os\nif rank == 2: os._exit(1)")
     assert message.endswith("into rank 2:\n  %nbdist refill --rank 0 --into 2")
+
+
+DIES_AFTER_GIVING_ITS_ADDRESS = """
+import os, time
+from nbdist.rank import ledger
+
+class Fatal(dist.Store):
+    def set(self, key, value): store.set(key, value)
+    def wait(self, *_): time.sleep(0.1); os._exit(1)
+    get = multi_get = wait
+    def clone(self): return self
+
+def fresh_prefix(*arguments, original=ledger.fresh_prefix):
+    global store
+    store = original(*arguments)
+    return fatal
+
+fatal, ledger.fresh_prefix = Fatal(), fresh_prefix
+"""
+
+
+def test_a_death_while_a_heal_connects_costs_the_others_nothing(cluster):
+    cluster.run("kept = rank")
+    for _ in range(3):  # chance decides which end of a connection waits for the other
+        cluster.run(DIES_AFTER_GIVING_ITS_ADDRESS, ranks=1)
+        assert "Rank 1 was replaced and is empty. Ranks 0,2 kept" in cluster.heal()
+        assert_sums_are_right(cluster)
+    assert cluster.pull("kept", rank=2) == 2
