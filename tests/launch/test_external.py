@@ -105,7 +105,7 @@ def test_ranks_made_by_torchrun_run_the_quickstart(tmp_path):
         assert [seat[1:] for seat in seats(joining.cluster)] == [(0, 0, 2), (0, 1, 2)]
         run_quickstart(joining.cluster)
         # torchrun's 1 would let an NCCL error end the rank.
-        joining.cluster.run("import os; handling = os.environ['TORCH_NCCL_ASYNC_ERROR_HANDLING']")
+        joining.cluster.run("import os; handling = os.getenv('TORCH_NCCL_ASYNC_ERROR_HANDLING')")
         assert "1" not in joining.cluster.pull("handling")
 
 
