@@ -10,7 +10,7 @@ import itertools
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -77,6 +77,7 @@ failed = False  # a call or a wait has raised
 error = ""  # that NCCL has met in the background, and that nothing has raised
 
 _kernels: dict[str, deque[Kernel]] = {}  # by communicator
+_resets = 0
 _changing = threading.RLock()
 
 
@@ -160,6 +161,12 @@ def is_in_doubt() -> bool:
     return aborted or failed or bool(error) or may_be_cut
 
 
+def watch_for_abort() -> Callable[[], bool]:
+    """Tells of an abort from now on, also to a thread that sleeps through the whole heal."""
+    resets = _resets
+    return lambda: aborted or _resets != resets
+
+
 @contextmanager
 def waiting(wait: HostWait) -> Iterator[None]:
     thread = threading.get_ident()
@@ -176,7 +183,8 @@ def waiting(wait: HostWait) -> Iterator[None]:
 
 def reset() -> None:
     """Start from nothing, as the groups that are about to be made will."""
-    global in_graphs, halted, aborted, failed, error
+    global in_graphs, halted, aborted, failed, error, _resets
+    _resets += 1
     error = ""
     in_graphs = halted = aborted = failed = False
     for table in (begun, latest, unawaited, suspects, _kernels):

@@ -28,10 +28,11 @@ def announce(store: dist.Store, key: str) -> int:
 
 
 def meet(store: dist.Store, key: str, size: int, timeout: timedelta | None = None) -> None:
+    is_aborted = nccl_queue.watch_for_abort()
     began, come = time.monotonic(), announce(store, key)
     while come < size:
         waited = time.monotonic() - began
-        if nccl_queue.aborted:
+        if is_aborted():
             raise Aborted
         if timeout and waited > timeout.total_seconds():
             raise dist.DistStoreError(f"Only {come} of {size} ranks came within {timeout}.")
@@ -49,4 +50,4 @@ def abandonable(function: Callable[[], T]) -> T:
             torch.set_grad_enabled(has_grad)
             return function()
 
-    return cuda_threads.run_unless(lambda: nccl_queue.aborted, as_the_caller)
+    return cuda_threads.run_unless(nccl_queue.watch_for_abort(), as_the_caller)

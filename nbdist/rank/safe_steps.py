@@ -147,6 +147,7 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
 
 def _await_collectives(kernel: Kernel | None = None) -> None:
     global _was_cut
+    is_aborted = nccl_queue.watch_for_abort()
     if nccl_queue.may_be_open() and not torch.cuda.is_current_stream_capturing():
         stream = torch.cuda.current_stream(context().device.index)
         # If the stream gets here first, what is still open is nothing that the step depends on.
@@ -159,6 +160,6 @@ def _await_collectives(kernel: Kernel | None = None) -> None:
                     break
                 waited = time.monotonic() - began
                 time.sleep(min(_SHORTEST_PAUSE_S + waited / 1000, _LONGEST_PAUSE_S))
-    if nccl_queue.is_in_doubt():  # last, because an abort also makes them finish
+    if nccl_queue.is_in_doubt() or is_aborted():  # last, because an abort also makes them finish
         _was_cut |= _is_updating()
         raise Aborted("The optimizer step was not run: a collective before it did not finish.")

@@ -174,9 +174,13 @@ def test_an_interrupt_lets_matched_collectives_finish(connected):
     connected.run("assert x.tolist() == [4] * 4")
 
 
-def test_a_first_use_on_a_joined_thread_gets_a_verdict(nccl):
+def test_a_first_use_on_a_joined_thread_gets_a_verdict_and_the_thread_ends(nccl):
     nccl.heal()
+    nccl.run("from nbdist.rank import nccl_setup; usual = nccl_setup._LONGEST_PAUSE_S")
+    nccl.run("nccl_setup._LONGEST_PAUSE_S = 1")  # so that it can sleep through the heal
     assert "never join" in failure(nccl, MISMATCHES["a thread that is joined"][0])
+    nccl.run("nccl_setup._LONGEST_PAUSE_S = usual")
+    nccl.run("while thread.ident in sys._current_frames(): time.sleep(0.01)", timeout=99)
 
 
 def test_a_failed_cell_leaves_no_message_for_its_next_run(connected):

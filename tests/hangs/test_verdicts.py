@@ -180,7 +180,7 @@ def test_a_dead_rank_is_replaced_and_its_peers_are_freed(ranks):
     ranks.run("kept = rank; other = dist.new_group(); dist.all_reduce(x, group=other)")
     code = "if rank == 0: os._exit(1)\ndist.all_reduce(x, group=other)\nx.tolist()"
     assert "Rank 0 was replaced and is empty. Ranks 1-2 kept" in failure(ranks, code)
-    ranks.refill()
+    ranks.refill(rank=1, into=0)
     ranks.run("dist.all_reduce(x.fill_(kept), group=other); assert x[0] == 4")
 
 
