@@ -101,7 +101,7 @@ def _call(
     backend = book.nccl = book.nccl or ledger.watched_backends(group).get("nccl")
     if backend is None or not book.members:
         return proceed()
-    if nccl_queue.aborted:
+    if (is_aborted := nccl_queue.watch_for_abort())():
         raise Aborted
     if operator in _PEERS and tensors[0].dtype in _UNSENDABLE:
         # The old backend raises this with NCCL's group open, which then swallows all later calls.
@@ -130,7 +130,8 @@ def _call(
             kernel.operations.append(operation)
             result = _launch(kernel, stream, proceed, [operation] * _is_first(operation))
     except Exception:
-        nccl_queue.begun[operation.channel] -= 1
+        if not is_aborted():  # or the count may be the healed group's by now
+            nccl_queue.begun[operation.channel] -= 1
         raise
     except KeyboardInterrupt:
         nccl_queue.failed = True  # nobody knows whether it has been launched

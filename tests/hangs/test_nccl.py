@@ -181,6 +181,7 @@ def test_a_first_use_on_a_joined_thread_gets_a_verdict_and_the_thread_ends(nccl)
     assert "never join" in failure(nccl, MISMATCHES["a thread that is joined"][0])
     nccl.run("nccl_setup._LONGEST_PAUSE_S = usual")
     nccl.run("while thread.ident in sys._current_frames(): time.sleep(0.01)", timeout=99)
+    assert_sums_are_right(nccl)
 
 
 def test_a_failed_cell_leaves_no_message_for_its_next_run(connected):
