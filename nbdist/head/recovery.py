@@ -129,12 +129,12 @@ async def settle(
     abandon, start_over = replicas.to_reset(surveys, mid_step)
     if newcomers:  # whatever they build or are given has a new reducer, which the others must match
         start_over = {key for survey in surveys.values() for key in survey.buckets}
-    kwargs = {"abandon": abandon, "start_over": start_over, "sharded": mid_step or healed}
+    kwargs = {"abandon": abandon, "start_over": start_over, "mid_step": mid_step, "healed": healed}
     reasons = set(
         (await _ask_survivors(head, operation, "nbdist.rank.models:reset", kwargs)).values()
     ) - {""}
     lines = [f"Build your DDP and FSDP models again: {reason}." for reason in sorted(reasons)]
-    lost = kwargs["sharded"] and any(each.accumulating for each in surveys.values())
+    lost = (mid_step or healed) and any(each.accumulating for each in surveys.values())
     if bad_gradients or lost:  # on all ranks, or their next sums would differ
         had = await _ask_survivors(head, operation, "nbdist.rank.safe_steps:drop_gradients", {})
         lines += [wording.GRADIENTS_DROPPED] * bool(lost or any(had.values()))

@@ -45,8 +45,10 @@ def survey() -> Survey:
     return Survey(buckets, progress, tuple(_replicas()), accumulating)
 
 
-def reset(abandon: Collection[str], start_over: Collection[str], sharded: bool) -> str:
-    """Reset the DDP models with these keys, and FSDP2's if `sharded`. If it cannot, says why."""
+def reset(
+    abandon: Collection[str], start_over: Collection[str], mid_step: bool, healed: bool
+) -> str:
+    """Reset the DDP models with these keys, and FSDP2's. If it cannot, says why."""
     try:
         for key, models in _ddp_models_by_key().items():
             for model in models:
@@ -54,8 +56,10 @@ def reset(abandon: Collection[str], start_over: Collection[str], sharded: bool) 
                     torch_private.ddp_start_over(model)
                 elif key in abandon:
                     torch_private.ddp_abandon_step(model)
-        for root in torch_private.fsdp_roots() if sharded else ():
-            torch_private.fsdp_abandon_step(root)
+        # Between steps it is a precaution, which torch 2.9 can do without.
+        with suppress(*(() if mid_step else torch_private.CHANGED)):
+            for root in torch_private.fsdp_roots() if mid_step or healed else ():
+                torch_private.fsdp_abandon_step(root)
     except torch_private.CHANGED as error:
         return torch_private.lacking(error)
     return ""

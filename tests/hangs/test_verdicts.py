@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+from importlib.metadata import version
 
 import pytest
 from hanging import (
@@ -290,6 +291,8 @@ def test_a_heal_that_cannot_be_confirmed_falls_back_to_a_new_group(gloo):
 
 
 def test_a_group_can_be_split_after_a_heal(gloo):
+    if version("torch").startswith("2.9."):
+        pytest.skip("this torch can hang in a split of gloo, under torchrun too")
     gloo.heal()
     gloo.run(
         "part = dist.group.WORLD.split_group([0, 1, 2], group_name='part'); size = part.size()"
