@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from live_kernel import Kernel
 
 ALL_REDUCE = "x = torch.ones(1); dist.all_reduce(x); assert x.item() == {ranks}"

@@ -98,7 +98,7 @@ def main():
         nbdist.start(nproc=2, device=device) as cluster,
         socket.create_server(("127.0.0.1", 0)) as server,
     ):
-        cpus = [rank.seat.cpus for rank in cluster.status().ranks]
+        cpus = [rank.placement.cpus for rank in cluster.status().ranks]
         setting = json.dumps([given.backend, cpus, server.getsockname()[1]])
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
         env = {**os.environ, "OMP_NUM_THREADS": str(len(cpus[0]))}

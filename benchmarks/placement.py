@@ -18,10 +18,10 @@ from unittest import mock
 import torch
 from torch.numa import binding
 
-from nbdist.placement.plan import Request, plan
-from nbdist.ranges import parse_ranges
+from nbdist.placement.plan import PlacementRequest, plan
+from nbdist.text.ranges import parse_ranges
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 import machines
 
 
@@ -46,7 +46,9 @@ def torch_exclusive(machine, root):
 
 
 def nbdist_with(bind):
-    return lambda machine, _: [seat.cpus for seat in plan(machine, Request(bind=bind)).seats]
+    return lambda machine, _: [
+        placement.cpus for placement in plan(machine, PlacementRequest(bind=bind)).placements
+    ]
 
 
 PLANNERS = {
@@ -74,13 +76,15 @@ def score(planner, jobs, root, recommended):
     machine = jobs[0]
     tally = Counter(ranks=len(machine.gpus))
     try:
-        seats = [s for job in jobs for s in zip(job.visible_gpus, planner(job, root), strict=True)]
+        placements = [
+            s for job in jobs for s in zip(job.visible_gpus, planner(job, root), strict=True)
+        ]
     except RuntimeError:
         return tally + Counter(raises=1)
-    users = Counter(core for _, cpus in seats for core in machine.cores_of(cpus))
+    users = Counter(core for _, cpus in placements for core in machine.cores_of(cpus))
     tally["shared"] = sum(number > 1 for number in users.values())
     tally["idle"] = len(machine.cores_of(machine.allowed_cpus)) - len(users)
-    for gpu, cpus in seats:
+    for gpu, cpus in placements:
         tally["some local"] += not machine.local_cpus(gpu).isdisjoint(cpus)
         tally["only local"] += machine.local_cpus(gpu).issuperset(cpus)
         if recommended:

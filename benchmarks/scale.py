@@ -18,18 +18,21 @@ from pathlib import Path
 
 import contestants
 
-from nbdist import waits
-from nbdist.display.folding import fold, items_of
 from nbdist.head import cell
-from nbdist.head.agents import Node
+from nbdist.head.hangs.monitor import WATCH_HOOK
+from nbdist.head.nodes.agents import AgentHandle
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank
 from nbdist.head.state import Head
-from nbdist.head.watch import WATCH_HOOK
-from nbdist.hello import Hello
-from nbdist.messages import Answer, Began, Outcome, Reply, Text, Work
 from nbdist.options.cell import CellOptions
-from nbdist.placement.plan import Seat
+from nbdist.output.events import Text
+from nbdist.output.folding import fold, items_of
+from nbdist.placement.plan import RankPlacement
+from nbdist.protocol import hang_state
+from nbdist.protocol.events import Answer, Began
+from nbdist.protocol.handshake import Handshake
+from nbdist.protocol.rpc import Reply
+from nbdist.protocol.run import Outcome, RunRequest
 
 WAIT_SECONDS = 3
 
@@ -50,14 +53,19 @@ class MadeUpRanks:
     def __init__(self, head: Head, count: int) -> None:
         self.head, self.count, self.own_time = head, count, 0.0
         self.loop = asyncio.get_running_loop()
-        nodes = [Node(b"%d" % n, Hello(f"n{n}", 0, "", "", ""), True) for n in range(count // 8)]
+        nodes = [
+            AgentHandle(b"%d" % n, Handshake(f"n{n}", 0, "", "", ""), True)
+            for n in range(count // 8)
+        ]
         head.nodes.all, head.nodes.send = nodes, self.receive
         for number in range(count):
-            rank = Rank(number, number, nodes[number // 8], Seat(number % 8, None, 0, (0,), 1))
+            rank = Rank(
+                number, number, nodes[number // 8], RankPlacement(number % 8, None, 0, (0,), 1)
+            )
             head.ranks.all.append(rank)
             head.ranks._by_slot[number] = rank
 
-    def receive(self, node: Node, message) -> None:
+    def receive(self, node: AgentHandle, message) -> None:
         began = time.process_time()
         call = pickle.loads(message.call)
         for slot in message.slots:
@@ -70,13 +78,13 @@ class MadeUpRanks:
             return Answer(pickle.dumps(Reply(call.id, value)))
 
         if call.function.endswith(":probe"):  # all but rank 0 wait in an all_reduce
-            waited = (waits.Exchange("all_reduce", tuple(range(self.count)), "0", 1),)
-            state = waits.RankState(rank, waits.Phase.WAITING, waited, waited, {"0": 1})
-            return [(0, answer(state if rank else waits.RankState(0)))]
+            waited = (hang_state.CommOp("all_reduce", tuple(range(self.count)), "0", 1),)
+            state = hang_state.RankState(rank, hang_state.Phase.WAITING, waited, waited, {"0": 1})
+            return [(0, answer(state if rank else hang_state.RankState(0)))]
         code = call.kwargs["work"].code
         lines = 0 if code == "wait" else int(code)
         text = "".join(f"rank {rank} line {line}\n" for line in range(lines))
-        done = answer(Outcome(reports={WATCH_HOOK: waits.Tally()}))
+        done = answer(Outcome(reports={WATCH_HOOK: hang_state.CellCounts()}))
         printed = [(1e-6, Text("stdout", text))] if lines else []
         return [(0, Began()), *printed, (WAIT_SECONDS if code == "wait" else 1e-3, done)]
 
@@ -84,7 +92,7 @@ class MadeUpRanks:
         """CPU seconds in the head and in the kernel, and the cell's wall time."""
         operation, self.own_time = Operation(1), 0.0
         began, wall = time.process_time(), time.perf_counter()
-        await cell.run(self.head, operation, Work(code=code), CellOptions())
+        await cell.run(self.head, operation, RunRequest(code=code), CellOptions())
         operation.finish()
         sent = pickle.dumps(await operation.watch(0, 0))
         ended, wall = time.process_time(), time.perf_counter() - wall

@@ -18,7 +18,7 @@ from contestants import Kernel, Running
 
 RANKS = 4
 ALLOWED = {"MiB": 25, "descriptors": 4, "threads": 3}
-ROLES = ("nbdist.head.boot", "nbdist.node.boot", "nbdist.node.template")
+ROLES = ("nbdist.head.boot", "nbdist.node.boot", "nbdist.node.forkserver")
 
 TRAIN = "%%distributed\nmodel(torch.ones(2, 8)).sum().backward(); print(rank, 'stepped')"
 MODEL = "%%distributed\nmodel = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))"

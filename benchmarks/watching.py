@@ -14,7 +14,7 @@ import statistics
 from pathlib import Path
 
 import nbdist
-from nbdist.head import watch
+from nbdist.head.hangs import monitor
 
 SETUP = """
 import time
@@ -37,7 +37,7 @@ KINDS = ("watched", "unwatched", "outside a cell")
 
 async def probe_every(head, seconds):
     """Runs in the head."""
-    watch._CALM_S = seconds
+    monitor._CALM_S = seconds
 
 
 def run(cluster, count, kind):
@@ -45,7 +45,7 @@ def run(cluster, count, kind):
     kwargs = {"count": count, "watched": watched}
     if kind == "outside a cell":
         return max(cluster.ask("__main__:loop", kwargs, seconds=600))
-    cluster.request("watching:probe_every", seconds=watch._CALM_S if watched else 600)
+    cluster.request("watching:probe_every", seconds=monitor._CALM_S if watched else 600)
     return max(cluster.call("__main__:loop", kwargs))
 
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from nbdist.node.hardware import read_machine
+from nbdist.hardware.discovery import read_machine
 
 
 def nbdist(*arguments):

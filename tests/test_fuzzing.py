@@ -26,17 +26,18 @@ from hypothesis import strategies as st
 from made_up_timings import p2p
 
 import nbdist
-from nbdist import join_file, records
 from nbdist.cluster import kept
 from nbdist.commands.topology import planned
 from nbdist.export.files import export
+from nbdist.launch import join_file
 from nbdist.options import presets
 from nbdist.options.cell import CELL_OPTIONS
 from nbdist.options.cluster import CLUSTER_OPTIONS, spell_options
 from nbdist.options.parser import read_keywords
 from nbdist.options.placement import TOPOLOGY_OPTIONS
-from nbdist.processes import birth_of
-from nbdist.ticket import Keys, Recipe, Ticket
+from nbdist.protocol import cluster_record
+from nbdist.protocol.agent_config import AgentConfig, ForkserverConfig, Keys
+from nbdist.system.processes import birth_of
 from nbdist.timings.collectives import CollectivesResult
 from nbdist.timings.options import COLLECTIVE_OPTIONS, P2P_OPTIONS
 from nbdist.timings.rows import CollectiveRow
@@ -220,21 +221,23 @@ def use_address(host, port, keys):
 def sound_record():
     here = socket.gethostname(), os.getpid(), birth_of(os.getpid())
     # Another version's, which `list` does not connect to.
-    record = records.Record("0123abcd", *here, 1, KEYS, "/tmp/nbdist-0123abcd-x", "/work", "0")
+    record = cluster_record.ClusterRecord(
+        "0123abcd", *here, 1, KEYS, "/tmp/nbdist-0123abcd-x", "/work", "0"
+    )
     return {"format": 1, **asdict(record)}
 
 
 def use_record(path):
     clusters, complaints = kept.survey()
     "".join([kept.describe(clusters), *complaints]).encode()
-    record = records.find(records.read(path).id)
+    record = cluster_record.find(cluster_record.read(path).id)
     use_address("localhost", record.port, record.keys)
     assert Path(record.logs).name.startswith("nbdist-")  # `stop` deletes it
 
 
 def sound_join_file():
-    recipe = Recipe("/work", {"A": "1"}, ["json"], ["/work"])
-    ticket = Ticket("0123abcd", [("127.0.0.1", 1)], KEYS, recipe, "/tmp", "external")
+    recipe = ForkserverConfig("/work", {"A": "1"}, ["json"], ["/work"])
+    ticket = AgentConfig("0123abcd", [("127.0.0.1", 1)], KEYS, recipe, "/tmp", "external")
     return json.loads(json.dumps({"format": 1, **asdict(ticket)}))
 
 

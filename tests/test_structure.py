@@ -12,7 +12,7 @@ SOURCES = {
     str(file.relative_to(PACKAGE)): list(ast.walk(ast.parse(file.read_text())))
     for file in PACKAGE.rglob("*.py")
 }
-ADAPTERS = {"ipp_adapter.py", "rank/torch_private.py", "rank/torch_symbols.py"}
+ADAPTERS = {"ipyparallel_adapter.py", "rank/c10d/torch_private.py", "rank/native/symbols.py"}
 PYTHONS_OWN = {"_asdict", "_current_frames", "_exit", "_getframe", "_replace", "_run_exitfuncs"}
 
 
@@ -65,7 +65,7 @@ def test_no_import_can_fail_on_a_private_name():
         for file, nodes in SOURCES.items()
         for name in imported(nodes)
         if (any(map(is_private, name.split("."))) and name not in sys.stdlib_module_names)
-        or (name.startswith("ipyparallel.") and file != "ipp_adapter.py")
+        or (name.startswith("ipyparallel.") and file != "ipyparallel_adapter.py")
     }
     assert found == set()
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbdist.cluster import interrupts, transfer
-from nbdist.cluster.link import HeadLink
+from nbdist.cluster.connection import HeadConnection
+from nbdist.cluster.dry_run import rehearse
 from nbdist.cluster.origin import import_path, origin
-from nbdist.cluster.rehearsal import rehearse
 from nbdist.cluster.repair import Repair
 from nbdist.cluster.running import Running
 from nbdist.cluster.timing import Timing
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 class Cluster(Running, Repair, Timing):
     """Live ranks that keep their variables from one `run` to the next. See `nbdist.start`."""
 
-    def __init__(self, link: HeadLink, options: ClusterOptions) -> None:
+    def __init__(self, link: HeadConnection, options: ClusterOptions) -> None:
         super().__init__(link, options)
         self.stopped = False
         self.shared = False  # whether the next `with` block must leave it running
@@ -60,10 +60,10 @@ class Cluster(Running, Repair, Timing):
 
         The controller starts on first use, so a cluster that never needs it does not pay for it.
         """
-        from nbdist import ipp_adapter
+        from nbdist import ipyparallel_adapter
 
-        connection = self.perform("nbdist.head.engines:connect").value
-        self._client = ipp_adapter.client_for(connection, self._client)
+        connection = self.perform("nbdist.head.ipyparallel_engines:connect").value
+        self._client = ipyparallel_adapter.client_for(connection, self._client)
         return self._client
 
     def restart(self, **options: Any) -> None:
@@ -79,7 +79,7 @@ class Cluster(Running, Repair, Timing):
             with interrupts.postponed():
                 self._head.close()
                 self._head.process.end()
-                self._head = HeadLink()
+                self._head = HeadConnection()
         self._drop_jobs()
         try:
             self.start_ranks(changed, CellOptions(), None)
@@ -124,12 +124,12 @@ class Cluster(Running, Repair, Timing):
         self, options: ClusterOptions, first_cell: CellOptions, view: View | None
     ) -> None:
         if options.keep is not None:
-            from nbdist import records
+            from nbdist.protocol import cluster_record
 
-            records.make_folder()  # fail now, not after the wait in a queue
+            cluster_record.make_folder()  # fail now, not after the wait in a queue
         try:
             self.perform(
-                "nbdist.head.startup:start",
+                "nbdist.head.startup.start:start",
                 view,
                 options=options,
                 origin=origin(),
@@ -149,7 +149,7 @@ class Cluster(Running, Repair, Timing):
 
             kept.keep(self._head, options.keep)
         elif was_kept:
-            self.request("nbdist.head.keeping:release")
+            self.request("nbdist.head.ownership:release")
 
     def _at_exit(self) -> None:
         if os.getpid() == self._owner and self.options.keep is None:

@@ -6,17 +6,17 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nbdist.cluster import following, interrupts
-from nbdist.cluster.link import HeadLink
+from nbdist.cluster import interrupts, operations
+from nbdist.cluster.connection import HeadConnection
 from nbdist.display.views import View, open_view
 from nbdist.options.cluster import ClusterOptions
-from nbdist.reports import ClusterStatus, Progress
+from nbdist.protocol.status import ClusterStatus, Progress
 
 _ASK_SECONDS = 3.0
 
 
 class Handle:
-    def __init__(self, link: HeadLink, options: ClusterOptions) -> None:
+    def __init__(self, link: HeadConnection, options: ClusterOptions) -> None:
         self.options = options
         self._head = link
 
@@ -52,7 +52,7 @@ class Handle:
         shown = contextlib.nullcontext(view) if view else open_view()
         with shown as view, interrupts.counted() as asked:
             view.cluster = self
-            progress = following.begin(self._head, function, kwargs, following.LOOK_SECONDS)
-            return following.follow(
+            progress = operations.begin(self._head, function, kwargs, operations.LOOK_SECONDS)
+            return operations.follow(
                 self._head, progress, view, asked, self.options.keep is not None
             )

@@ -15,9 +15,9 @@ import tempfile
 import time
 from dataclasses import dataclass
 
-from nbdist import processes
 from nbdist.errors import StartError
-from nbdist.ticket import Keys
+from nbdist.protocol.agent_config import Keys
+from nbdist.system import processes
 
 _STOP_SECONDS = 30.0
 _LEAST_ROOM = 256 * 1024

@@ -6,15 +6,17 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from nbdist.cluster import following
-from nbdist.cluster.link import HeadLink
+from nbdist.cluster import operations
+from nbdist.cluster.connection import HeadConnection
 from nbdist.errors import Error
 
 
 class Job:
     """A cell that runs in the background."""
 
-    def __init__(self, link: HeadLink, operation: int, see_through: Callable[[], Any]) -> None:
+    def __init__(
+        self, link: HeadConnection, operation: int, see_through: Callable[[], Any]
+    ) -> None:
         self._link = link
         self._operation = operation
         self._result: Any = None
@@ -51,7 +53,7 @@ class Job:
 
     def interrupt(self) -> None:
         if not self.done:
-            following.interrupt(self._link, self._operation)
+            operations.interrupt(self._link, self._operation)
 
     def __repr__(self) -> str:
         return f"<nbdist.Job, {'done' if self.done else 'running'}>"

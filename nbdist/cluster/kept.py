@@ -7,20 +7,20 @@ import os
 import socket
 from typing import Any
 
-from nbdist import records
+from nbdist.cluster.connection import HeadConnection
 from nbdist.cluster.head_process import HeadProcess
-from nbdist.cluster.link import HeadLink
-from nbdist.display.table import table
 from nbdist.errors import ClusterError
-from nbdist.records import Record
+from nbdist.protocol import cluster_record
+from nbdist.protocol.cluster_record import ClusterRecord
+from nbdist.text.table import table
 from nbdist.version import __version__
 
 _ANSWER_SECONDS = 10
 
 
-def keep(link: HeadLink, idle_limit: float) -> None:
+def keep(link: HeadConnection, idle_limit: float) -> None:
     head = link.process
-    record = Record(
+    record = ClusterRecord(
         id=head.id,
         host=socket.gethostname(),
         pid=head.pid,
@@ -31,28 +31,28 @@ def keep(link: HeadLink, idle_limit: float) -> None:
         folder=os.getcwd(),
         version=__version__,
     )
-    path = records.make_folder() / f"{head.id}.json"
-    link.call("nbdist.head.keeping:keep", idle_limit=idle_limit, path=path, record=record)
+    path = cluster_record.make_folder() / f"{head.id}.json"
+    link.call("nbdist.head.ownership:keep", idle_limit=idle_limit, path=path, record=record)
 
 
-def is_driven_elsewhere(link: HeadLink) -> bool:
+def is_driven_elsewhere(link: HeadConnection) -> bool:
     with contextlib.suppress(ClusterError):
-        described = link.call_within(_ANSWER_SECONDS, "nbdist.head.keeping:describe")
+        described = link.call_within(_ANSWER_SECONDS, "nbdist.head.ownership:describe")
         return described["kernel_pid"] not in (None, os.getpid())
     return False
 
 
-def attach(cluster_id: str | None) -> tuple[HeadLink, int | None, list[int]]:
+def attach(cluster_id: str | None) -> tuple[HeadConnection, int | None, list[int]]:
     """Take a cluster over. Gives its link, the kernel that loses it, and unwatched operations."""
-    record = records.find(cluster_id or _the_only_free_one())
+    record = cluster_record.find(cluster_id or _the_only_free_one())
     if record.version != __version__:
         raise ClusterError(
             f"Cluster {record.id} runs nbdist {record.version}, and this is {__version__}.\n"
             f"Attach from that version, or end it with: nbdist stop {record.id}"
         )
-    link = HeadLink(_process(record))
+    link = HeadConnection(_process(record))
     loser, operations = link.call_within(
-        _ANSWER_SECONDS, "nbdist.head.keeping:attach", token=link.token, pid=os.getpid()
+        _ANSWER_SECONDS, "nbdist.head.ownership:attach", token=link.token, pid=os.getpid()
     )
     return link, loser, operations
 
@@ -73,26 +73,26 @@ def _the_only_free_one() -> str:
 
 def stop(cluster_id: str) -> str:
     """End a kept cluster, of any version, and give its whole id."""
-    record = records.find(cluster_id)
+    record = cluster_record.find(cluster_id)
     _process(record).end()
     return record.id
 
 
 def survey() -> tuple[list[dict[str, Any]], list[str]]:
     """What each kept cluster is doing, and a complaint for each record that cannot be read."""
-    found, complaints = records.read_all()
+    found, complaints = cluster_record.read_all()
     return [_look_at(record) for record in found], complaints
 
 
-def _look_at(record: Record) -> dict[str, Any]:
+def _look_at(record: ClusterRecord) -> dict[str, Any]:
     known = {"id": record.id, "host": record.host, "folder": record.folder}
     unknown = {"ranks": None, "state": "unknown", "kernel_pid": None, "ends_in_s": None}
     if record.is_here and record.version == __version__:
         with (
-            contextlib.closing(HeadLink(_process(record))) as link,
+            contextlib.closing(HeadConnection(_process(record))) as link,
             contextlib.suppress(ClusterError),
         ):
-            return known | dict(link.call_within(_ANSWER_SECONDS, "nbdist.head.keeping:describe"))
+            return known | dict(link.call_within(_ANSWER_SECONDS, "nbdist.head.ownership:describe"))
     return known | unknown
 
 
@@ -114,5 +114,5 @@ def describe(clusters: list[dict[str, Any]]) -> str:
     return "\n".join(table(["id", "host", "ranks", "state", "kernel", "ends in", "folder"], *rows))
 
 
-def _process(record: Record) -> HeadProcess:
+def _process(record: ClusterRecord) -> HeadProcess:
     return HeadProcess(record.id, record.logs, record.pid, record.birth, record.port, record.keys)

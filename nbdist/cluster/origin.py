@@ -8,17 +8,18 @@ import site
 import sys
 import sysconfig
 
-from nbdist import early_agent, processes
-from nbdist.environment import inheritable
 from nbdist.errors import StartError
-from nbdist.messages import PACKAGES, STANDARD_LIBRARY
+from nbdist.launch import prestart
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.launching import named_launcher
-from nbdist.reports import Origin
-from nbdist.ticket import Recipe
+from nbdist.protocol.agent_config import ForkserverConfig
+from nbdist.protocol.run import PACKAGES, STANDARD_LIBRARY
+from nbdist.protocol.status import KernelOrigin
+from nbdist.system import processes
+from nbdist.system.environment import inheritable
 
 
-def origin() -> Origin:
+def origin() -> KernelOrigin:
     try:
         folder = os.getcwd()
     except FileNotFoundError:
@@ -28,7 +29,7 @@ def origin() -> Origin:
         ) from None
     environ = inheritable(os.environ)
     environ.pop("PYTEST_CURRENT_TEST", None)  # it changes with each test: no cause to relaunch
-    return Origin(sys.executable, folder, environ)
+    return KernelOrigin(sys.executable, folder, environ)
 
 
 def order_early_agent(options: ClusterOptions) -> bytes:
@@ -39,8 +40,10 @@ def order_early_agent(options: ClusterOptions) -> bytes:
     if options.setup or not (plain or launcher == "local"):
         return b""
     command = processes.python_command(options.python or here.python, "nbdist.node.boot")
-    recipe = Recipe(here.folder, dict(options.env), list(options.preload), list(import_path()))
-    return early_agent.order(command, here.folder, here.environ, vars(recipe))
+    recipe = ForkserverConfig(
+        here.folder, dict(options.env), list(options.preload), list(import_path())
+    )
+    return prestart.order(command, here.folder, here.environ, vars(recipe))
 
 
 def import_path() -> tuple[str, ...]:

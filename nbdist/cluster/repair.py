@@ -17,11 +17,11 @@ _PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*|\[[0-9]+\]|\['\w+'\])*")
 class Repair(Handle):
     def stacks(self) -> str:
         """Where every rank is now, with equal stacks folded. It answers during a cell too."""
-        return str(self.request("nbdist.head.stacks:of_all"))
+        return str(self.request("nbdist.head.hangs.stacks:of_all"))
 
     def heal(self) -> str:
         """Rebuild the process groups in place, and replace any dead rank."""
-        return str(self.perform("nbdist.head.recovery:heal_on_demand").value)
+        return str(self.perform("nbdist.head.recovery.heal:heal_on_demand").value)
 
     def refill(
         self, *names: str, rank: int | None = None, into: int | str | Iterable[int] | None = None
@@ -30,7 +30,7 @@ class Repair(Handle):
         if names:
             transfer.check_names(names, "refill")
         done = self.perform(
-            "nbdist.head.copies:refill",
+            "nbdist.head.recovery.refill_sync:refill",
             names=names,
             source=None if rank is None else transfer.read_rank(rank, "--rank"),
             targets=None if into is None else values.number_list(into, "--into"),
@@ -45,4 +45,6 @@ class Repair(Handle):
             if not isinstance(name, str) or not _PATH.fullmatch(name):
                 raise values.refuse("sync", "names such as model or trainer.model", name)
         source = transfer.read_rank(rank, "--rank")
-        return str(self.perform("nbdist.head.copies:sync", names=names, source=source).value)
+        return str(
+            self.perform("nbdist.head.recovery.refill_sync:sync", names=names, source=source).value
+        )

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from nbdist.ranges import name_ranks
-from nbdist.transcript import Output
+from nbdist.output.transcript import Output
+from nbdist.text.ranges import name_ranks
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,27 +6,27 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from nbdist.cluster import following, interrupts, timing
+from nbdist.cluster import interrupts, operations, timing
+from nbdist.cluster.connection import HeadConnection
 from nbdist.cluster.handle import Handle
 from nbdist.cluster.interrupts import Interrupts
 from nbdist.cluster.job import Job
-from nbdist.cluster.link import HeadLink
 from nbdist.cluster.origin import import_path
 from nbdist.cluster.result import Result
 from nbdist.display.views import View, open_view
 from nbdist.errors import ClusterError, OptionError, RankError
-from nbdist.messages import Work
 from nbdist.options.cell import CELL_OPTIONS, CellOptions
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.parser import read_keywords
-from nbdist.reports import Progress
+from nbdist.protocol.run import RunRequest
+from nbdist.protocol.status import Progress
 
 _RUN = "nbdist.head.cell:run"
-_RUN_TRACED = "nbdist.timings.conducting.trace:run"
+_RUN_TRACED = "nbdist.head.timings.trace:run"
 
 
 class Running(Handle):
-    def __init__(self, link: HeadLink, options: ClusterOptions) -> None:
+    def __init__(self, link: HeadConnection, options: ClusterOptions) -> None:
         super().__init__(link, options)
         self.failed_ranks: tuple[int, ...] = ()  # those that raised in the last cell
         self._jobs: list[Job] = []
@@ -42,7 +42,7 @@ class Running(Handle):
         return self.begin_cell(code, cell) if cell.background else self.run_cell(code, cell)
 
     def run_cell(self, code: str, options: CellOptions, view: View | None = None) -> Result:
-        work = Work(code=code, import_path=import_path())
+        work = RunRequest(code=code, import_path=import_path())
         with (
             contextlib.nullcontext(view) if view else open_view() as shown,
             timing.showing_trace(self, shown, options.trace),
@@ -52,10 +52,10 @@ class Running(Handle):
 
     def begin_cell(self, code: str, options: CellOptions) -> Job:
         options.check_against(self.world_size)
-        work = Work(code=code, import_path=import_path())
+        work = RunRequest(code=code, import_path=import_path())
         with interrupts.postponed():
             kwargs = {"work": work, "options": options}
-            progress = following.begin(self._head, _runner(options), kwargs, 0)
+            progress = operations.begin(self._head, _runner(options), kwargs, 0)
             return self.follow_in_background(progress, options.trace)
 
     def follow_in_background(self, progress: Progress, traced: bool = False) -> Job:
@@ -65,7 +65,7 @@ class Running(Handle):
 
         def see_through() -> Result:
             with view, timing.showing_trace(self, view, traced), self._noting_failures():
-                return _result(following.follow(self._head, progress, view, Interrupts(), False))
+                return _result(operations.follow(self._head, progress, view, Interrupts(), False))
 
         self._jobs = [job for job in self._jobs if not job.done or job.failed]
         self._jobs.append(Job(self._head, progress.operation, see_through))
@@ -85,7 +85,7 @@ class Running(Handle):
         running = [job for job in self._jobs if not job.done]
         for job in reversed(running):
             job.interrupt()
-        return bool(running) or following.interrupt(self._head)
+        return bool(running) or operations.interrupt(self._head)
 
     def call(
         self,
@@ -95,7 +95,7 @@ class Running(Handle):
         **options: Any,
     ) -> list[Any]:
         """Run `module:function` on the ranks as if it were a cell, and give its values by rank."""
-        work = Work(function=function, kwargs=kwargs or {}, import_path=import_path())
+        work = RunRequest(function=function, kwargs=kwargs or {}, import_path=import_path())
         cell = CellOptions(**read_keywords(options, CELL_OPTIONS))
         done = self.perform(_RUN, view, work=work, options=cell)
         return [outcome.value for outcome in done.value.values()]

@@ -8,11 +8,11 @@ import threading
 from collections.abc import Mapping
 from typing import Any, Literal, overload
 
-from nbdist.cluster import following, interrupts
+from nbdist.cluster import interrupts
 from nbdist.cluster.cluster import Cluster
-from nbdist.cluster.link import HeadLink
+from nbdist.cluster.connection import HeadConnection
+from nbdist.cluster.dry_run import rehearse
 from nbdist.cluster.origin import order_early_agent
-from nbdist.cluster.rehearsal import rehearse
 from nbdist.display.views import View, open_view
 from nbdist.errors import ClusterError, OptionError
 from nbdist.options import presets
@@ -60,7 +60,7 @@ def attach(cluster_id: str | None = None) -> Cluster:
                 f"This notebook has a cluster already, {running.id}.\n"
                 "End it with %nbdist stop before you attach to another."
             )
-        link, loser, operations = kept.attach(running.id if running else cluster_id)
+        link, loser, unseen = kept.attach(running.id if running else cluster_id)
         if running:
             running.hang_up()
         _started.append(cluster := Cluster(link, ClusterOptions(keep=math.inf)))
@@ -69,8 +69,8 @@ def attach(cluster_id: str | None = None) -> Cluster:
     print(f"Attached to cluster {cluster.id}: {headline(status)}.")
     if loser:
         print(f"The kernel that drove it (process {loser}) no longer can.", file=sys.stderr)
-    for operation in operations:
-        progress = following.look(link, operation, seen=0, seconds=0)
+    for operation in unseen:
+        progress = operations.look(link, operation, seen=0, seconds=0)
         if progress.done:
             print("This ended while no kernel was attached:")
             with open_view() as view:
@@ -126,7 +126,9 @@ def _start_new(
     early_agent = order_early_agent(options)
     try:
         with interrupts.postponed():
-            _under_way.add(cluster := Cluster(HeadLink(early_agent=early_agent), ClusterOptions()))
+            _under_way.add(
+                cluster := Cluster(HeadConnection(early_agent=early_agent), ClusterOptions())
+            )
         cluster.start_ranks(options, first_cell or CellOptions(), view)
         _started.append(cluster)
     except BaseException:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from nbdist.timings.p2p import P2PResult
     from nbdist.timings.trace import Trace
 
-_CONDUCTING = "nbdist.timings.conducting"
+_CONDUCTING = "nbdist.head.timings"
 
 
 class Timing(Handle):

@@ -13,12 +13,12 @@ from nbdist.display.views import View, open_view
 from nbdist.errors import ClusterError, OptionError, RankError, TransferError
 from nbdist.options import values
 from nbdist.options.cell import check_ranks
-from nbdist.ranges import LARGEST, name_ranks
-from nbdist.window import Window
+from nbdist.text.ranges import LARGEST, name_ranks
+from nbdist.transfer.shared_memory import SharedBuffer
 
 if TYPE_CHECKING:
     from nbdist.cluster.cluster import Cluster
-    from nbdist.parcel import Manifest
+    from nbdist.transfer.payload import Manifest
 
 read_rank = values.whole_number(0, LARGEST)
 
@@ -27,17 +27,17 @@ _READERS = 4
 
 
 def push(cluster: Cluster, variables: Mapping[str, Any]) -> None:
-    from nbdist import parcel
+    from nbdist.transfer import payload
 
     check_names(variables, "push")
-    manifest, large = parcel.pack(variables)
+    manifest, large = payload.pack(variables)
     with _transfer(cluster, "push to") as transfer:
-        if parts := parcel.apart(manifest):
+        if parts := payload.apart(manifest):
             transfer.ask("make_room", None, parts=parts)
             window = transfer.window_to(None)
-            chunks = list(parcel.chunks(parts, _WINDOW_BYTES if window else parcel.CHUNK))
+            chunks = list(payload.chunks(parts, _WINDOW_BYTES if window else payload.CHUNK))
             for chunk in transfer.counting("Pushing", chunks):
-                pieces = parcel.pieces(large, chunk)
+                pieces = payload.pieces(large, chunk)
                 if window:
                     window.write(pieces)
                 data = None if window else b"".join(pieces)
@@ -47,7 +47,7 @@ def push(cluster: Cluster, variables: Mapping[str, Any]) -> None:
 
 def pull(cluster: Cluster, names: Sequence[str], rank: int | None) -> list[Any]:
     """For each name, a list by rank or the one rank's value."""
-    from nbdist import parcel
+    from nbdist.transfer import payload
 
     check_names(names, "pull")
     chosen = None if rank is None else (read_rank(rank, "--rank"),)
@@ -58,27 +58,27 @@ def pull(cluster: Cluster, names: Sequence[str], rank: int | None) -> list[Any]:
         if chosen and manifests == [None]:
             together = transfer.run("offer_together", None, names=names, giver=chosen[0])
             manifests = [together[chosen[0]]]
-        if parts := [part for manifest in manifests for part in parcel.apart(manifest)]:
-            parcel.require_memory(parts, 1, "Pull less at a time, or one rank's with --rank.")
+        if parts := [part for manifest in manifests for part in payload.apart(manifest)]:
+            payload.require_memory(parts, 1, "Pull less at a time, or one rank's with --rank.")
         numbered = zip(chosen or range(len(manifests)), manifests, strict=True)
         by_rank = [_fetch(transfer, number, manifest) for number, manifest in numbered]
     return [by_rank[0][name] if chosen else [each[name] for each in by_rank] for name in names]
 
 
 def _fetch(transfer: _Transfer, rank: int, manifest: Manifest) -> dict[str, Any]:
-    from nbdist import parcel
+    from nbdist.transfer import payload
 
-    parts = parcel.apart(manifest)
-    large = parcel.make_room(parts)
+    parts = payload.apart(manifest)
+    large = payload.make_room(parts)
     window = transfer.window_to([rank]) if parts else None
-    chunks = list(parcel.chunks(parts, _WINDOW_BYTES if window else parcel.CHUNK))
+    chunks = list(payload.chunks(parts, _WINDOW_BYTES if window else payload.CHUNK))
     for chunk in transfer.counting(f"Pulling from rank {rank}", chunks):
         (data,) = transfer.ask("fetch", [rank], chunk=chunk)
         if window:
-            window.read_into(parcel.pieces(large, chunk), _READERS)
+            window.read_into(payload.pieces(large, chunk), _READERS)
         else:
-            parcel.fill(parcel.pieces(large, chunk), data)
-    return parcel.unpack(manifest, large)
+            payload.fill(payload.pieces(large, chunk), data)
+    return payload.unpack(manifest, large)
 
 
 def check_names(names: Collection[object], verb: str) -> None:
@@ -97,7 +97,7 @@ class _Transfer:
         self._cluster = cluster
         self._view = view
         self._id = secrets.token_hex(8)
-        self._window: Window | None = None
+        self._window: SharedBuffer | None = None
         self.ranks_hold_parts = False
 
     def run(self, step: str, ranks: Sequence[int] | None, **kwargs: Any) -> list[Any]:
@@ -112,9 +112,9 @@ class _Transfer:
         function = f"nbdist.rank.transfer:{step}"
         return self._cluster.ask(function, {"transfer": self._id, **kwargs}, ranks, math.inf)
 
-    def window_to(self, ranks: Sequence[int] | None) -> Window | None:
+    def window_to(self, ranks: Sequence[int] | None) -> SharedBuffer | None:
         """Memory shared with these ranks, if all of them are on this machine."""
-        self._window = self._window or Window.create(f"nbdist-{self._id}")
+        self._window = self._window or SharedBuffer.create(f"nbdist-{self._id}")
         if self._window and all(self.ask("open_window", ranks, address=self._window.address)):
             return self._window
         return None

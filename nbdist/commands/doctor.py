@@ -13,18 +13,18 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from nbdist import processes
-from nbdist.doctor.diagnosis import Diagnosis, Patient, diagnose
+from nbdist.doctor.diagnosis import Diagnosis, NodeReport, diagnose
 from nbdist.doctor.facts import ANSWER_MARK, NodeFacts, installed_versions
-from nbdist.environment import inheritable
 from nbdist.errors import Error, OptionError
-from nbdist.launch.command import after_setup
-from nbdist.nccl_settings import check_for_sharing
+from nbdist.launch.agent_command import after_setup
 from nbdist.options import presets
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.parser import read_arguments
 from nbdist.options.placement import DOCTOR_OPTIONS, request_of
 from nbdist.placement.plan import plan
+from nbdist.system import processes
+from nbdist.system.environment import inheritable
+from nbdist.system.nccl_settings import check_for_sharing
 
 OPTIONS = DOCTOR_OPTIONS
 
@@ -46,16 +46,16 @@ def diagnose_this_machine(given: Mapping[str, Any]) -> Diagnosis:
         planned = plan(facts.machine, request_of(options))
         if planned.shares_gpus:
             check_for_sharing(options.env, facts.host)
-        patient = Patient(facts, planned)
+        patient = NodeReport(facts, planned)
     except OptionError as refusal:
-        patient = Patient(facts, refusal)
+        patient = NodeReport(facts, refusal)
     return diagnose([patient], installed_versions())
 
 
 def _examine_in_child(options: ClusterOptions) -> NodeFacts:
     """The child is the ranks' Python, and may import torch and start CUDA as a kernel may not."""
     python = options.python or sys.executable
-    command = processes.python_command(python, "nbdist.node.examination")
+    command = processes.python_command(python, "nbdist.doctor.collect")
     fix = f"Check {'--setup, and ' if options.setup else ''}that it is Python 3.10 or later."
     try:
         child = subprocess.run(

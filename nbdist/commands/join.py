@@ -10,10 +10,10 @@ import dataclasses
 import os
 from pathlib import Path
 
-from nbdist import join_file
 from nbdist.errors import OptionError
+from nbdist.launch import join_file
 from nbdist.node import boot
-from nbdist.node.foreign import read_task
+from nbdist.node.launcher_env import read_task
 from nbdist.options import nodes, values
 from nbdist.options.parser import Option, read_arguments
 

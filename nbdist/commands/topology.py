@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from nbdist.display.topology import Topology
-from nbdist.node.hardware import read_machine
+from nbdist.hardware.discovery import read_machine
 from nbdist.options import presets
 from nbdist.options.parser import read_arguments
 from nbdist.options.placement import TOPOLOGY_OPTIONS, request_of
@@ -17,7 +17,7 @@ from nbdist.placement.layout import NodeLayout, planned_layout
 from nbdist.placement.machine import Machine
 from nbdist.placement.machine_file import load_machine, save_machine
 from nbdist.placement.plan import plan
-from nbdist.ranges import format_ranges
+from nbdist.text.ranges import format_ranges
 
 OPTIONS = TOPOLOGY_OPTIONS
 
@@ -42,7 +42,7 @@ def planned(given: Mapping[str, Any], machines: Sequence[Machine] = ()) -> Topol
         save_machine(machines[0], os.path.expanduser(target))
     layouts: list[NodeLayout] = []
     for machine in machines:
-        first_rank = sum(len(layout.seats) for layout in layouts)
+        first_rank = sum(len(layout.placements) for layout in layouts)
         layouts.append(planned_layout(machine, plan(machine, request), first_rank))
     return Topology(layouts, live=False)
 

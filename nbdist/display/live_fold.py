@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from nbdist.display.folding import Folded, Gap, fold_bounded
-from nbdist.transcript import Output
+from nbdist.output.folding import Folded, Gap, fold_bounded
+from nbdist.output.transcript import Output
 
 _TOGETHER_SECONDS = 1.0  # lines that come this close together are put in rank order
 

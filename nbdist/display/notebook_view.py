@@ -15,9 +15,9 @@ from nbdist.display.front_end import FrontEnd
 from nbdist.display.live_fold import LiveFold
 from nbdist.display.text import labelled, without_colours
 from nbdist.display.views import View
-from nbdist.pen import RESET
-from nbdist.reports import Note
-from nbdist.transcript import Output
+from nbdist.output.ansi import RESET
+from nbdist.output.transcript import Output
+from nbdist.protocol.status import Note
 
 if TYPE_CHECKING:
     from nbdist.display.widgets.cell import CellWidget

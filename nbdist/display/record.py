@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 
 from IPython.display import publish_display_data
 
-from nbdist.display.folding import Folded, fold_bounded
 from nbdist.display.text import labelled, without_colours
-from nbdist.ranges import label
-from nbdist.reports import Note
-from nbdist.transcript import Line, Output, Shown
+from nbdist.output.folding import Folded, fold_bounded
+from nbdist.output.transcript import Line, Output, Shown
+from nbdist.protocol.status import Note
+from nbdist.text.ranges import label
 
 _MOST_MESSAGES = 100  # for text; the server drops output above a rate
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/svg+xml")

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 from datetime import timedelta
 
-from nbdist.addresses import spell
-from nbdist.display.table import table
 from nbdist.errors import fault_error
 from nbdist.options.cluster import spell_options
-from nbdist.plurals import count
-from nbdist.ranges import format_ranges
-from nbdist.reports import ClusterStatus, JobStatus
+from nbdist.protocol.status import ClusterStatus, JobStatus
+from nbdist.system.network import spell
+from nbdist.text.ranges import format_ranges
+from nbdist.text.table import table
+from nbdist.text.units import count
 
 
 def headline(status: ClusterStatus) -> str:
     ranks, nodes = len(status.ranks), len(status.nodes)
     group = "no process group" if status.backend == "none" else f"backend {status.backend}"
     where = f" on {nodes} nodes" if nodes > 1 else ""
-    if any(rank.seat.gpu_ranks > 1 for rank in status.ranks):
-        gpus = sum(1 / rank.seat.gpu_ranks for rank in status.ranks if rank.seat.gpu is not None)
+    if any(rank.placement.gpu_ranks > 1 for rank in status.ranks):
+        gpus = sum(
+            1 / rank.placement.gpu_ranks for rank in status.ranks if rank.placement.gpu is not None
+        )
         where = f" sharing {count(round(gpus), 'GPU')}{where}"
     return f"{ranks} rank{'s' * (ranks != 1)}{where}, {group}"
 
@@ -35,9 +37,9 @@ def describe(status: ClusterStatus) -> str:
             rank.rank,
             rank.host,
             rank.pid,
-            rank.device + rank.seat.sharing,
-            format_ranges((rank.observed or rank.seat).cpus),
-            (rank.observed or rank.seat).threads,
+            rank.device + rank.placement.sharing,
+            format_ranges((rank.observed or rank.placement).cpus),
+            (rank.observed or rank.placement).threads,
             rank.state,
         ]
         for rank in status.ranks

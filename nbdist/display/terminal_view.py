@@ -6,10 +6,10 @@ import shutil
 import sys
 from collections.abc import Mapping
 
-from nbdist.display.folding import Gap, Item, fold, items_of
 from nbdist.display.text import labelled, without_colours
 from nbdist.display.views import View
-from nbdist.transcript import Entry, Line, Output
+from nbdist.output.folding import Gap, Item, fold, items_of
+from nbdist.output.transcript import Entry, Line, Output
 
 _WAIT_FOR_OTHERS_SECONDS = 0.5  # so that a line that every rank prints can be folded
 _SLOW_SECONDS = 5.0  # without a terminal, only a wait this long is worth a line

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 
-from nbdist.display.folding import Folded, Gap
-from nbdist.ranges import label
+from nbdist.output.folding import Folded, Gap
+from nbdist.text.ranges import label
 
 
 def text_of(folded: Folded, logs: str) -> str:

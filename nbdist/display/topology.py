@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from html import escape
 from typing import Any
 
-from nbdist.display.table import table
 from nbdist.placement.layout import NodeLayout, layouts_to_json, observed_layout
 from nbdist.placement.machine import NO_NODE, Machine, NumaNode
 from nbdist.placement.observed import Observed
-from nbdist.plurals import count
-from nbdist.ranges import format_ranges, name_ranks
-from nbdist.reports import ClusterStatus
+from nbdist.protocol.status import ClusterStatus
+from nbdist.text.ranges import format_ranges, name_ranks
+from nbdist.text.table import table
+from nbdist.text.units import count
 
 
 @dataclass(frozen=True)
@@ -41,16 +41,16 @@ class Sheet:
         """A heading and a row for each rank, less the columns that say nothing."""
         machine = self.layout.machine
         rows = [["rank", "device", "PCI address", "NUMA", "memory", "cores", "threads", "CPUs"]]
-        for rank, seat in zip(self.layout.ranks, self.layout.seats, strict=True):
+        for rank, placement in zip(self.layout.ranks, self.layout.placements, strict=True):
             cells = (
                 rank,
-                "cpu" if seat.gpu is None else f"cuda:{seat.gpu}{seat.sharing}",
-                seat.pci,
-                None if seat.numa == NO_NODE else seat.numa,
-                None if seat.memory_node is None else f"node {seat.memory_node}",
-                len(machine.cores_of(seat.cpus)),
-                seat.threads,
-                format_ranges(seat.cpus) + ("" if seat.pinned else " (not pinned)"),
+                "cpu" if placement.gpu is None else f"cuda:{placement.gpu}{placement.sharing}",
+                placement.pci,
+                None if placement.numa == NO_NODE else placement.numa,
+                None if placement.memory_node is None else f"node {placement.memory_node}",
+                len(machine.cores_of(placement.cpus)),
+                placement.threads,
+                format_ranges(placement.cpus) + ("" if placement.pinned else " (not pinned)"),
             )
             rows.append(["-" if cell is None else str(cell) for cell in cells])
         columns = [column for column in zip(*rows, strict=True) if set(column[1:]) != {"-"}]
@@ -102,7 +102,7 @@ class Topology:
         for node in self.nodes:
             gpus = tuple(replace(gpu, uuid=None) for gpu in node.machine.gpus)
             machine = replace(node.machine, name="", gpus=gpus, notes=())
-            kinds.setdefault((machine, node.seats), []).append(node)
+            kinds.setdefault((machine, node.placements), []).append(node)
         return [Sheet(alike[0], tuple(alike)) for alike in kinds.values()]
 
 
@@ -113,7 +113,7 @@ def as_reported(
     layouts = []
     for place, node in enumerate(status.nodes):
         ranks = [
-            (rank.rank, rank.seat, report)
+            (rank.rank, rank.placement, report)
             for rank, report in zip(status.ranks, reports, strict=True)
             if rank.node_rank == place and report
         ]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from nbdist.placement.layout import NodeLayout
 from nbdist.placement.machine import Cpus, Gpu, Machine, NumaNode
-from nbdist.ranges import format_ranges
+from nbdist.text.ranges import format_ranges
 
 if TYPE_CHECKING:
     from nbdist.display.topology import Sheet
@@ -135,7 +135,11 @@ def _card_contents(
 
 
 def _core(page: _Page, layout: NodeLayout, core: Cpus, x: float, y: float) -> None:
-    users = [place for place, seat in enumerate(layout.seats) if set(core) & set(seat.cpus)]
+    users = [
+        place
+        for place, placement in enumerate(layout.placements)
+        if set(core) & set(placement.cpus)
+    ]
     for stripe, place in enumerate(users):
         width = _CORE / len(users)
         page.box(x + stripe * width, y, width, _CORE, _colour(place))
@@ -151,7 +155,11 @@ def _core(page: _Page, layout: NodeLayout, core: Cpus, x: float, y: float) -> No
 def _chip(page: _Page, layout: NodeLayout, gpu: Gpu, x: float, y: float) -> None:
     visible = layout.machine.visible_gpus
     device = visible.index(gpu) if gpu in visible else None
-    users = [p for p, seat in enumerate(layout.seats) if device is not None and seat.gpu == device]
+    users = [
+        p
+        for p, placement in enumerate(layout.placements)
+        if device is not None and placement.gpu == device
+    ]
     if users:
         ranks = format_ranges(layout.ranks[place] for place in users)
         look, state = _colour(users[0]), f"rank {ranks}" if len(users) == 1 else f"×{len(users)}"
@@ -166,11 +174,11 @@ def _chip(page: _Page, layout: NodeLayout, gpu: Gpu, x: float, y: float) -> None
 
 def _legend(page: _Page, layout: NodeLayout) -> None:
     machine = layout.machine
-    used = [core for seat in layout.seats for core in machine.cores_of(seat.cpus)]
+    used = [core for placement in layout.placements for core in machine.cores_of(placement.cpus)]
     keys = {
         "Each square is a core, with its rank": True,
         "×n: shared by n ranks": len(used) > len(set(used))
-        or any(seat.sharing for seat in layout.seats),
+        or any(placement.sharing for placement in layout.placements),
         "empty: idle": bool(layout.idle_cores),
         "dot: not this job's": len(machine.cores_of(machine.allowed_cpus)) < len(machine.cores),
         "gaps separate L3 caches": any(len(_by_cache(machine, node)) > 1 for node in machine.numa),

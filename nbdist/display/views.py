@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from nbdist.reports import Note, Progress
-from nbdist.transcript import Output, Shown
+from nbdist.output.transcript import Output, Shown
+from nbdist.protocol.status import Note, Progress
 
 if TYPE_CHECKING:
     from nbdist.cluster.handle import Handle

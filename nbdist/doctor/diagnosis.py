@@ -12,13 +12,13 @@ from nbdist.doctor.facts import NodeFacts
 from nbdist.doctor.finding import Finding
 from nbdist.errors import OptionError
 from nbdist.placement.plan import Plan
-from nbdist.plurals import count
+from nbdist.text.units import count
 
 FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Patient:
+class NodeReport:
     facts: NodeFacts
     plan: Plan | OptionError  # or why there is none
     pids: Sequence[int] = ()  # of its live ranks, by local rank
@@ -55,8 +55,8 @@ class Diagnosis:
         return "\n".join([*lines, "", f"{' and '.join(tally) or 'Nothing is wrong'} on {place}."])
 
 
-def diagnose(patients: Sequence[Patient], kernel_versions: Mapping[str, str]) -> Diagnosis:
-    world_size = sum(len(p.plan.seats) for p in patients if isinstance(p.plan, Plan))
+def diagnose(patients: Sequence[NodeReport], kernel_versions: Mapping[str, str]) -> Diagnosis:
+    world_size = sum(len(p.plan.placements) for p in patients if isinstance(p.plan, Plan))
     sharing = any(isinstance(p.plan, Plan) and p.plan.shares_gpus for p in patients)
     hosts: dict[Finding, list[str]] = {}  # nodes with the same finding share a line
     for patient in patients:
@@ -70,12 +70,12 @@ def diagnose(patients: Sequence[Patient], kernel_versions: Mapping[str, str]) ->
     return Diagnosis(tuple(node.host for node in nodes), tuple(findings))
 
 
-def _check(patient: Patient, world_size: int, sharing: bool) -> Iterator[Finding]:
+def _check(patient: NodeReport, world_size: int, sharing: bool) -> Iterator[Finding]:
     node, plan = patient.facts, patient.plan
     yield from gpu_checks.check_driver(node)
     if isinstance(plan, Plan):
-        yield from gpu_checks.check_nccl(node, plan.seats, sharing)
-        yield from gpu_checks.check_tenants(node, plan.seats, patient.pids)
+        yield from gpu_checks.check_nccl(node, plan.placements, sharing)
+        yield from gpu_checks.check_tenants(node, plan.placements, patient.pids)
         yield from host_checks.check_cores(node, plan)
     else:
         fact, _, fix = str(plan).partition("\n")

@@ -1,4 +1,4 @@
-"""What the doctor knows about a node. nbdist.node.examination gathers it there."""
+"""What the doctor knows about a node. nbdist.doctor.collect gathers it there."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Driver:
 
 
 @dataclass(frozen=True)
-class Tenant:
+class GpuProcess:
     """A process on a GPU."""
 
     pci: str
@@ -51,7 +51,7 @@ class NodeFacts:
     machine: Machine
     torch: TorchBuild | str  # or why it cannot be imported
     driver: Driver | str | None  # or why it does not answer; None without one
-    tenants: tuple[Tenant, ...] | None  # None if the driver does not tell
+    tenants: tuple[GpuProcess, ...] | None  # None if the driver does not tell
     shm: tuple[int, int] | None  # size and free bytes; None if there is no /dev/shm
     open_files: tuple[int, int]  # soft and hard limit; negative for none
     addresses: tuple[str, ...]  # what the host name resolves to

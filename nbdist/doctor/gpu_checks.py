@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 from nbdist.doctor.facts import Driver, NodeFacts, TorchBuild
 from nbdist.doctor.finding import Finding, Level, size
-from nbdist.nccl_settings import POSING, SOCKETS_ONLY
-from nbdist.placement.plan import Seat
-from nbdist.plurals import count
-from nbdist.ranges import format_ranges
+from nbdist.placement.plan import RankPlacement
+from nbdist.system.nccl_settings import POSING, SOCKETS_ONLY
+from nbdist.text.ranges import format_ranges
+from nbdist.text.units import count
 
 _INSTALL = "from pytorch.org/get-started"
 _SLOW_SWITCHES = ("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_IB_DISABLE")
@@ -92,17 +92,21 @@ def _unsupported(node: NodeFacts, torch: TorchBuild) -> str:
     return ""
 
 
-def check_nccl(node: NodeFacts, seats: Sequence[Seat], sharing: bool) -> Iterator[Finding]:
+def check_nccl(
+    node: NodeFacts, placements: Sequence[RankPlacement], sharing: bool
+) -> Iterator[Finding]:
     """`sharing` is whether ranks share a GPU on any node."""
     for name in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
         value = node.variables.get(name)
         if value and not _names_interfaces(name, value, node.interfaces):
             fix = f"Unset it, or choose among {', '.join(node.interfaces)}."
-            level: Level = "problem" if name.startswith("GLOO") or _on_gpus(seats) else "warning"
+            level: Level = (
+                "problem" if name.startswith("GLOO") or _on_gpus(placements) else "warning"
+            )
             yield Finding("NCCL", level, f"{name}={value} names no interface here.", fix)
     if isinstance(node.torch, str):
         return
-    if not _on_gpus(seats):
+    if not _on_gpus(placements):
         yield Finding("NCCL", "ok", "Not needed: ranks on the CPU use gloo.")
     elif not node.torch.nccl:
         fix = f"Install a GPU build for Linux {_INSTALL}, or use --backend gloo."
@@ -112,19 +116,21 @@ def check_nccl(node: NodeFacts, seats: Sequence[Seat], sharing: bool) -> Iterato
         if sharing:
             fact = "Ranks share GPUs, so NCCL goes through sockets: good for trying code, and slow."
             yield Finding("NCCL", "ok", fact)
-        elif _may_use_nvls(node, seats):
+        elif _may_use_nvls(node, placements):
             yield Finding("NCCL", "ok", _about_nvls(node.variables.get("NCCL_NVLS_ENABLE")))
-        ours = {**(SOCKETS_ONLY if sharing else {}), **(POSING if _share(seats) else {})}
+        ours = {**(SOCKETS_ONLY if sharing else {}), **(POSING if _share(placements) else {})}
         for name in _SLOW_SWITCHES:
             if node.variables.get(name, "0") != "0" and name not in ours:
                 fact = f"{name}={node.variables[name]} keeps NCCL off a fast path."
                 yield Finding("NCCL", "warning", fact, "Unset it, unless your site asks for it.")
 
 
-def _may_use_nvls(node: NodeFacts, seats: Sequence[Seat]) -> bool:
+def _may_use_nvls(node: NodeFacts, placements: Sequence[RankPlacement]) -> bool:
     """NVLink SHARP, which sums inside an NVSwitch, came with Hopper. NCCL wants 3 GPUs for it."""
     capabilities = node.driver.capabilities if isinstance(node.driver, Driver) else {}
-    return sum(capabilities.get(seat.pci or "", (0, 0)) >= (9, 0) for seat in seats) > 2
+    return (
+        sum(capabilities.get(placement.pci or "", (0, 0)) >= (9, 0) for placement in placements) > 2
+    )
 
 
 def _about_nvls(setting: str | None) -> str:
@@ -140,12 +146,12 @@ def _about_nvls(setting: str | None) -> str:
     )
 
 
-def _share(seats: Sequence[Seat]) -> bool:
-    return any(seat.gpu_ranks > 1 for seat in seats)
+def _share(placements: Sequence[RankPlacement]) -> bool:
+    return any(placement.gpu_ranks > 1 for placement in placements)
 
 
-def _on_gpus(seats: Sequence[Seat]) -> bool:
-    return any(seat.gpu is not None for seat in seats)
+def _on_gpus(placements: Sequence[RankPlacement]) -> bool:
+    return any(placement.gpu is not None for placement in placements)
 
 
 def _names_interfaces(variable: str, value: str, interfaces: Sequence[str]) -> bool:
@@ -160,9 +166,11 @@ def _names_interfaces(variable: str, value: str, interfaces: Sequence[str]) -> b
     )
 
 
-def check_tenants(node: NodeFacts, seats: Sequence[Seat], pids: Sequence[int]) -> Iterator[Finding]:
+def check_tenants(
+    node: NodeFacts, placements: Sequence[RankPlacement], pids: Sequence[int]
+) -> Iterator[Finding]:
     """`pids` are those of the node's live ranks, by local rank."""
-    if not _on_gpus(seats):
+    if not _on_gpus(placements):
         return
     if node.tenants is None:
         fix = "Look with nvidia-smi or rocm-smi."
@@ -174,9 +182,11 @@ def check_tenants(node: NodeFacts, seats: Sequence[Seat], pids: Sequence[int]) -
     free = [place for place, gpu in enumerate(node.machine.visible_gpus) if gpu.pci not in busy]
     choose = f"Choose free ones with --gpus {format_ranges(free)}, or end" if free else "End"
     findings = []
-    for seat in {seat.gpu: seat for seat in seats}.values():
-        own = [pid for pid, each in zip(pids, seats, strict=False) if each.gpu == seat.gpu]
-        there = [tenant for tenant in node.tenants if tenant.pci == seat.pci]
+    for placement in {placement.gpu: placement for placement in placements}.values():
+        own = [
+            pid for pid, each in zip(pids, placements, strict=False) if each.gpu == placement.gpu
+        ]
+        there = [tenant for tenant in node.tenants if tenant.pci == placement.pci]
         others = [tenant for tenant in there if tenant.pid not in pids]
         if len(others) > disguised * len(own):
             who = ", ".join(
@@ -186,12 +196,14 @@ def check_tenants(node: NodeFacts, seats: Sequence[Seat], pids: Sequence[int]) -
                 for tenant in others
             )
             among = "; one is its rank" if len(own) == 1 else f"; {len(own)} are its ranks"
-            fact = f"cuda:{seat.gpu} is in use by {who}{among if disguised else ''}."
+            fact = f"cuda:{placement.gpu} is in use by {who}{among if disguised else ''}."
             fix = f"{choose} what is yours among these processes."
             findings.append(Finding("GPUs in use", "warning", fact, fix))
         if strays := [t.pid for t in there if t.pid in pids and t.pid not in own]:
             ranks = format_ranges(pids.index(pid) for pid in strays)
-            fact = f"Local rank {ranks} has a context on cuda:{seat.gpu}, which is another's GPU."
+            fact = (
+                f"Local rank {ranks} has a context on cuda:{placement.gpu}, which is another's GPU."
+            )
             fix = "Use `device` in place of a fixed cuda:N, and give torch.load a map_location."
             findings.append(Finding("GPUs in use", "warning", fact, fix))
     yield from findings or [Finding("GPUs in use", "ok", "Nobody else computes on these GPUs.")]

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from nbdist.doctor.facts import NodeFacts
 from nbdist.doctor.finding import Finding, Level, size
 from nbdist.placement.plan import Plan
-from nbdist.plurals import count
+from nbdist.text.units import count
 
 # A GPU's rank keeps one core busy with Python, and another with NCCL's proxy and its DataLoader.
 _CORES_PER_GPU = 2
@@ -23,11 +23,11 @@ def check_cores(node: NodeFacts, plan: Plan) -> Iterator[Finding]:
         yield Finding("cores", "warning", fact, fix)
     if plan.warnings:
         return
-    machine, ranks = node.machine, len(plan.seats)
-    shares = [set(machine.cores_of(seat.cpus)) for seat in plan.seats]
+    machine, ranks = node.machine, len(plan.placements)
+    shares = [set(machine.cores_of(placement.cpus)) for placement in plan.placements]
     total = len(set().union(*shares))
     fewest = min(total // ranks, *map(len, shares))
-    needed = 1 if plan.seats[0].gpu is None else _CORES_PER_GPU
+    needed = 1 if plan.placements[0].gpu is None else _CORES_PER_GPU
     if machine.cpu_quota and machine.cpu_quota < min(total, ranks * needed):
         fact = f"A cgroup gives {count(ranks, 'rank')} the time of {machine.cpu_quota:g} CPUs."
         fix = f"Raise the limit (--cpus under Docker, limits.cpu in a pod) to {ranks * needed}."

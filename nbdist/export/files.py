@@ -17,7 +17,7 @@ from nbdist.launch.slurm.queries import Slurm
 from nbdist.options import presets
 from nbdist.options.cluster import ClusterOptions, spell_options
 from nbdist.options.json_file import showable
-from nbdist.ranges import format_ranges
+from nbdist.text.ranges import format_ranges
 
 _MARK = "Made by nbdist export"
 

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nbdist.errors import OptionError
-from nbdist.launch.slurm import request
-from nbdist.launch.slurm.request import Shape
-from nbdist.nccl_settings import only_interface
+from nbdist.launch.slurm import commands
+from nbdist.launch.slurm.commands import Shape
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.launching import NEW_JOB_OPTIONS, STEP_OPTIONS
 from nbdist.placement.plan import RANKS_WITHOUT_GPU
+from nbdist.system.nccl_settings import only_interface
 
 CARRIED = (*NEW_JOB_OPTIONS, *STEP_OPTIONS, "launcher", "nnodes", "python", "setup", "master_port")
 
@@ -22,7 +22,7 @@ def job_text(
     options: ClusterOptions, shapes: Sequence[Shape], python: str, script: Path, folder: Path
 ) -> str:
     """`shapes` are the partition's kinds of node, and `folder` is where the ranks work."""
-    each = request.resources(options, shapes)
+    each = commands.resources(options, shapes)
     ranks = _ranks_per_node(options, each)
     variables = {"PYTHONUNBUFFERED": "1", **options.env}
     if len(options.interface) == 1:
@@ -64,7 +64,7 @@ def job_text(
     return "\n".join(lines) + "\n"
 
 
-def _ranks_per_node(options: ClusterOptions, each: request.Resources) -> str:
+def _ranks_per_node(options: ClusterOptions, each: commands.Resources) -> str:
     if ranks := options.nproc or len(options.gpus or ()):
         return str(ranks)
     by_argument = any(re.match(r"-G|--gpus|--gres=.*gpu", one) for one in options.slurm_arg)
@@ -73,10 +73,10 @@ def _ranks_per_node(options: ClusterOptions, each: request.Resources) -> str:
     return each.gpus.rpartition(":")[2] if each.gpus else "$SLURM_GPUS_ON_NODE"
 
 
-def _arguments(options: ClusterOptions, each: request.Resources, name: str) -> list[str]:
+def _arguments(options: ClusterOptions, each: commands.Resources, name: str) -> list[str]:
     least, most = (options.nnodes.least, options.nnodes.most) if options.nnodes else (1, 1)
     nodes = least if options.nnodes else len(options.hosts) or 1
-    _, *arguments = request.allocation_command(options, each, name, nodes)
+    _, *arguments = commands.allocation_command(options, each, name, nodes)
     if most > least:
         arguments[arguments.index(f"--nodes={least}")] += f"-{most}"
     return [argument for argument in arguments if argument not in ("--no-shell", "--no-kill")]

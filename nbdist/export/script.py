@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 from nbdist.export import plain
 from nbdist.export.program import Step
-from nbdist.nccl_settings import HOST_ID, POSING, SOCKETS_ONLY
 from nbdist.options.cluster import ClusterOptions
+from nbdist.system.nccl_settings import HOST_ID, POSING, SOCKETS_ONLY
 
 CARRIED = (
     "nproc",

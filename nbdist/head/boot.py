@@ -5,7 +5,8 @@ from __future__ import annotations
 import signal
 import sys
 
-from nbdist import early_agent, processes
+from nbdist.launch import prestart
+from nbdist.system import processes
 
 
 def main() -> None:
@@ -15,7 +16,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if order := sys.stdin.buffer.read():
-        early_agent.start(order, folder)
+        prestart.start(order, folder)
 
     from nbdist.head import main as head
 

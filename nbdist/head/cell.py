@@ -1,4 +1,4 @@
-"""Runs one Work on the ranks, and sees it to its end, whatever becomes of them."""
+"""Runs one RunRequest on the ranks, and sees it to its end, whatever becomes of them."""
 
 from __future__ import annotations
 
@@ -9,17 +9,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from nbdist.errors import Failure, Interrupted, RankError
-from nbdist.head import deaths, recovery, stacks, wording
 from nbdist.head.failures import rank_error
+from nbdist.head.hangs import messages, stacks
+from nbdist.head.hangs.monitor import WATCH_HOOK, HangMonitor
 from nbdist.head.operation import Operation
+from nbdist.head.recovery import deaths, heal
 from nbdist.head.state import Head
-from nbdist.head.watch import WATCH_HOOK, Watch
-from nbdist.messages import Outcome, Work
 from nbdist.options.cell import CellOptions
-from nbdist.ranges import name_ranks
+from nbdist.protocol.run import Outcome, RunRequest
+from nbdist.text.ranges import name_ranks
 
-_CHECK_HOOK = "nbdist.rank.checking:checking"
-_STEPS_HOOK = "nbdist.rank.safe_steps:guarding"
+_CHECK_HOOK = "nbdist.rank.c10d.check:checking"
+_STEPS_HOOK = "nbdist.rank.recovery.safe_steps:guarding"
 _STACKS_S = 0.6  # how long a rank that holds the GIL may delay an interrupt
 _LOST_CONNECTION = re.compile(
     r"gloo/transport|Gloo connectFullMesh|NCCL (communicator was aborted|error)|nbdist has closed"
@@ -40,14 +41,14 @@ class _Stop:
 
 
 async def run(
-    head: Head, operation: Operation, work: Work, options: CellOptions
+    head: Head, operation: Operation, work: RunRequest, options: CellOptions
 ) -> dict[int, Outcome]:
     """Gives each rank's outcome, or raises the cell's error."""
     head.require_sound()
     head.remind(operation)
     options.check_against(len(head.ranks.all))
     if dead := [rank for rank in head.ranks.all if not rank.alive]:
-        report = await recovery.heal(head, operation)
+        report = await heal.heal(head, operation)
         lines = [deaths.describe(dead, " before this cell"), report, "This cell was not run."]
         raise RankError("\n".join(lines), deaths.failures(dead))
     ranks = [head.ranks.all[number] for number in sorted(options.ranks or ())] or head.ranks.all
@@ -63,14 +64,14 @@ async def run(
         hooks[_CHECK_HOOK] = {"cell": operation.number}
 
     answers = head.ranks.start_work(ranks, dataclasses.replace(work, hooks=hooks), operation)
-    watch = Watch(head, operation, answers)
+    watch = HangMonitor(head, operation, answers)
     stop = await _supervise(head, operation, watch, options.timeout)
     head.require_sound()
     for rank, answer in answers.items():
         if rank.alive and answer.done() and (error := answer.exception()):
             if error is not head.ranks.failed_with:  # a hook has failed, on this rank or on all
-                await recovery.bring_back(head, operation, answers)
-                await recovery.heal(head, operation)
+                await heal.bring_back(head, operation, answers)
+                await heal.heal(head, operation)
             raise error
     if stop is None:
         return await _conclude(head, operation, watch)
@@ -78,7 +79,7 @@ async def run(
 
 
 async def _supervise(
-    head: Head, operation: Operation, watch: Watch, timeout: float | None
+    head: Head, operation: Operation, watch: HangMonitor, timeout: float | None
 ) -> _Stop | None:
     """Wait until every rank has ended the cell, or there is a reason to stop it."""
     over = asyncio.create_task(watch.until_over())
@@ -89,10 +90,10 @@ async def _supervise(
         )
         failures, by_user = watch.failures(), interrupted.done()
         if over.done() and (verdict := over.result()):
-            text, damage = wording.describe_verdict(verdict), wording.describe_damage(verdict)
+            text, damage = messages.describe_verdict(verdict), messages.describe_damage(verdict)
             return _Stop(text, hung=True, failures=failures, damage=damage)
         if errors := watch.nccl_errors():
-            return _Stop(wording.describe_nccl_errors(errors), hung=True, failures=failures)
+            return _Stop(messages.describe_nccl_errors(errors), hung=True, failures=failures)
         if head.fault or watch.has_lost_a_rank():
             return _Stop(failures=failures)
         if over.done() and not by_user:
@@ -108,22 +109,22 @@ async def _supervise(
     return _Stop(headline, by_user, False, failures, await stacks.gather(head, running, _STACKS_S))
 
 
-async def _conclude(head: Head, operation: Operation, watch: Watch) -> dict[int, Outcome]:
+async def _conclude(head: Head, operation: Operation, watch: HangMonitor) -> dict[int, Outcome]:
     """Nothing is hung, though the cell may have failed."""
     failures, report = watch.failures(), ""
-    mid_step = recovery.is_mid_step(failures)
+    mid_step = heal.is_mid_step(failures)
     if watch.any_broken() or any(map(_is_lost_connection, failures.values())):
         # gloo closes all of a group's connections when a wait times out.
         report = "A connection between the ranks has failed.\n"
-        report += await recovery.heal(head, operation, failures)
+        report += await heal.heal(head, operation, failures)
     elif failures and watch.left_open():
         # Run again, the cell would receive this run's message.
         report = "The cell left a send or receive open. All open ones were cancelled.\n"
-        report += await recovery.heal(head, operation, failures)
+        report += await heal.heal(head, operation, failures)
     else:
         watch.level_group_counts()
         if failures and (mid_step or watch.communicated()):
-            report = await recovery.settle(head, operation, mid_step)
+            report = await heal.settle(head, operation, mid_step)
     if failures:
         raise rank_error(failures, report)
     if report:
@@ -131,11 +132,13 @@ async def _conclude(head: Head, operation: Operation, watch: Watch) -> dict[int,
     return {rank.number: answer.result() for rank, answer in watch.answers.items()}
 
 
-async def _recover(head: Head, operation: Operation, watch: Watch, stop: _Stop) -> BaseException:
+async def _recover(
+    head: Head, operation: Operation, watch: HangMonitor, stop: _Stop
+) -> BaseException:
     """Bring every rank back, heal the groups, and word the cell's error."""
     everyone = list(head.ranks.all)
     so_far = deaths.describe([rank for rank in everyone if not rank.alive]) or stop.headline
-    killed = await recovery.bring_back(head, operation, watch.answers, so_far)
+    killed = await heal.bring_back(head, operation, watch.answers, so_far)
     dead = [rank for rank in everyone if not rank.alive and rank not in killed]
     failures, lines = dict(stop.failures), [stop.headline]
     gpu_errors = watch.gpu_errors()
@@ -145,14 +148,14 @@ async def _recover(head: Head, operation: Operation, watch: Watch, stop: _Stop) 
         secondary = stop.hung and (len(failures) < len(stop.failures) or watch.nccl_errors())
         lines = [deaths.describe(dead), "" if secondary else stop.headline]
 
-    mid_step = recovery.is_mid_step(watch.failures())
+    mid_step = heal.is_mid_step(watch.failures())
     if stop.hung or dead or killed or gpu_errors or watch.communicated() or watch.any_broken():
-        lines.append(await recovery.heal(head, operation, watch.failures()))
+        lines.append(await heal.heal(head, operation, watch.failures()))
     else:
-        settled = await recovery.settle(head, operation, True) if mid_step else ""
+        settled = await heal.settle(head, operation, True) if mid_step else ""
         lines += ["Your variables are intact.", settled]
     was_cut = watch.any_broken() and not stop.hung and watch.used_gloo()
-    damage = stop.damage or (wording.MAY_BE_DAMAGED if was_cut else "")
+    damage = stop.damage or (messages.MAY_BE_DAMAGED if was_cut else "")
     error = rank_error(failures, "\n".join(filter(None, [*lines, stop.stacks, damage])))
     if stop.by_user:
         return Interrupted(error.report)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from nbdist.errors import Failure, RankError
-from nbdist.ranges import label
+from nbdist.text.ranges import label
 
 _MOST_TRACEBACKS = 16
 

@@ -17,30 +17,30 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
-from nbdist import processes
 from nbdist.errors import Error
-from nbdist.head import keeping
-from nbdist.head.gate import Gate
+from nbdist.head import ownership
 from nbdist.head.requests import internal_error
+from nbdist.head.server import Server
 from nbdist.head.state import Head
-from nbdist.messages import Call, Reply, resolve
+from nbdist.protocol.rpc import Call, Reply, resolve
+from nbdist.system import processes
 
 
 def run(cluster_id: str, folder: str, kernel: int, token: str) -> None:
-    keeping.take_driver(token, kernel)
+    ownership.take_driver(token, kernel)
     asyncio.run(_live(cluster_id, Path(folder)))
 
 
 async def _live(cluster_id: str, folder: Path) -> NoReturn:
     """Exits from in here, because collecting a ZeroMQ context with open sockets would hang."""
     head = Head(cluster_id, folder)
-    gate = Gate()
+    gate = Server()
     status = 1
     try:
         try:
             await _serve(head, gate)
         finally:
-            await keeping.release(head)
+            await ownership.release(head)
             head.fault = "The cluster was stopped."
             head.drop_ranks()
             await head.nodes.release()
@@ -55,23 +55,23 @@ async def _live(cluster_id: str, folder: Path) -> NoReturn:
         os._exit(status)
 
 
-async def _serve(head: Head, gate: Gate) -> None:
+async def _serve(head: Head, gate: Server) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, head.leaving.set)
     with contextlib.suppress(BrokenPipeError):  # the kernel has died already
         print(json.dumps({"port": gate.listen("127.0.0.1"), "keys": asdict(gate.keys)}), flush=True)
     os.dup2(2, 1)
-    jobs = [head.leaving.wait(), keeping.until_unwanted(head), _answer_requests(head, gate)]
+    jobs = [head.leaving.wait(), ownership.until_unwanted(head), _answer_requests(head, gate)]
     tasks = [head.nodes.receiving, *map(asyncio.ensure_future, jobs)]
     done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     done.pop().result()
 
 
-async def _answer_requests(head: Head, gate: Gate) -> None:
+async def _answer_requests(head: Head, gate: Server) -> None:
     async def answer(sender: bytes, request: tuple[str, Call]) -> None:
         token, call = request
         try:
-            keeping.admit(head, token, call.function)
+            ownership.admit(head, token, call.function)
             gate.send(sender, Reply(call.id, await resolve(call.function)(head, **call.kwargs)))
         except Error as error:
             gate.send(sender, Reply(call.id, error=error))

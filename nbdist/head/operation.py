@@ -9,9 +9,9 @@ from collections.abc import Awaitable, Iterable
 from typing import Any, TypeVar
 
 from nbdist.errors import Interrupted
-from nbdist.messages import Clear, Display, Text
-from nbdist.reports import Note, Progress
-from nbdist.transcript import Entry, Output, Shown, Transcript
+from nbdist.output.events import Clear, Display, Text
+from nbdist.output.transcript import Entry, Output, Shown, Transcript
+from nbdist.protocol.status import Note, Progress
 
 T = TypeVar("T")
 

@@ -11,29 +11,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nbdist import processes
 from nbdist.errors import ClusterError
 from nbdist.head import logs, replies
-from nbdist.head.agents import Node
-from nbdist.head.nodes import Nodes
+from nbdist.head.nodes.agents import AgentHandle
+from nbdist.head.nodes.pool import NodePool
 from nbdist.head.operation import Operation
-from nbdist.messages import (
-    Answer,
-    Began,
-    Call,
-    Clear,
-    Display,
-    Exited,
-    Outcome,
-    RankEvent,
-    State,
-    Text,
-    ToRanks,
-    Work,
-)
+from nbdist.output.events import Clear, Display, Text
+from nbdist.output.transcript import Output, Transcript
 from nbdist.placement.observed import Observed
-from nbdist.placement.plan import Seat
-from nbdist.transcript import Output, Transcript
+from nbdist.placement.plan import RankPlacement
+from nbdist.protocol.events import Answer, Began, Exited, RankEvent, State, ToRanks
+from nbdist.protocol.rpc import Call
+from nbdist.protocol.run import Outcome, RunRequest
+from nbdist.system import processes
 
 _CRASH = "Fatal Python error: "
 _DYING_S = 2.0
@@ -44,7 +34,7 @@ class RankDied(ClusterError):
 
 
 class Assignment(NamedTuple):
-    """A Work that a rank has been sent."""
+    """A RunRequest that a rank has been sent."""
 
     call_id: int
     operation: Operation
@@ -54,8 +44,8 @@ class Assignment(NamedTuple):
 class Rank:
     number: int
     slot: int
-    node: Node
-    seat: Seat
+    node: AgentHandle
+    placement: RankPlacement
     pid: int = 0
     device: str = ""
     observed: Observed | None = None
@@ -79,7 +69,7 @@ class Rank:
 
 
 class Ranks:
-    nodes: Nodes
+    nodes: NodePool
 
     def __init__(self, folder: Path) -> None:
         self.all: list[Rank] = []  # by number
@@ -89,14 +79,16 @@ class Ranks:
         self._slots = itertools.count()
         self._ids = itertools.count()
 
-    async def fork(self, places: Sequence[tuple[int, Node, Seat]]) -> list[Rank]:
-        """Start a process for each (number, node, seat), in place of any rank with that number."""
-        new = [Rank(number, next(self._slots), node, seat) for number, node, seat in places]
+    async def fork(self, places: Sequence[tuple[int, AgentHandle, RankPlacement]]) -> list[Rank]:
+        """Start a process for each place, instead of any rank with that number."""
+        new = [
+            Rank(number, next(self._slots), node, placement) for number, node, placement in places
+        ]
         numbered = {rank.number: rank for rank in (*self.all, *new)}
         self.all = [numbered[number] for number in sorted(numbered)]
         self._by_slot.update({rank.slot: rank for rank in new})
 
-        async def fork_on(node: Node, ranks: list[Rank]) -> None:
+        async def fork_on(node: AgentHandle, ranks: list[Rank]) -> None:
             pids = await self.nodes.call(node, "fork_ranks", slots=[rank.slot for rank in ranks])
             for rank, pid in zip(ranks, pids, strict=True):
                 rank.pid = pid
@@ -125,9 +117,9 @@ class Ranks:
         return await asyncio.gather(*self.call(on, function, kwargs, side).values())
 
     def start_work(
-        self, on: Sequence[Rank], work: Work, operation: Operation
+        self, on: Sequence[Rank], work: RunRequest, operation: Operation
     ) -> dict[Rank, asyncio.Future[Outcome]]:
-        """Have the ranks run a Work. What they say meanwhile goes to the operation."""
+        """Have the ranks run a RunRequest. What they say meanwhile goes to the operation."""
         call = Call(next(self._ids), "nbdist.rank.execute:run", {"work": work})
         for rank in on:
             rank.works += 1
@@ -136,7 +128,7 @@ class Ranks:
         return self._send(on, call)
 
     def interrupt(self, on: Iterable[Rank], even_if_forgotten: bool = False) -> None:
-        """Raise KeyboardInterrupt in the Work of those that have one, or had until `fail_calls`."""
+        """Raise KeyboardInterrupt in those that run something, or did until `fail_calls`."""
         for node, ranks in _by_node(r for r in on if r.work or even_if_forgotten).items():
             self.nodes.tell(node, "interrupt", works={rank.slot: rank.works for rank in ranks})
 
@@ -233,7 +225,7 @@ class Ranks:
         return answers
 
 
-def _by_node(ranks: Iterable[Rank]) -> dict[Node, list[Rank]]:
+def _by_node(ranks: Iterable[Rank]) -> dict[AgentHandle, list[Rank]]:
     grouped = defaultdict(list)
     for rank in ranks:
         grouped[rank.node].append(rank)

@@ -6,7 +6,7 @@ import asyncio
 from typing import Any
 
 from nbdist.errors import ClusterError
-from nbdist.messages import Reply
+from nbdist.protocol.rpc import Reply
 
 
 def deliver(waiting: dict[int, asyncio.Future[Any]], reply: Reply) -> None:

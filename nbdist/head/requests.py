@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbdist.errors import ClusterError, Error, Interrupted
-from nbdist.head import keeping, logs
+from nbdist.head import logs, ownership
 from nbdist.head.operation import Operation
 from nbdist.head.state import Head
-from nbdist.messages import resolve
-from nbdist.reports import Progress
+from nbdist.protocol.rpc import resolve
+from nbdist.protocol.status import Progress
 
 _numbers = itertools.count(1)
 _performing: set[asyncio.Task[None]] = set()
@@ -60,7 +60,7 @@ def internal_error(error: Exception) -> ClusterError:
 async def watch(head: Head, operation: int, seen: int, seconds: float) -> Progress:
     """An operation is forgotten once a live kernel has seen it end."""
     progress = await head.operations[operation].watch(seen, seconds)
-    if progress.done and keeping.is_driven():
+    if progress.done and ownership.is_driven():
         head.operations.pop(operation, None)
     return progress
 

@@ -5,17 +5,18 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Sequence
 
-from nbdist import processes
 from nbdist.errors import ClusterError, Error
-from nbdist.head import layout, network, recovery, startup
-from nbdist.head.membership import Stage
+from nbdist.head.nodes.membership import Stage
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank
+from nbdist.head.recovery import heal
+from nbdist.head.startup import addresses, layout, start
 from nbdist.head.state import Head
 from nbdist.options.cell import CellOptions
-from nbdist.plurals import count
-from nbdist.ranges import name_ranks
-from nbdist.reports import Note
+from nbdist.protocol.status import Note
+from nbdist.system import processes
+from nbdist.text.ranges import name_ranks
+from nbdist.text.units import count
 
 _REBUILD = (
     "Build again whatever depends on the world's size: DDP and FSDP wrappers, subgroups, device "
@@ -137,18 +138,18 @@ async def _ready_newcomers(head: Head, operation: Operation) -> None:
     for agents in nodes.group(nodes.membership.waiting):
         operation.say(f"Preparing {agents[0].host}")
         try:
-            await startup.prepare(head, agents)
+            await start.prepare(head, agents)
             staying = [machine for machine in nodes.machines if not machine[0].gone]
-            plans, backend = startup.lay_out([*staying, agents], head.options, CellOptions())
+            plans, backend = start.lay_out([*staying, agents], head.options, CellOptions())
             if backend != head.backend:
                 raise ClusterError(f"It cannot use the backend {head.backend}.")
-            await network.choose_addresses(nodes, head.options, list(plans))
+            await addresses.choose_addresses(nodes, head.options, list(plans))
         except Error as error:
             reason = f"{agents[0].host} could not be taken in, and was sent away. {error}"
             nodes.drop(agents[0].member, reason)
             raise ClusterError(reason) from None
         for node in agents:
-            startup.adopt_plan(head, operation, node, plans[node])
+            start.adopt_plan(head, operation, node, plans[node])
 
 
 async def _disband(head: Head, operation: Operation) -> set[str]:
@@ -159,7 +160,7 @@ async def _disband(head: Head, operation: Operation) -> set[str]:
     for number, rank in enumerate(head.ranks.all):
         rank.number = number
     living = [rank for rank in head.ranks.all if rank.alive]
-    return set(await recovery.disband(head, operation, living)) if living else set()
+    return set(await heal.disband(head, operation, living)) if living else set()
 
 
 async def _regroup(head: Head, operation: Operation, grow: bool) -> None:
@@ -169,18 +170,20 @@ async def _regroup(head: Head, operation: Operation, grow: bool) -> None:
             await _ready_newcomers(head, operation)
         nodes.take_members()
     seated = {rank.node for rank in head.ranks.all}
-    seats = layout.in_rank_order({n: n.plan for n in nodes.all if n not in seated and n.plan})
-    places = [(rank.number, rank.node, rank.seat) for rank in head.ranks.all if not rank.alive]
-    places += [(number, *seat) for number, seat in enumerate(seats, len(head.ranks.all))]
+    placements = layout.in_rank_order({n: n.plan for n in nodes.all if n not in seated and n.plan})
+    places = [(rank.number, rank.node, rank.placement) for rank in head.ranks.all if not rank.alive]
+    places += [
+        (number, *placement) for number, placement in enumerate(placements, len(head.ranks.all))
+    ]
     operation.say("Joining the ranks in a new process group")
-    await network.open_store(head)
-    recovery.emptied.update(await head.ranks.fork(places))
+    await addresses.open_store(head)
+    heal.emptied.update(await head.ranks.fork(places))
     new = [rank for rank in head.ranks.all if not rank.device]
-    await startup.seat_ranks(head, new)
-    await startup.number_ranks(head, head.ranks.all)
+    await start.placement_ranks(head, new)
+    await start.number_ranks(head, head.ranks.all)
     head.require_sound()
-    await startup.create_group(head)
-    await startup.observe(head, new)
+    await start.create_group(head)
+    await start.observe(head, new)
     head.require_sound()
 
 

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nbdist.errors import ClusterError, fault_error
-from nbdist.head.nodes import Nodes
+from nbdist.head.nodes.pool import NodePool
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Ranks
-from nbdist.messages import Exited, resolve
 from nbdist.options.cluster import ClusterOptions
-from nbdist.reports import Note
-from nbdist.ticket import Recipe
+from nbdist.protocol.agent_config import ForkserverConfig
+from nbdist.protocol.events import Exited
+from nbdist.protocol.rpc import resolve
+from nbdist.protocol.status import Note
 
 _MOST_NEWS = 20
 
@@ -24,7 +25,7 @@ class Head:
         self.id = cluster_id
         self.folder = folder
         self.options = ClusterOptions()
-        self.recipe = Recipe("", {}, [], [])
+        self.recipe = ForkserverConfig("", {}, [], [])
         self.backend = "none"  # as torch was given it
         self.sockets_only = False  # NCCL, for shared GPUs. A rank keeps the network that it chose.
         self.store = ("", 0)
@@ -40,7 +41,7 @@ class Head:
         self.leaving = asyncio.Event()
         self.before_restart: list[Callable[[], None]] = []  # each is called once, also at the end
         self.ranks = Ranks(folder)
-        self.nodes = self.ranks.nodes = Nodes(cluster_id, folder, self.ranks.on_event, self)
+        self.nodes = self.ranks.nodes = NodePool(cluster_id, folder, self.ranks.on_event, self)
 
     def report_fault(self, reason: str, root_cause: bool = False) -> None:
         """Something that all ranks depend on is gone. A root cause replaces earlier reasons."""

@@ -7,14 +7,14 @@ import dataclasses
 import os
 import socket
 
-from nbdist import sockets
-from nbdist.head.agents import Node
+from nbdist.head.nodes.agents import AgentHandle
 from nbdist.head.ranks import Rank
 from nbdist.head.state import Head
 from nbdist.options.launching import meeting
 from nbdist.options.parser import flag_of
-from nbdist.reports import ClusterStatus, Listening, NodeStatus, RankStatus
-from nbdist.sockets import OpenPort
+from nbdist.protocol.status import ClusterStatus, Listening, NodeStatus, RankStatus
+from nbdist.system import ports as sockets
+from nbdist.system.ports import OpenPort
 
 _ANSWER_SECONDS = 3.0
 _SLURM = ("srun", "salloc")
@@ -38,7 +38,7 @@ async def status(head: Head, detailed: bool = False) -> ClusterStatus:
                 host=rank.node.host,
                 pid=rank.pid,
                 device=rank.device,
-                seat=rank.seat,
+                placement=rank.placement,
                 observed=rank.observed,
                 state=_state(rank),
             )
@@ -56,12 +56,14 @@ async def status(head: Head, detailed: bool = False) -> ClusterStatus:
     )
 
 
-def _node_status(agents: list[Node]) -> NodeStatus | None:
+def _node_status(agents: list[AgentHandle]) -> NodeStatus | None:
     node = agents[0]
     if not (node.machine and node.plan and node.runtime):
         return None
-    seats = tuple(seat for each in agents if each.plan for seat in each.plan.seats)
-    plan = dataclasses.replace(node.plan, seats=seats)
+    placements = tuple(
+        placement for each in agents if each.plan for placement in each.plan.placements
+    )
+    plan = dataclasses.replace(node.plan, placements=placements)
     return NodeStatus(node.host, node.machine, plan, node.runtime, node.address)
 
 
@@ -104,7 +106,7 @@ def _of_head(head: Head, port: OpenPort) -> Listening:
     return Listening(socket.gethostname(), port.ip, port.port, process, port.pid, purpose, source)
 
 
-def _of_node(head: Head, node: Node, port: OpenPort, store: int | None) -> Listening:
+def _of_node(head: Head, node: AgentHandle, port: OpenPort, store: int | None) -> Listening:
     ranks = (each for each in head.ranks.all if each.node is node and each.pid in port.lineage)
     process, purpose, source = port.program, "opened by --setup or an import", "your code"
     if port.pid == store:
@@ -112,7 +114,7 @@ def _of_node(head: Head, node: Node, port: OpenPort, store: int | None) -> Liste
         source = _source(head, *meeting(head.options).store_options, "interface")
     elif rank := next(ranks, None):
         process, purpose = f"rank {rank.number}", "opened by your code"
-        if port.pid == rank.pid and port.ip in {each.ip for each in node.hello.addresses}:
+        if port.pid == rank.pid and port.ip in {each.ip for each in node.handshake.addresses}:
             purpose, source = "a process group, or your code", _source(head, "interface")
     elif port.pid == node.pid:
         process, purpose, source = "agent", "a test of the network", "automatic"

@@ -6,9 +6,9 @@ import asyncio
 import contextlib
 
 from nbdist.errors import Error
-from nbdist.head.agents import Node
+from nbdist.head.nodes.agents import AgentHandle
 from nbdist.head.state import Head
-from nbdist.usage import Usage
+from nbdist.protocol.status import Usage
 
 _PATIENCE_SECONDS = 2.0  # one silent node must not hold up the others' figures
 
@@ -17,11 +17,11 @@ async def sample(head: Head) -> dict[int, Usage]:
     """By rank. A request from the kernel, answered during a cell too."""
     found: dict[int, Usage] = {}
 
-    async def ask(node: Node) -> None:
+    async def ask(node: AgentHandle) -> None:
         ranks = {r.pid: r for r in head.ranks.all if r.node is node and r.pid and r.alive}
         gpus = dict(enumerate(node.machine.visible_gpus)) if node.machine else {}
         processes = {
-            pid: None if rank.seat.gpu is None else gpus.get(rank.seat.gpu)
+            pid: None if rank.placement.gpu is None else gpus.get(rank.placement.gpu)
             for pid, rank in ranks.items()
         }
         answer = head.nodes.call(

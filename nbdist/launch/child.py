@@ -9,7 +9,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from nbdist import processes
+from nbdist.system import processes
 
 _PATIENCE_SECONDS = 3.0
 

@@ -7,18 +7,18 @@ import os
 import shlex
 from pathlib import Path
 
-from nbdist import join_file
 from nbdist.errors import StartError
+from nbdist.launch import join_file
 from nbdist.launch.launcher import Launcher
 from nbdist.options.launching import is_static
 from nbdist.options.nodes import NodeCount
-from nbdist.ticket import Ticket
+from nbdist.protocol.agent_config import AgentConfig
 
 
 class ExternalLauncher(Launcher):
     name = "external"
 
-    _written: tuple[Path, Ticket] | None = None
+    _written: tuple[Path, AgentConfig] | None = None
 
     @property
     def size(self) -> NodeCount | None:
@@ -39,7 +39,7 @@ class ExternalLauncher(Launcher):
             command += " --node-rank K"
         return f"Run this on each node, or for each rank under torchrun, srun or mpirun:\n{command}"
 
-    def launch(self, ticket: Ticket) -> None:
+    def launch(self, ticket: AgentConfig) -> None:
         if not self.options.join_file:
             with contextlib.suppress(OSError):  # writing will say what is wrong
                 self._path.parent.mkdir(mode=0o700, exist_ok=True)

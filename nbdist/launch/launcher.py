@@ -8,15 +8,15 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, Protocol
 
-from nbdist.hello import Hello
-from nbdist.launch.command import agent_command
+from nbdist.launch.agent_command import agent_command
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.nodes import NodeCount
-from nbdist.reports import JobStatus, Origin
-from nbdist.ticket import Ticket
+from nbdist.protocol.agent_config import AgentConfig
+from nbdist.protocol.handshake import Handshake
+from nbdist.protocol.status import JobStatus, KernelOrigin
 
 
-class Listener(Protocol):
+class LauncherListener(Protocol):
     def announce(self, text: str, warning: bool = False, now_or_never: bool = False) -> None:
         """Tell the user, in the running cell or else in the next."""
 
@@ -30,10 +30,10 @@ class Launcher(abc.ABC):
     def __init__(
         self,
         options: ClusterOptions,
-        origin: Origin,
+        origin: KernelOrigin,
         cluster_id: str,
         folder: Path,
-        listener: Listener,
+        listener: LauncherListener,
     ) -> None:
         self.options = options  # a restart replaces these two
         self.origin = origin
@@ -68,17 +68,17 @@ class Launcher(abc.ABC):
         """Get hold of the nodes, keeping what is held if it still suits the options."""
 
     @abc.abstractmethod
-    def launch(self, ticket: Ticket) -> None:
+    def launch(self, ticket: AgentConfig) -> None:
         """Start the agents. Raises StartError, or later reports a fault if they do not come."""
 
     def expected(self) -> dict[int, str]:
         """The hosts that have been launched on, by their places."""
         return {}
 
-    def arrived(self, hello: Hello) -> None:  # noqa: B027
+    def arrived(self, hello: Handshake) -> None:  # noqa: B027
         """This agent is in. From now on, its end is noticed by its heartbeats."""
 
-    async def lost(self, hello: Hello) -> str:
+    async def lost(self, hello: Handshake) -> str:
         """This agent is gone. Says why, if the launcher knows."""
         return ""
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import shlex
 
-from nbdist import early_agent, processes
 from nbdist.errors import StartError
-from nbdist.hello import Hello
+from nbdist.launch import prestart
+from nbdist.launch.agent_command import what_to_check
 from nbdist.launch.child import Child
-from nbdist.launch.command import what_to_check
 from nbdist.launch.launcher import Launcher
-from nbdist.ticket import Ticket
+from nbdist.protocol.agent_config import AgentConfig
+from nbdist.protocol.handshake import Handshake
+from nbdist.system import processes
 
 
 class LocalLauncher(Launcher):
@@ -22,11 +23,11 @@ class LocalLauncher(Launcher):
     def describe(self) -> str:
         return shlex.join(self.agent_command)
 
-    def launch(self, ticket: Ticket) -> None:
-        command, log = self.agent_command, self.folder / early_agent.LOG
+    def launch(self, ticket: AgentConfig) -> None:
+        command, log = self.agent_command, self.folder / prestart.LOG
         where = self.origin.folder, self.origin.environ
         try:
-            agent = Child(command, log, *where, ticket.to_line(), early_agent.take(command, *where))
+            agent = Child(command, log, *where, ticket.to_line(), prestart.take(command, *where))
         except OSError as error:
             raise StartError(
                 f"Cannot run {command[0]}: {error.strerror}.\n"
@@ -35,7 +36,7 @@ class LocalLauncher(Launcher):
         self._agent, self._arrived = agent, False
         self.in_background(self._watch(agent))
 
-    def arrived(self, hello: Hello) -> None:
+    def arrived(self, hello: Handshake) -> None:
         self._arrived = True
 
     async def stop_agents(self) -> None:

@@ -8,14 +8,14 @@ import re
 import shlex
 from typing import Any
 
-from nbdist import processes
 from nbdist.errors import StartError
-from nbdist.hello import Hello
+from nbdist.launch.agent_command import what_to_check
 from nbdist.launch.child import Child
-from nbdist.launch.command import what_to_check
 from nbdist.launch.launcher import Launcher
 from nbdist.options.nodes import NodeCount
-from nbdist.ticket import Ticket
+from nbdist.protocol.agent_config import AgentConfig
+from nbdist.protocol.handshake import Handshake
+from nbdist.system import processes
 
 _SSH_FAILED = 255
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 2.0, 15.0
@@ -61,16 +61,16 @@ class SshLauncher(Launcher):
     def expected(self) -> dict[int, str]:
         return dict(enumerate(self.options.hosts))
 
-    def launch(self, ticket: Ticket) -> None:
+    def launch(self, ticket: AgentConfig) -> None:
         self._ticket = ticket
         for place in self.expected():
             self._connect(place)
             self.in_background(self._attend(place))
 
-    def arrived(self, hello: Hello) -> None:
+    def arrived(self, hello: Handshake) -> None:
         self._present.add(hello.place or 0)
 
-    async def lost(self, hello: Hello) -> str:
+    async def lost(self, hello: Handshake) -> str:
         place = hello.place or 0
         session = self._sessions[place]
         ended = await session.ended(1.0)

@@ -14,17 +14,18 @@ from collections import deque
 from collections.abc import Coroutine
 from typing import Any, NoReturn
 
-from nbdist import addresses, processes, sockets
 from nbdist.errors import ClusterError, Error
-from nbdist.hello import WELCOME, Task
-from nbdist.messages import Call, FromRanks, NodeFault, RankEvent, Reply, Runtime, ToRanks, resolve
-from nbdist.node import boot, template
-from nbdist.node.hardware import read_machine
+from nbdist.hardware.discovery import read_machine
+from nbdist.node import boot, forkserver
+from nbdist.node.forkserver_link import ForkserverLink
+from nbdist.node.head_link import Dismissed, HeadLink
 from nbdist.node.rank_link import RankLink
-from nbdist.node.template_link import TemplateLink
-from nbdist.node.uplink import Dismissed, Uplink
 from nbdist.placement.machine import Machine
-from nbdist.ticket import Recipe, Ticket
+from nbdist.protocol.agent_config import AgentConfig, ForkserverConfig
+from nbdist.protocol.events import FromRanks, NodeFault, RankEvent, Runtime, ToRanks
+from nbdist.protocol.handshake import WELCOME, LauncherTask
+from nbdist.protocol.rpc import Call, Reply, resolve
+from nbdist.system import network, ports, processes
 
 _FAREWELL_SECONDS = 1.5  # for the ranks' exit handlers
 _OWN_END_SECONDS = 0.3
@@ -33,7 +34,9 @@ _OWN_END_SECONDS = 0.3
 class Agent:
     """The head calls the public methods by name."""
 
-    def __init__(self, ticket: Ticket, started: boot.StartedTemplate, head: Uplink) -> None:
+    def __init__(
+        self, ticket: AgentConfig, started: boot.StartedForkserver, head: HeadLink
+    ) -> None:
         self._ticket = ticket
         self._loop = asyncio.get_running_loop()
         self._template = self._link(started)
@@ -47,7 +50,7 @@ class Agent:
         self._head = head
         self._probe: socket.socket | None = None
 
-    async def prepare(self, recipe: Recipe) -> tuple[Machine, Runtime]:
+    async def prepare(self, recipe: ForkserverConfig) -> tuple[Machine, Runtime]:
         """Have a template that follows the recipe, and describe the node."""
         if recipe != self._template.started.recipe or not await self._template.is_current():
             await self.clear()
@@ -65,7 +68,7 @@ class Agent:
     async def open_store(self, address: str, port: int, flag: str) -> int:
         """Start a store, on a free port if given 0, and give its port."""
         with _listen("The ranks' store", address, port, flag) as listener:
-            self._store = await self._template.fork(template.STORE, [listener.fileno()])
+            self._store = await self._template.fork(forkserver.STORE, [listener.fileno()])
             return int(listener.getsockname()[1])
 
     async def close_store(self) -> None:
@@ -88,14 +91,14 @@ class Agent:
 
     async def knock(self, host: str, port: int, seconds: float) -> str:
         """Why this node cannot connect there, or nothing."""
-        return (await addresses.knock(host, port, seconds)).failure
+        return (await network.probe_connect(host, port, seconds)).failure
 
     async def own_address(self, name: str, flag: str) -> str:
-        return await addresses.resolve_own(name, flag)
+        return await network.resolve_own(name, flag)
 
-    async def open_ports(self) -> tuple[int | None, list[sockets.OpenPort]]:
+    async def open_ports(self) -> tuple[int | None, list[ports.OpenPort]]:
         """The store's process id, and where this node's processes listen."""
-        return self._store, await asyncio.to_thread(sockets.open_ports)
+        return self._store, await asyncio.to_thread(ports.open_ports)
 
     async def call(self, function: str, kwargs: dict[str, Any]) -> Any:
         """Call `module:function` on this node, in a thread, since it may wait for a driver."""
@@ -112,7 +115,7 @@ class Agent:
                 self._unclaimed_exits.clear()
 
     async def interrupt(self, works: dict[int, int]) -> None:
-        """Interrupt, in each slot, the Work with this count."""
+        """Interrupt, in each slot, the RunRequest with this count."""
         for slot, work in works.items():
             if slot in self._ranks:
                 self._ranks[slot].interrupt(work)
@@ -132,8 +135,8 @@ class Agent:
         self._template.kill_children()
         self._drop_ranks()
 
-    async def _serve(self, task: Task | None) -> None:
-        """Work until the head or the launcher tells us to leave, or is gone."""
+    async def _serve(self, task: LauncherTask | None) -> None:
+        """RunRequest until the head or the launcher tells us to leave, or is gone."""
         leaving = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
@@ -153,7 +156,7 @@ class Agent:
             self._template.close()
             await self._head.cancel_abandoned_job()
 
-    async def _take_part(self, task: Task | None) -> None:
+    async def _take_part(self, task: LauncherTask | None) -> None:
         await self._head.join(task)
         await _first_of(self._send(), self._receive(), self._head.watch())
 
@@ -206,7 +209,7 @@ class Agent:
         ours, theirs = socket.socketpair()
         reading, writing = os.pipe()
         try:
-            pid = await self._template.fork(template.RANK, [theirs.fileno(), writing])
+            pid = await self._template.fork(forkserver.RANK, [theirs.fileno(), writing])
         except BaseException:
             ours.close()
             os.close(reading)
@@ -220,7 +223,7 @@ class Agent:
             self._child_exited(pid, self._unclaimed_exits.pop(pid))
         return pid
 
-    def _link(self, started: boot.StartedTemplate) -> TemplateLink:
+    def _link(self, started: boot.StartedForkserver) -> ForkserverLink:
         # When a job ends, all its processes are signalled in turn. If ours is about to come, the
         # user should hear of the job's end, and not of the ranks that happened to go first.
         pause = 0.0 if self._ticket.launcher == "local" else _OWN_END_SECONDS
@@ -234,7 +237,7 @@ class Agent:
         def died(status: int) -> None:
             self._loop.call_later(pause, self._template_died, link, status)
 
-        link = TemplateLink(started, child_exited, died)
+        link = ForkserverLink(started, child_exited, died)
         return link
 
     def _child_exited(self, pid: int, status: int) -> None:
@@ -246,7 +249,7 @@ class Agent:
         elif self._forking:
             self._unclaimed_exits[pid] = status
 
-    def _template_died(self, link: TemplateLink, status: int) -> None:
+    def _template_died(self, link: ForkserverLink, status: int) -> None:
         if link is not self._template:
             return
         log = processes.log_tail(self._template.started.log)
@@ -263,9 +266,9 @@ class Agent:
 
 def _listen(what: str, address: str, port: int, flag: str) -> socket.socket:
     try:
-        return addresses.bound_socket(address, port)
+        return network.bound_socket(address, port)
     except OSError as error:
-        raise addresses.cannot_listen(what, address, port, error.errno, flag) from None
+        raise network.cannot_listen(what, address, port, error.errno, flag) from None
 
 
 async def _first_of(*jobs: Coroutine[Any, Any, Any]) -> None:
@@ -278,9 +281,11 @@ async def _first_of(*jobs: Coroutine[Any, Any, Any]) -> None:
             task.cancel()
 
 
-def run(ticket: Ticket, started: boot.StartedTemplate, task: Task | None) -> NoReturn:
+def run(
+    ticket: AgentConfig, started: boot.StartedForkserver, task: LauncherTask | None
+) -> NoReturn:
     async def serve() -> None:
-        await Agent(ticket, started, Uplink(ticket))._serve(task)
+        await Agent(ticket, started, HeadLink(ticket))._serve(task)
 
     status, last_words = 0, ""
     try:

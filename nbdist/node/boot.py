@@ -11,17 +11,17 @@ import tempfile
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
-from nbdist import processes
-from nbdist.environment import inheritable
-from nbdist.ticket import Recipe, Ticket
+from nbdist.protocol.agent_config import AgentConfig, ForkserverConfig
+from nbdist.system import processes
+from nbdist.system.environment import inheritable
 
 if TYPE_CHECKING:
-    from nbdist.hello import Task
+    from nbdist.protocol.handshake import LauncherTask
 
 
 @dataclass(frozen=True)
-class StartedTemplate:
-    recipe: Recipe
+class StartedForkserver:
+    recipe: ForkserverConfig
     process: subprocess.Popen[bytes]
     connection: socket.socket
     scratch: str
@@ -31,7 +31,7 @@ class StartedTemplate:
         return os.path.join(self.scratch, "template.log")
 
 
-def start_template(recipe: Recipe, scratch_parent: str) -> StartedTemplate:
+def start_template(recipe: ForkserverConfig, scratch_parent: str) -> StartedForkserver:
     parent = scratch_parent if os.access(scratch_parent, os.W_OK) else None
     scratch = tempfile.mkdtemp(prefix="nbdist-node-", dir=parent)
     ours, theirs = socket.socketpair()
@@ -44,7 +44,7 @@ def start_template(recipe: Recipe, scratch_parent: str) -> StartedTemplate:
     with theirs, open(os.path.join(scratch, "template.log"), "ab") as log:
         process = subprocess.Popen(
             processes.python_command(
-                sys.executable, "nbdist.node.template", str(theirs.fileno()), scratch, imports
+                sys.executable, "nbdist.node.forkserver", str(theirs.fileno()), scratch, imports
             ),
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -54,22 +54,22 @@ def start_template(recipe: Recipe, scratch_parent: str) -> StartedTemplate:
             env=environ,
             start_new_session=True,
         )
-    return StartedTemplate(recipe, process, ours, scratch)
+    return StartedForkserver(recipe, process, ours, scratch)
 
 
 def main() -> None:
     """Its input has the ticket. An early agent gets the recipe on a line before that."""
     fields = json.loads(sys.stdin.buffer.readline())
-    template = _begin(Recipe(**fields["recipe"]), fields["scratch"])
+    template = _begin(ForkserverConfig(**fields["recipe"]), fields["scratch"])
 
     from nbdist.node import agent
 
     if "keys" not in fields:
         fields = json.loads(sys.stdin.buffer.readline())
-    agent.run(Ticket.from_fields(fields), template, None)
+    agent.run(AgentConfig.from_fields(fields), template, None)
 
 
-def run(ticket: Ticket, task: Task | None = None) -> NoReturn:
+def run(ticket: AgentConfig, task: LauncherTask | None = None) -> NoReturn:
     template = _begin(ticket.recipe, ticket.scratch)
 
     from nbdist.node import agent
@@ -77,7 +77,7 @@ def run(ticket: Ticket, task: Task | None = None) -> NoReturn:
     agent.run(ticket, template, task)
 
 
-def _begin(recipe: Recipe, scratch: str) -> StartedTemplate:
+def _begin(recipe: ForkserverConfig, scratch: str) -> StartedForkserver:
     processes.adopt_orphans()
     processes.allow_many_descriptors()
     return start_template(recipe, scratch)

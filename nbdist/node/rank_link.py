@@ -11,10 +11,11 @@ import socket
 from collections import deque
 from collections.abc import Callable
 
-from nbdist import processes
-from nbdist.messages import Answer, Began, Exited, RankEvent
-from nbdist.node import oom, wire
-from nbdist.node.frames import FrameReader
+from nbdist.node import oom
+from nbdist.protocol import transport
+from nbdist.protocol.events import Answer, Began, Exited, RankEvent
+from nbdist.protocol.frames import FrameReader
+from nbdist.system import processes
 
 _PIPE_BYTES = 256 * 1024
 _GATHER_SECONDS = 0.02  # between reads of a pipe, so that a flood comes in few pieces
@@ -52,12 +53,12 @@ class RankLink:
 
     def send(self, call: bytes) -> None:
         idle = not self._unsent
-        self._unsent += map(memoryview, wire.with_length(call))
+        self._unsent += map(memoryview, transport.with_length(call))
         if idle:
             self._write()
 
     def interrupt(self, work: int) -> None:
-        """Interrupt the rank's nth Work, as soon as it has begun."""
+        """Interrupt the rank's nth RunRequest, as soon as it has begun."""
         if self._began < work:
             self._interrupt_at = work
             return
@@ -127,12 +128,12 @@ class RankLink:
             self._loop.remove_reader(self._connection)
             return False
         self._received += data
-        while len(self._received) >= wire.LENGTH.size:
-            end = wire.LENGTH.size + wire.LENGTH.unpack_from(self._received)[0]
+        while len(self._received) >= transport.LENGTH.size:
+            end = transport.LENGTH.size + transport.LENGTH.unpack_from(self._received)[0]
             if len(self._received) < end:
                 break
             self._drain()  # what the rank printed before it answered comes first
-            self._emit([Answer(bytes(memoryview(self._received)[wire.LENGTH.size : end]))])
+            self._emit([Answer(bytes(memoryview(self._received)[transport.LENGTH.size : end]))])
             del self._received[:end]
         return True
 

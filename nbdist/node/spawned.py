@@ -6,13 +6,13 @@ import gc
 import json
 import sys
 
-from nbdist.node import template
+from nbdist.node import forkserver
 
 
 def main() -> None:
     scratch, imports, gate, role, *descriptors = sys.argv[1:]
-    if role.encode() == template.RANK:
+    if role.encode() == forkserver.RANK:
         preload, import_path = json.loads(imports)
-        template.warm_up(scratch, preload, import_path, gate)
+        forkserver.warm_up(scratch, preload, import_path, gate)
         gc.enable()
-    template.become(role.encode(), [int(descriptor) for descriptor in descriptors])
+    forkserver.become(role.encode(), [int(descriptor) for descriptor in descriptors])

@@ -7,14 +7,14 @@ import socket
 
 import torch.distributed as dist
 
-from nbdist import resolver
+from nbdist.system import dns
 
 
 def serve(descriptor: int) -> None:
     """Serve on a bound socket. Given only a host name, torch would listen on every interface."""
     listener = socket.socket(fileno=descriptor)
     address, port = listener.getsockname()[:2]
-    with resolver.impatient(address):
+    with dns.impatient(address):
         _kept_alive = dist.TCPStore(
             address,
             port,

@@ -10,10 +10,10 @@ from typing import Any
 
 import psutil
 
-from nbdist.node.gpu_drivers import DriverError, nvml
-from nbdist.node.sysfs import read_text
+from nbdist.hardware.gpu_drivers import DriverError, nvml
+from nbdist.hardware.sysfs import read_text
 from nbdist.placement.machine import Gpu
-from nbdist.usage import GpuUsage, Usage
+from nbdist.protocol.status import GpuUsage, Usage
 
 
 def read(processes: Mapping[int, Gpu | None], root: Path = Path("/")) -> list[Usage]:

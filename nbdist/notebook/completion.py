@@ -62,7 +62,7 @@ def _ask_rank(function: str, code: str, cursor: int, **more: Any) -> Any:
         code = "#" * header.end() + code[header.end() :]  # the positions stay as they are
     try:
         kwargs = {"code": code, "cursor": cursor, **more}
-        return cluster.ask(f"nbdist.rank.introspection:{function}", kwargs, ranks=[0])[0]
+        return cluster.ask(f"nbdist.rank.shell.introspection:{function}", kwargs, ranks=[0])[0]
     except Error:
         return None
 

@@ -8,7 +8,7 @@ from typing import Any
 from nbdist.errors import OptionError
 from nbdist.options import values
 from nbdist.options.parser import option, options_of
-from nbdist.ranges import format_ranges, name_ranks
+from nbdist.text.ranges import format_ranges, name_ranks
 
 
 def _shown(value: Any, flag: str) -> str | tuple[int, ...]:

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbdist.environment import TORCHRUN_VARIABLES, native_mode
 from nbdist.errors import OptionError
 from nbdist.options import launching, nodes, values
 from nbdist.options.parser import option, options_of, spell_option
 from nbdist.placement.bind import parse_bind
+from nbdist.system.environment import TORCHRUN_VARIABLES, native_mode
 
 MOST_RANKS_PER_NODE = 512
 DEFAULT_KEEP_SECONDS = 3600.0

@@ -24,7 +24,7 @@ STATIC_PORT, C10D_PORT = 29500, 29400  # torchrun's
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """Where things must listen. Whatever is None or 0 is found automatically."""
 
     static: bool
@@ -34,15 +34,15 @@ class Meeting:
     store_options: tuple[str, ...]  # those that placed the store
 
 
-def meeting(options: ClusterOptions) -> Meeting:
+def meeting(options: ClusterOptions) -> Rendezvous:
     static, endpoint = is_static(options), options.rdzv_endpoint
     masters = tuple(_given(options, ("master_addr", "master_port")))
     if endpoint and static:
         port = (options.master_port or STATIC_PORT) if endpoint.port is None else endpoint.port
-        return Meeting(True, None, endpoint.host, port, ("rdzv_endpoint",))
+        return Rendezvous(True, None, endpoint.host, port, ("rdzv_endpoint",))
     if endpoint and endpoint.port is None:
         endpoint = Endpoint(endpoint.host, C10D_PORT)
-    return Meeting(static, endpoint, options.master_addr, options.master_port or 0, masters)
+    return Rendezvous(static, endpoint, options.master_addr, options.master_port or 0, masters)
 
 
 def is_static(options: ClusterOptions) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from nbdist.options import values
 from nbdist.options.cluster import CLUSTER_OPTIONS, ClusterOptions
 from nbdist.options.parser import JSON, Option
-from nbdist.placement.plan import Request
+from nbdist.placement.plan import PlacementRequest
 
 
 def _cluster_options(*names: str) -> tuple[Option, ...]:
@@ -24,8 +24,8 @@ TOPOLOGY_OPTIONS = (
 DOCTOR_OPTIONS = (*_PLACEMENT, *_cluster_options("env", "python", "setup"), JSON)
 
 
-def request_of(options: ClusterOptions) -> Request:
-    return Request(
+def request_of(options: ClusterOptions) -> PlacementRequest:
+    return PlacementRequest(
         options.nproc,
         options.device,
         options.gpus,

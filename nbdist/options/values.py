@@ -13,7 +13,7 @@ from keyword import iskeyword
 from typing import Any
 
 from nbdist.errors import OptionError
-from nbdist.ranges import LARGEST, parse_ranges
+from nbdist.text.ranges import LARGEST, parse_ranges
 
 Reader = Callable[[Any, str], Any]
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from nbdist.placement.bind import CpuMap
 from nbdist.placement.machine import NO_NODE, Cpus, Gpu, Machine
-from nbdist.plurals import count
-from nbdist.ranges import format_ranges, name_ranks
+from nbdist.text.ranges import format_ranges, name_ranks
+from nbdist.text.units import count
 
 
 @dataclass(frozen=True)

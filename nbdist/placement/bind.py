@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Mapping
 
 from nbdist.errors import OptionError
-from nbdist.ranges import parse_lists
+from nbdist.text.ranges import parse_lists
 
 MODES = ("auto", "local", "none")
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from nbdist.placement.machine import NO_NODE, Cpus, Machine
 from nbdist.placement.observed import Observed
-from nbdist.placement.plan import Plan, Seat
-from nbdist.ranges import format_ranges
+from nbdist.placement.plan import Plan, RankPlacement
+from nbdist.text.ranges import format_ranges
 
 FORMAT = 1
 
@@ -19,53 +19,53 @@ class NodeLayout:
     host: str
     machine: Machine
     ranks: tuple[int, ...]  # by local rank
-    seats: tuple[Seat, ...]
+    placements: tuple[RankPlacement, ...]
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
     @property
     def idle_cores(self) -> tuple[Cpus, ...]:
         """The allowed cores that no rank has."""
-        used = {cpu for seat in self.seats for cpu in seat.cpus}
+        used = {cpu for placement in self.placements for cpu in placement.cpus}
         allowed = self.machine.cores_of(self.machine.allowed_cpus)
         return tuple(core for core in allowed if used.isdisjoint(core))
 
 
 def planned_layout(machine: Machine, plan: Plan, first_rank: int = 0) -> NodeLayout:
-    ranks = tuple(first_rank + seat.local_rank for seat in plan.seats)
-    return NodeLayout(machine.name, machine, ranks, plan.seats, plan.warnings, plan.notes)
+    ranks = tuple(first_rank + placement.local_rank for placement in plan.placements)
+    return NodeLayout(machine.name, machine, ranks, plan.placements, plan.warnings, plan.notes)
 
 
 def observed_layout(
-    host: str, machine: Machine, plan: Plan, ranks: Sequence[tuple[int, Seat, Observed]]
+    host: str, machine: Machine, plan: Plan, ranks: Sequence[tuple[int, RankPlacement, Observed]]
 ) -> NodeLayout:
-    """From each rank's number, planned seat and own report. The report is what counts."""
-    seats = tuple(_as_observed(machine, seat, seen) for _, seat, seen in ranks)
+    """From each rank's number, planned placement and own report. The report is what counts."""
+    placements = tuple(_as_observed(machine, placement, seen) for _, placement, seen in ranks)
     strays = [warning for rank in ranks for warning in differences(*rank)]
     numbers = tuple(rank for rank, _, _ in ranks)
-    return NodeLayout(host, machine, numbers, seats, (*plan.warnings, *strays), plan.notes)
+    return NodeLayout(host, machine, numbers, placements, (*plan.warnings, *strays), plan.notes)
 
 
-def _as_observed(machine: Machine, seat: Seat, seen: Observed) -> Seat:
+def _as_observed(machine: Machine, placement: RankPlacement, seen: Observed) -> RankPlacement:
     cpus = seen.cpus or machine.allowed_cpus
     gpu = next(
         (gpu for gpu in machine.gpus if seen.pci and _slot(gpu.pci) == _slot(seen.pci)), None
     )
     nodes = machine.nodes_of(cpus)
     return replace(
-        seat,
+        placement,
         gpu=seen.gpu,
         pci=seen.pci,
         numa=gpu.numa if gpu else nodes[0] if len(nodes) == 1 else NO_NODE,
         cpus=cpus,
         threads=seen.threads,
-        pinned=seat.pinned and bool(seen.cpus),
+        pinned=placement.pinned and bool(seen.cpus),
         memory_node=seen.memory_node,
     )
 
 
-def differences(rank: int, planned: Seat, real: Observed) -> Iterator[str]:
-    """A warning for each way in which a rank is not in its seat."""
+def differences(rank: int, planned: RankPlacement, real: Observed) -> Iterator[str]:
+    """A warning for each way in which a rank is not in its placement."""
     if planned.pinned and real.cpus and real.cpus != planned.cpus:
         yield (
             f"Rank {rank} runs on CPUs {format_ranges(real.cpus)}, not the planned "
@@ -98,9 +98,9 @@ def layouts_to_json(nodes: Iterable[NodeLayout], live: bool) -> dict[str, Any]:
         "format": FORMAT,
         "live": live,
         "ranks": [
-            {**vars(seat), "cpus": list(seat.cpus), "rank": rank, "host": node.host}
+            {**vars(placement), "cpus": list(placement.cpus), "rank": rank, "host": node.host}
             for node in nodes
-            for rank, seat in zip(node.ranks, node.seats, strict=True)
+            for rank, placement in zip(node.ranks, node.placements, strict=True)
         ],
         "warnings": [warning for node in nodes for warning in node.warnings],
         "notes": list(dict.fromkeys(note for node in nodes for note in node.notes)),

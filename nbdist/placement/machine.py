@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from nbdist.errors import OptionError
-from nbdist.ranges import format_ranges
+from nbdist.text.ranges import format_ranges
 
 NO_NODE = -1  # Linux's word for "no NUMA node in particular"
 

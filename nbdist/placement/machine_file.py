@@ -12,7 +12,7 @@ from nbdist.errors import OptionError
 from nbdist.options import json_file
 from nbdist.options.values import brief
 from nbdist.placement.machine import NO_NODE, Cpus, Gpu, Machine, NumaNode
-from nbdist.ranges import LARGEST, format_ranges, parse_ranges
+from nbdist.text.ranges import LARGEST, format_ranges, parse_ranges
 
 FORMAT = 1
 

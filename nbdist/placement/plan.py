@@ -1,4 +1,4 @@
-"""`plan(machine, request)`: a seat for each of a node's ranks, and what is wrong with them."""
+"""`plan(machine, request)`: a placement for each of a node's ranks, and what is wrong with them."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from nbdist.placement.advice import Advice
 from nbdist.placement.bind import CpuMap, parse_bind
 from nbdist.placement.machine import NO_NODE, Cpus, Gpu, Machine
 from nbdist.placement.shares import shares_for_cpu_ranks, shares_for_gpus
-from nbdist.plurals import count
-from nbdist.ranges import format_ranges
+from nbdist.text.ranges import format_ranges
+from nbdist.text.units import count
 
 RANKS_WITHOUT_GPU = 2
 WITH_FEWER_GPUS = (
@@ -22,7 +22,7 @@ WITH_FEWER_GPUS = (
 
 
 @dataclass(frozen=True)
-class Request:
+class PlacementRequest:
     nproc: int | None = None  # None for one rank per chosen GPU
     device: str = "auto"
     gpus: tuple[int, ...] | None = None  # places among the visible GPUs
@@ -33,7 +33,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankPlacement:
     local_rank: int
     gpu: int | None  # as in torch.device("cuda", gpu)
     numa: int  # the GPU's node, or without a GPU the CPUs'; NO_NODE if there is no single one
@@ -52,16 +52,21 @@ class Seat:
 
 @dataclass(frozen=True)
 class Plan:
-    seats: tuple[Seat, ...]
+    placements: tuple[RankPlacement, ...]
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # quiet one-liners, the machine's own among them
 
     @property
+    def seats(self) -> tuple[RankPlacement, ...]:
+        """The name that `placements` had in 0.1."""
+        return self.placements
+
+    @property
     def shares_gpus(self) -> bool:
-        return any(seat.gpu_ranks > 1 for seat in self.seats)
+        return any(placement.gpu_ranks > 1 for placement in self.placements)
 
 
-def plan(machine: Machine, request: Request) -> Plan:
+def plan(machine: Machine, request: PlacementRequest) -> Plan:
     bind = parse_bind(request.bind)
     host = request.host or machine.name
     for flag, value in (("--nproc", request.nproc), ("--threads", request.threads)):
@@ -82,13 +87,13 @@ def plan(machine: Machine, request: Request) -> Plan:
         shares = shares_for_cpu_ranks(machine, ranks)
 
     threads = _thread_counts(machine, shares)
-    seats = []
+    placements = []
     for rank, cpus in enumerate(shares):
         gpu = gpus[rank] if gpus else None
         home = _home(machine, gpu, cpus)
         prefer = bind != "none" and home != NO_NODE and len(machine.numa) > 1
-        seats.append(
-            Seat(
+        placements.append(
+            RankPlacement(
                 local_rank=rank,
                 gpu=devices[rank] if gpu else None,
                 numa=gpu.numa if gpu else home,
@@ -106,10 +111,10 @@ def plan(machine: Machine, request: Request) -> Plan:
         notes.append(f"--nproc {ranks} leaves {format_ranges(unused)} of --gpus without a rank.")
     if request.share_gpus and not gpus:
         notes.append(f"The ranks on {host} use the CPU, so --share-gpus has nothing to share.")
-    return Plan(tuple(seats), tuple(advice.warnings()), tuple(notes))
+    return Plan(tuple(placements), tuple(advice.warnings()), tuple(notes))
 
 
-def _choose_devices(machine: Machine, request: Request, host: str) -> tuple[int, ...]:
+def _choose_devices(machine: Machine, request: PlacementRequest, host: str) -> tuple[int, ...]:
     """The CUDA device of each rank; empty for ranks on the CPU."""
     if request.device not in ("auto", "cuda", "cpu"):
         raise OptionError(f"--device takes auto, cuda or cpu, not {request.device!r}.")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
 
-from nbdist.placement.dealing import cut, deal
+from nbdist.placement.allocation import cut, deal
 from nbdist.placement.machine import NO_NODE, Cpus, Gpu, Machine
 
 _NOT_LOCAL = 1 << 60  # dearer than any distance

@@ -1,4 +1,4 @@
-"""Runs one Work on the rank's main thread."""
+"""Runs one RunRequest on the rank's main thread."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nbdist.messages import Began, Outcome, Work, resolve
-from nbdist.rank import import_path, output, shell, tracebacks
+from nbdist.protocol.events import Began
+from nbdist.protocol.rpc import resolve
+from nbdist.protocol.run import Outcome, RunRequest
+from nbdist.rank.shell import import_path, interpreter, output, tracebacks
 
 _GRAD_SWITCHES = ("torch/autograd/grad_mode.py", "torch/optim/optimizer.py")
 
@@ -24,7 +26,7 @@ _postponing: Callable[[], bool] | None = None
 _reminder: threading.Timer | None = None
 
 
-def run(work: Work) -> Outcome:
+def run(work: RunRequest) -> Outcome:
     global _interrupt_waits
     _interrupt_waits = False
     output.send(Began())
@@ -41,7 +43,7 @@ def run(work: Work) -> Outcome:
                 if work.function:
                     value, error = resolve(work.function)(**work.kwargs), None
                 else:
-                    error = shell.current().run_numbered_cell(work.code, work.number)
+                    error = interpreter.current().run_numbered_cell(work.code, work.number)
         except BaseException as raised:
             error = raised
         if error is not None and not _is_clean_exit(error):
@@ -114,7 +116,7 @@ def _on_interrupt(*_: Any) -> None:
         if _reminder is None:
             _reminder = threading.Timer(_LONGEST_POSTPONEMENT_S, _remind)
             _reminder.start()
-    elif _in_users_code or shell.current().serving_engine:
+    elif _in_users_code or interpreter.current().serving_engine:
         raise KeyboardInterrupt
     else:
         _interrupt_waits = True

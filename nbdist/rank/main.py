@@ -17,29 +17,20 @@ from collections import deque
 from typing import NoReturn
 
 from nbdist.errors import ClusterError, Error
-from nbdist.messages import Call, Reply, resolve
-from nbdist.node import wire
-from nbdist.rank import (
-    class_sources,
-    debugger,
-    execute,
-    import_path,
-    output,
-    progress_bars,
-    prompts,
-    setup,
-    shell,
-)
-from nbdist.rank.tracebacks import format_exception
+from nbdist.protocol import transport
+from nbdist.protocol.rpc import Call, Reply, resolve
+from nbdist.rank import execute, setup
+from nbdist.rank.shell import debugger, import_path, interpreter, output, patches, prompts
+from nbdist.rank.shell.tracebacks import format_exception
 
 _FLUSH_SECONDS = 0.2  # how long an unfinished line may stay unseen during a cell
 
 
 def prepare(scratch: str, path: list[str]) -> None:
-    """In the template: all that the ranks have in common."""
-    progress_bars.use_text_bars()
-    class_sources.install()
-    shell.create(scratch)
+    """In the fork server: all that the ranks have in common."""
+    patches.use_text_bars()
+    patches.install()
+    interpreter.create(scratch)
     setup.import_torch()
     import_path.extend(path)
 
@@ -64,7 +55,7 @@ class _Rank:
 
     def run(self) -> NoReturn:
         threading.Thread(target=self._listen, name="nbdist-side", daemon=True).start()
-        shell.current().use_loop(self._loop)
+        interpreter.current().use_loop(self._loop)
         while True:
             while self._calls:
                 self._answer(self._calls[0])
@@ -83,7 +74,7 @@ class _Rank:
             while True:
                 while self._calls and not self._readable():
                     output.flush()
-                call = wire.receive(self._agent)
+                call = transport.receive(self._agent)
                 if call.side:
                     self._answer(call)
                 else:
@@ -116,10 +107,10 @@ class _Rank:
             output.flush()
         with self._sending, contextlib.suppress(OSError):
             try:
-                wire.send(self._agent, reply)
+                transport.send(self._agent, reply)
             except (pickle.PicklingError, TypeError, AttributeError) as error:
                 failure = ClusterError(f"The result of {call.function} cannot be sent: {error}")
-                wire.send(self._agent, Reply(call.id, error=failure))
+                transport.send(self._agent, Reply(call.id, error=failure))
 
 
 def _leave() -> NoReturn:

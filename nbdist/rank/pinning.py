@@ -1,4 +1,4 @@
-"""Puts a rank in its seat: CPUs, memory, thread counts and GPU. Importable before torch."""
+"""Puts a rank in its placement: CPUs, memory, thread counts and GPU. Importable before torch."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from nbdist.rank import memory_policy
 if TYPE_CHECKING:
     import torch
 
-    from nbdist.placement.plan import Seat
+    from nbdist.placement.plan import RankPlacement
 
 _OPENMP = "OMP_NUM_THREADS"
 _BLAS = {"mkl": "MKL_NUM_THREADS", "openblas": "OPENBLAS_NUM_THREADS", "blis": "BLIS_NUM_THREADS"}
@@ -24,7 +24,7 @@ _THREAD_VARIABLES = (_OPENMP, *_BLAS.values(), "NUMEXPR_NUM_THREADS", "VECLIB_MA
 # every forked rank would sit on the same cores.
 _NO_OPENMP_BINDING = {"OMP_PROC_BIND": "false", "KMP_AFFINITY": "disabled"}
 
-_seat: Seat | None = None
+_placement: RankPlacement | None = None
 
 
 def import_environment(environ: Mapping[str, str]) -> dict[str, str]:
@@ -40,31 +40,31 @@ def prepare() -> None:
     _thread_pools()
 
 
-def take_seat(seat: Seat, threads_flag: int | None) -> torch.device:
+def take_placement(placement: RankPlacement, threads_flag: int | None) -> torch.device:
     """Call first in a new rank: threads and memory that come later inherit all this."""
     import torch
 
-    global _seat
-    _seat = seat
-    if seat.pinned and hasattr(os, "sched_setaffinity"):
+    global _placement
+    _placement = placement
+    if placement.pinned and hasattr(os, "sched_setaffinity"):
         for thread in _thread_ids():
             with suppress(OSError):  # a sandbox may refuse; `observe` then shows the truth
-                os.sched_setaffinity(thread, seat.cpus)
-    if seat.memory_node is not None:
-        memory_policy.prefer_node(seat.memory_node)
-    _set_thread_counts(seat.threads, threads_flag)
-    if seat.gpu is None:
+                os.sched_setaffinity(thread, placement.cpus)
+    if placement.memory_node is not None:
+        memory_policy.prefer_node(placement.memory_node)
+    _set_thread_counts(placement.threads, threads_flag)
+    if placement.gpu is None:
         return torch.device("cpu")
     select_device()
-    return torch.device("cuda", seat.gpu)
+    return torch.device("cuda", placement.gpu)
 
 
 def select_device() -> None:
     """Make the rank's GPU current in this thread. CUDA starts every new thread on GPU 0."""
     import torch
 
-    if _seat is not None and _seat.gpu is not None:
-        torch.cuda.set_device(_seat.gpu)
+    if _placement is not None and _placement.gpu is not None:
+        torch.cuda.set_device(_placement.gpu)
 
 
 def observe() -> Observed:

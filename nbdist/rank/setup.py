@@ -11,17 +11,18 @@ from multiprocessing import reduction
 from typing import Any
 
 from nbdist import identity
-from nbdist.nccl_settings import HOST_ID
-from nbdist.placement.plan import Seat
-from nbdist.rank import pinning, shared_gpu, shell
+from nbdist.placement.plan import RankPlacement
+from nbdist.rank import pinning, shared_gpu
+from nbdist.rank.shell import interpreter
+from nbdist.system.nccl_settings import HOST_ID
 
 
 def import_torch() -> None:
-    """In the template, before any module of --preload."""
+    """In the fork server, before any module of --preload."""
     # Lightning takes a prompt to mean that it must fork ranks of its own.
     vars(sys).pop("ps1", None)
     reduction.dump = _dump_process
-    import nbdist.rank.witness  # noqa: F401
+    import nbdist.rank.hangs.probe  # noqa: F401
 
 
 def _dump_process(*args: Any, **kwargs: Any) -> None:
@@ -30,13 +31,13 @@ def _dump_process(*args: Any, **kwargs: Any) -> None:
     children.dump(*args, **kwargs)
 
 
-def take_seat(seat: Seat, threads: int | None) -> str:
+def apply_placement(placement: RankPlacement, threads: int | None) -> str:
     """Give the rank its cores, its device and random numbers of its own. Names the device."""
     import torch
 
-    device = pinning.take_seat(seat, threads)
+    device = pinning.take_placement(placement, threads)
     if device.type == "cuda":
-        from nbdist.rank import late_settings
+        from nbdist.rank.c10d import late_settings
 
         late_settings.install()
     # A fork copies the generators' state.
@@ -44,17 +45,17 @@ def take_seat(seat: Seat, threads: int | None) -> str:
     torch.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
-    sys.argv[1:] = []  # the template's, which a script's argparse would refuse
+    sys.argv[1:] = []  # the fork server's, which a script's argparse would refuse
     os.environ.setdefault("PYTHONUNBUFFERED", "1")  # for the rank's subprocesses
-    shell.current().user_ns.update(torch=torch, dist=torch.distributed, device=device)
+    interpreter.current().user_ns.update(torch=torch, dist=torch.distributed, device=device)
     gc.enable()
     return str(device)
 
 
-def take_number(environ: Mapping[str, str], device: str, backend: str) -> None:
+def assign_rank(environ: Mapping[str, str], device: str, backend: str) -> None:
     """Tell the rank who it is, by the variables of torchrun."""
     os.environ.update(environ)
     shared_gpu.in_use = HOST_ID in environ
     who = identity.adopt(device, None if backend == "none" else backend)
     names = {"rank": who.rank, "local_rank": who.local_rank, "world_size": who.world_size}
-    shell.current().user_ns.update(names)
+    interpreter.current().user_ns.update(names)

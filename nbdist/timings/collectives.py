@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from nbdist.ranges import name_ranks
-from nbdist.timings import units
+from nbdist.text import units
+from nbdist.text.ranges import name_ranks
 from nbdist.timings.document import Document, Table
-from nbdist.timings.links import Site, sharing_caveat
+from nbdist.timings.links import RankLocation, sharing_caveat
 from nbdist.timings.rows import CollectiveRow
 from nbdist.timings.stored import Timings
 
@@ -52,7 +52,7 @@ class CollectivesResult(Timings):
         return collectives_picture.draw(self)
 
     @property
-    def sites(self) -> list[Site]:
+    def sites(self) -> list[RankLocation]:
         """Those of the ranks that took part."""
         return [site for site in self.machine if site.rank in self.members]
 

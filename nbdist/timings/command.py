@@ -36,7 +36,7 @@ _FILE_OPTIONS = (
 
 
 @dataclass(frozen=True)
-class Request:
+class TimingRequest:
     sweep: SweepOptions
     cluster: dict[str, Any]  # the cluster options that were given
     save: str | None
@@ -56,7 +56,7 @@ class Command:
         cluster = (each for each in CLUSTER_OPTIONS if each.name != "backend")
         return (*self.own, *_FILE_OPTIONS, *cluster)
 
-    def read(self, argv: Sequence[str], *more: Option) -> Request:
+    def read(self, argv: Sequence[str], *more: Option) -> TimingRequest:
         from nbdist.timings.stored import load_timings
 
         given, _ = read_arguments(argv, (*self.options, *more))
@@ -67,7 +67,7 @@ class Command:
             raise OptionError(
                 f"--compare names a result of {earlier.kind}.\nGive an earlier one of {self.name}."
             )
-        return Request(sweep, given, save, earlier, bool(as_json))
+        return TimingRequest(sweep, given, save, earlier, bool(as_json))
 
 
 P2P = Command("p2p", P2POptions, P2P_OPTIONS)

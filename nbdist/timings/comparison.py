@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbdist.errors import OptionError
-from nbdist.nccl_settings import HOST_ID
-from nbdist.ranges import format_ranges
-from nbdist.timings import units
+from nbdist.system.nccl_settings import HOST_ID
+from nbdist.text import units
+from nbdist.text.ranges import format_ranges
 from nbdist.timings.document import Document, Presentable, Table
 from nbdist.timings.rows import PairRow
 from nbdist.timings.stored import Timings, data_frame

@@ -22,7 +22,7 @@ _OTHER_SOCKET = 20  # NUMA distances within a socket are 10 to 16, and between s
 
 
 @dataclass(frozen=True)
-class Site:
+class RankLocation:
     rank: int
     node: int
     host: str
@@ -38,7 +38,7 @@ class Site:
     sockets_only: bool = False  # whether NCCL is kept to sockets, as some node's ranks do
 
 
-def link_between(a: Site, b: Site, backend: str) -> str:
+def link_between(a: RankLocation, b: RankLocation, backend: str) -> str:
     if a.node != b.node:
         return NETWORK
     if backend == "nccl" and a.shares_gpus:
@@ -53,7 +53,7 @@ def link_between(a: Site, b: Site, backend: str) -> str:
     return "across sockets" if far else "across NUMA nodes"
 
 
-def sharing_caveat(sites: Sequence[Site], backends: Sequence[str]) -> list[str]:
+def sharing_caveat(sites: Sequence[RankLocation], backends: Sequence[str]) -> list[str]:
     """What shared GPUs mean for the figures of these ranks."""
     if any(site.shares_gpus for site in sites):
         return [NO_LINK if "nccl" in backends else _COPIES_TAKE_TURNS]
@@ -63,13 +63,13 @@ def sharing_caveat(sites: Sequence[Site], backends: Sequence[str]) -> list[str]:
     return []
 
 
-def share_a_core(a: Site, b: Site) -> bool:
+def share_a_core(a: RankLocation, b: RankLocation) -> bool:
     """Whether the two must take turns. Unpinned ranks with cores to spare need not."""
     one_machine = a.node == b.node or (a.boot != "" and a.boot == b.boot)
     return one_machine and len({*a.cores, *b.cores}) == 1
 
 
-def crowded(sites: list[Site]) -> list[int]:
+def crowded(sites: list[RankLocation]) -> list[int]:
     """The ranks that must take turns on a core when all of these run at once."""
     rivals: dict[tuple[object, tuple[int, ...]], list[int]] = {}
     for site in sites:

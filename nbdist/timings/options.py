@@ -9,8 +9,8 @@ from typing import Any
 from nbdist.errors import OptionError
 from nbdist.options import values
 from nbdist.options.parser import option, options_of
-from nbdist.ranges import parse_lists
-from nbdist.timings import units
+from nbdist.text import units
+from nbdist.text.ranges import parse_lists
 
 BACKENDS = ("gloo", "nccl")
 OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all")

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from nbdist.timings import p2p_findings, units
+from nbdist.text import units
+from nbdist.timings import p2p_findings
 from nbdist.timings.document import MOST_RANKS_IN_A_MATRIX, Document, Table
 from nbdist.timings.rows import PairRow, SlowLink, middle
 from nbdist.timings.stored import Timings

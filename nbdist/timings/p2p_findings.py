@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from nbdist.ranges import format_ranges
-from nbdist.timings import units
+from nbdist.text import units
+from nbdist.text.ranges import format_ranges
 from nbdist.timings.links import LOOPBACK, NETWORK, SHARED_GPU, sharing_caveat
 from nbdist.timings.rows import PairRow, SlowLink, middle
 

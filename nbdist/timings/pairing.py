@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from nbdist.timings.recording import Channel, Posts, Recording, Span
+from nbdist.timings.recording import MessageChannel, Posts, Recording, Span
 
 Partners = list[tuple[int, Span]]  # each with its rank
 
@@ -13,9 +13,9 @@ Partners = list[tuple[int, Span]]  # each with its rank
 def partners(recordings: Sequence[Recording]) -> list[Partners]:
     """The members of each collective, and each send with its receive."""
     shifts = _shifts({recording.rank: recording for recording in recordings})
-    found: dict[tuple[Channel, int], Partners] = defaultdict(list)
+    found: dict[tuple[MessageChannel, int], Partners] = defaultdict(list)
     for recording in recordings:
-        by_channel: dict[Channel, list[Span]] = defaultdict(list)
+        by_channel: dict[MessageChannel, list[Span]] = defaultdict(list)
         for span in recording.spans:
             if span.channel:
                 by_channel[span.channel].append(span)
@@ -30,12 +30,12 @@ def partners(recordings: Sequence[Recording]) -> list[Partners]:
     return list(found.values())
 
 
-def _shifts(ranks: Mapping[int, Recording]) -> dict[Channel, int]:
+def _shifts(ranks: Mapping[int, Recording]) -> dict[MessageChannel, int]:
     """How many more sends than receives each channel had from earlier cells.
 
     Collectives need none: a cell that leaves their counts uneven is ended with a verdict.
     """
-    routes: dict[Channel, list[Channel]] = defaultdict(list)
+    routes: dict[MessageChannel, list[MessageChannel]] = defaultdict(list)
     for recording in ranks.values():
         for channel in recording.posts:
             if channel.src == recording.rank != channel.dst and channel.dst in ranks:
@@ -57,7 +57,7 @@ def _shifts(ranks: Mapping[int, Recording]) -> dict[Channel, int]:
     return shifts
 
 
-def _bounds(channel: Channel, sender: Recording, receiver: Recording) -> tuple[int, int]:
+def _bounds(channel: MessageChannel, sender: Recording, receiver: Recording) -> tuple[int, int]:
     """Over gloo, neither a send nor a receive ends before its partner has begun."""
     sends, receives = sender.posts[channel], receiver.posts.get(channel, Posts())
     return (

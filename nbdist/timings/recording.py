@@ -9,7 +9,7 @@ from typing import NamedTuple
 EARLIER_CALL = "wait"  # in place of the operation, for one that an earlier cell began
 
 
-class Origin(NamedTuple):
+class CallSite(NamedTuple):
     """An operation, and the user's line that began it."""
 
     op: str
@@ -17,7 +17,7 @@ class Origin(NamedTuple):
     line: int
 
 
-class Channel(NamedTuple):
+class MessageChannel(NamedTuple):
     """Its ranks begin their calls in one order: a group's collectives, or the sends of one tag."""
 
     group: str  # with the type of the device
@@ -26,7 +26,7 @@ class Channel(NamedTuple):
     tag: int | None = None
 
     @property
-    def route(self) -> Channel:
+    def route(self) -> MessageChannel:
         """For all tags."""
         return self._replace(tag=None)
 
@@ -40,12 +40,12 @@ class Posts:
 
 
 class Span(NamedTuple):
-    origin: Origin
+    origin: CallSite
     bytes: int
     start: float
     waits_from: float  # when wait() was called, for an asynchronous call; otherwise its start
     end: float
-    channel: Channel | None  # None if it is not known who takes part
+    channel: MessageChannel | None  # None if it is not known who takes part
     number: int  # on its channel
     first: bool = False  # from its origin
     backward: int = 0  # the backward pass that went on beside it, as with a bucket of DDP's
@@ -76,15 +76,17 @@ class Recording:
     rank: int
     began: float
     ended: float
-    totals: Mapping[Origin, Total] = field(default_factory=dict)
+    totals: Mapping[CallSite, Total] = field(default_factory=dict)
     spans: Sequence[Span] = ()  # the first and the last of a long cell
     left_out: int = 0
     gap: tuple[float, float] | None = None  # when those were made
     unfinished: int = 0  # calls whose end was not seen
     sent: Mapping[int, int] = field(default_factory=dict)  # bytes by peer, in sends
     shared: Mapping[int, int] = field(default_factory=dict)  # and in collectives
-    posts: Mapping[Channel, Posts] = field(default_factory=dict)
-    earlier_posts: Mapping[Channel, int] = field(default_factory=dict)  # by route, where known
+    posts: Mapping[MessageChannel, Posts] = field(default_factory=dict)
+    earlier_posts: Mapping[MessageChannel, int] = field(
+        default_factory=dict
+    )  # by route, where known
     unknown_senders: int = 0  # receives from any source, where it was not seen which
 
 

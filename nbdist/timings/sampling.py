@@ -7,7 +7,7 @@ import random
 from collections.abc import Sequence
 
 from nbdist.options.cell import check_ranks
-from nbdist.timings.links import Site, link_between
+from nbdist.timings.links import RankLocation, link_between
 from nbdist.timings.options import PairGroup
 
 Pair = tuple[int, int]  # source, destination
@@ -23,14 +23,14 @@ def named_pairs(groups: tuple[PairGroup, ...] | str, world_size: int) -> list[Pa
     )
 
 
-def sample(sites: Sequence[Site], backends: Sequence[str], most: int) -> list[Pair]:
+def sample(sites: Sequence[RankLocation], backends: Sequence[str], most: int) -> list[Pair]:
     """Every pair if there are no more than `most`. Otherwise about that many, each both ways.
 
     Whatever `most` is, a sample has each node's network link and each kind of link in each node.
     """
     if len(sites) * (len(sites) - 1) <= most:
         return named_pairs("all", len(sites))
-    nodes: dict[int, list[Site]] = {}
+    nodes: dict[int, list[RankLocation]] = {}
     for site in sites:
         nodes.setdefault(site.node, []).append(site)
     chosen: set[Pair] = set()

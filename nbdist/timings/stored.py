@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from nbdist.errors import Error, OptionError
 from nbdist.options import json_file, values
-from nbdist.timings import units
+from nbdist.text import units
 from nbdist.timings.document import Presentable
-from nbdist.timings.links import Site
+from nbdist.timings.links import RankLocation
 
 if TYPE_CHECKING:
     from nbdist.timings.comparison import Comparison
@@ -37,7 +37,7 @@ class Timings(Presentable):
     rows: tuple[Any, ...]
     created: str
     seconds: float
-    machine: tuple[Site, ...]
+    machine: tuple[RankLocation, ...]
     software: Mapping[str, str]
 
     @property

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from nbdist.timings import pairing
-from nbdist.timings.recording import Origin, Recording
+from nbdist.timings.recording import CallSite, Recording
 
 _LEAST_WAIT_S = 0.02
 _LEAST_SHARE = 0.02  # of the traced time
@@ -22,7 +22,7 @@ class Wait(NamedTuple):
     culprit: int
     start: float
     end: float
-    origin: Origin
+    origin: CallSite
     first: bool  # whether it was the first call from there
 
 
@@ -38,7 +38,7 @@ _Timed = TypeVar("_Timed", Wait, _Stretch)
 class Straggler:
     rank: int
     waits_s: Mapping[int, float]  # how long each other rank waited for it
-    origin: Origin  # where most of that was
+    origin: CallSite  # where most of that was
 
     @property
     def waited_s(self) -> float:
@@ -151,7 +151,7 @@ def _leaders(blamed: Sequence[Straggler], least: float) -> list[Straggler]:
 def _blame(found: Sequence[Wait]) -> list[Straggler]:
     """The worst come first."""
     waited: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
-    places: dict[int, dict[Origin, float]] = defaultdict(lambda: defaultdict(float))
+    places: dict[int, dict[CallSite, float]] = defaultdict(lambda: defaultdict(float))
     for wait in found:
         waited[wait.culprit][wait.rank] += wait.end - wait.start
         places[wait.culprit][wait.origin] += wait.end - wait.start

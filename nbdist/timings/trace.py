@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from nbdist.ranges import format_ranges, name_ranks
-from nbdist.timings import perfetto, stored, stragglers, units
+from nbdist.text import units
+from nbdist.text.ranges import format_ranges, name_ranks
+from nbdist.timings import perfetto, stored, stragglers
 from nbdist.timings.document import MOST_RANKS_IN_A_MATRIX, Document, Presentable, Table
-from nbdist.timings.recording import EARLIER_CALL, Origin, Recording, Total
+from nbdist.timings.recording import EARLIER_CALL, CallSite, Recording, Total
 
 _MOST_LINES = 25
 _MOST_PAIRS = 10
@@ -53,7 +54,7 @@ class Trace(Presentable):
     @cached_property
     def rows(self) -> list[TraceRow]:
         """Those that took the most time come first."""
-        totals: dict[Origin, dict[int, Total]] = defaultdict(dict)
+        totals: dict[CallSite, dict[int, Total]] = defaultdict(dict)
         for recording in self.recordings:
             for origin, total in recording.totals.items():
                 totals[origin][recording.rank] = total
@@ -199,7 +200,7 @@ class Trace(Presentable):
                 yield Table(title, ["from \\ to", *map(str, ranks)], lines)
 
 
-def _row(origin: Origin, by_rank: Mapping[int, Total]) -> TraceRow:
+def _row(origin: CallSite, by_rank: Mapping[int, Total]) -> TraceRow:
     totals = list(by_rank.values())
     firsts = [total.first_s for total in totals if total.first_s is not None]
     later_calls, later_s = sum(t.later_calls for t in totals), sum(t.later_s for t in totals)

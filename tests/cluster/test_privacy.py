@@ -5,9 +5,10 @@ from pathlib import Path
 import psutil
 import zmq
 
-from nbdist import curve, ipp_adapter
-from nbdist.messages import Call
-from nbdist.ticket import Keys
+from nbdist import ipyparallel_adapter
+from nbdist.protocol import transport
+from nbdist.protocol.agent_config import Keys
+from nbdist.protocol.rpc import Call
 
 
 def processes_of(cluster):
@@ -31,7 +32,7 @@ def test_a_local_cluster_listens_on_loopback_only_and_shows_no_secret(cluster):
     [controller] = folder.glob("controller-*")
     secrets = [
         cluster._head.process.keys.secret,
-        ipp_adapter.read_connections(controller)[0]["curve_serverkey"],
+        ipyparallel_adapter.read_connections(controller)[0]["curve_serverkey"],
     ]
     cluster.run("import os; environ = dict(os.environ)")
     visible = [*cluster.pull("environ", rank=0).values()]
@@ -55,10 +56,10 @@ def test_a_client_without_the_keys_is_turned_away(cluster):
             )
             with socket.get_monitor_socket(refusals) as monitor:
                 if keys:
-                    curve.connect(socket, "127.0.0.1", port, keys)
+                    transport.connect(socket, "127.0.0.1", port, keys)
                 else:
                     socket.connect(f"tcp://127.0.0.1:{port}")
-                socket.send(pickle.dumps(("", Call(0, "nbdist.head.keeping:describe", {}))))
+                socket.send(pickle.dumps(("", Call(0, "nbdist.head.ownership:describe", {}))))
                 ready = zmq.select([socket, monitor], [], [], 60)[0]
                 socket.disable_monitor()
                 assert ready

@@ -7,7 +7,7 @@ import pytest
 from machines import NAMES, path_of, raw, real
 
 from nbdist.cli import main
-from nbdist.ranges import parse_ranges
+from nbdist.text.ranges import parse_ranges
 
 
 @pytest.fixture

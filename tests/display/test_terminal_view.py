@@ -4,9 +4,9 @@ import pytest
 
 from nbdist.display import views
 from nbdist.display.terminal_view import TerminalView
-from nbdist.messages import Display, Text
-from nbdist.reports import Note, Progress
-from nbdist.transcript import Transcript
+from nbdist.output.events import Display, Text
+from nbdist.output.transcript import Transcript
+from nbdist.protocol.status import Note, Progress
 
 
 @pytest.fixture

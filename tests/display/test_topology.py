@@ -7,8 +7,8 @@ from machines import NAMES, real
 from nbdist.display.topology import Topology
 from nbdist.placement.layout import observed_layout, planned_layout
 from nbdist.placement.observed import Observed
-from nbdist.placement.plan import Request, plan
-from nbdist.ranges import format_ranges
+from nbdist.placement.plan import PlacementRequest, plan
+from nbdist.text.ranges import format_ranges
 
 
 def texts(topology):
@@ -18,23 +18,23 @@ def texts(topology):
 
 def live(host, first_rank, **rank_1):
     machine = replace(real("perlmutter-gpu"), name=host)
-    planned = plan(machine, Request())
-    seen = [Observed(s.cpus, s.threads, s.gpu, s.pci, s.memory_node) for s in planned.seats]
+    planned = plan(machine, PlacementRequest())
+    seen = [Observed(s.cpus, s.threads, s.gpu, s.pci, s.memory_node) for s in planned.placements]
     seen[1] = replace(seen[1], **rank_1)
-    ranks = zip(range(first_rank, first_rank + 4), planned.seats, seen, strict=True)
+    ranks = zip(range(first_rank, first_rank + 4), planned.placements, seen, strict=True)
     return observed_layout(host, machine, planned, list(ranks))
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_picture_and_the_text_show_every_rank(name):
     machine = real(name)
-    planned = plan(machine, Request())
+    planned = plan(machine, PlacementRequest())
     topology = Topology([planned_layout(machine, planned)], live=False)
     words = texts(topology)
-    for seat in planned.seats:
-        assert words.count(str(seat.local_rank)) > len(machine.cores_of(seat.cpus))
-        assert words[words.index(f"GPU {seat.gpu}") + 1] == f"rank {seat.local_rank}"
-        assert format_ranges(seat.cpus) in repr(topology)
+    for placement in planned.placements:
+        assert words.count(str(placement.local_rank)) > len(machine.cores_of(placement.cpus))
+        assert words[words.index(f"GPU {placement.gpu}") + 1] == f"rank {placement.local_rank}"
+        assert format_ranges(placement.cpus) in repr(topology)
 
 
 def test_like_nodes_are_drawn_once_and_an_odd_one_by_itself():

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 from machines import made_up, real
 
-from nbdist.doctor.diagnosis import Patient, diagnose
-from nbdist.doctor.facts import Driver, NodeFacts, Tenant, TorchBuild
-from nbdist.placement.plan import Request, plan
+from nbdist.doctor.diagnosis import NodeReport, diagnose
+from nbdist.doctor.facts import Driver, GpuProcess, NodeFacts, TorchBuild
+from nbdist.placement.plan import PlacementRequest, plan
 
 GIB = 2**30
 MACHINE = real("perlmutter-gpu")
@@ -35,7 +35,7 @@ HEALTHY = NodeFacts(
 
 def patient(pids=(), **changes):
     facts = replace(HEALTHY, **changes)
-    return Patient(facts, plan(facts.machine, Request()), pids)
+    return NodeReport(facts, plan(facts.machine, PlacementRequest()), pids)
 
 
 def faults(*patients, kernel=VERSIONS):
@@ -72,7 +72,7 @@ def test_a_healthy_node_has_no_findings(changes):
         ({"variables": {"NCCL_SOCKET_IFNAME": "=hsn"}}, "problem", "no interface", "hsn0"),
         ({"variables": {"GLOO_SOCKET_IFNAME": "hsn"}}, "problem", "no interface", "hsn0"),
         ({"variables": {"NCCL_P2P_DISABLE": "1"}}, "warning", "NCCL_P2P_DISABLE", "Unset"),
-        ({"tenants": (Tenant(PCI[1], 7, 3 * GIB),)}, "warning", "3.0 GiB", "--gpus 0,2-3"),
+        ({"tenants": (GpuProcess(PCI[1], 7, 3 * GIB),)}, "warning", "3.0 GiB", "--gpus 0,2-3"),
         ({"machine": MACHINE.narrowed(range(16))}, "warning", "no core beside", "--gpus"),
         ({"machine": MACHINE.narrowed([0, 16, 32, 48])}, "warning", "1 core", "--cpus-per-rank"),
         ({"machine": replace(MACHINE, cpu_quota=2)}, "warning", "time of 2 CPUs", "to 8"),
@@ -94,15 +94,15 @@ def test_each_fault_is_found_once_and_comes_with_its_fix(changes, level, fact, f
 
 
 def test_our_own_ranks_are_not_others_even_behind_a_containers_process_ids():
-    tenants = tuple(Tenant(pci, 100 + place, GIB) for place, pci in enumerate(PCI))
+    tenants = tuple(GpuProcess(pci, 100 + place, GIB) for place, pci in enumerate(PCI))
     assert faults(patient((100, 101, 102, 103), tenants=tenants)) == []
     assert faults(patient((1, 2, 3, 4), tenants=tenants)) == []
-    (finding,) = faults(patient((1, 2, 3, 4), tenants=(*tenants, Tenant(PCI[2], 9, GIB))))
+    (finding,) = faults(patient((1, 2, 3, 4), tenants=(*tenants, GpuProcess(PCI[2], 9, GIB))))
     assert "cuda:2" in finding.fact
 
 
 def test_a_ranks_context_on_anothers_gpu_is_named():
-    tenants = (Tenant(PCI[0], 100, GIB), Tenant(PCI[0], 103, GIB))
+    tenants = (GpuProcess(PCI[0], 100, GIB), GpuProcess(PCI[0], 103, GIB))
     (finding,) = faults(patient((100, 101, 102, 103), tenants=tenants))
     assert "rank 3 has a context on cuda:0" in finding.fact
 
@@ -131,9 +131,11 @@ def test_nvls_is_explained_only_where_nccl_could_use_it():
 @pytest.mark.parametrize("seen_as", [(1, 2), (71, 72)], ids=["plainly", "from a container"])
 def test_ranks_that_share_a_gpu_are_no_strangers_to_each_other(seen_as):
     def on_one_gpu(*pids):
-        tenants = tuple(Tenant(PCI[0], pid, GIB) for pid in pids)
+        tenants = tuple(GpuProcess(PCI[0], pid, GIB) for pid in pids)
         facts = replace(HEALTHY, tenants=tenants, variables={"NCCL_P2P_DISABLE": "1"})
-        return Patient(facts, plan(MACHINE, Request(2, gpus=(0,), share_gpus=True)), (1, 2))
+        return NodeReport(
+            facts, plan(MACHINE, PlacementRequest(2, gpus=(0,), share_gpus=True)), (1, 2)
+        )
 
     assert not faults(on_one_gpu(*seen_as))
     [stranger] = faults(on_one_gpu(*seen_as, 99))

@@ -6,7 +6,7 @@ import pytest
 from nbdist.display.views import View
 from nbdist.errors import Interrupted
 from nbdist.head.operation import Operation
-from nbdist.messages import Clear, Display, Text
+from nbdist.output.events import Clear, Display, Text
 
 PICTURE = Display({"text/plain": "figure", "image/png": "A" * 100_000})
 

@@ -18,14 +18,14 @@ TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 CPU = {"device": "cpu"}
 
 
-def seats(cluster):
+def placements(cluster):
     """Each rank's host, node rank, local rank and local world size, as it sees them itself."""
     cluster.run(
         "import nbdist, socket; who = nbdist.context(); x = torch.ones(1); dist.all_reduce(x)\n"
         "assert x.item() == world_size\n"
-        "seat = socket.gethostname(), who.node_rank, local_rank, who.local_world_size"
+        "placement = socket.gethostname(), who.node_rank, local_rank, who.local_world_size"
     )
-    return cluster.pull("seat")
+    return cluster.pull("placement")
 
 
 def altered(joining, name, change):
@@ -102,7 +102,10 @@ def test_ranks_made_by_torchrun_run_the_quickstart(tmp_path):
         joining.run(
             *TORCHRUN, "--standalone", "--nproc-per-node=2", "--no-python", *joining.command
         )
-        assert [seat[1:] for seat in seats(joining.cluster)] == [(0, 0, 2), (0, 1, 2)]
+        assert [placement[1:] for placement in placements(joining.cluster)] == [
+            (0, 0, 2),
+            (0, 1, 2),
+        ]
         run_quickstart(joining.cluster)
         # torchrun's 1 would let an NCCL error end the rank.
         joining.cluster.run("import os; handling = os.getenv('TORCH_NCCL_ASYNC_ERROR_HANDLING')")
@@ -128,7 +131,10 @@ def test_ranks_made_by_mpirun_run_the_quickstart(tmp_path, mpirun):
         pytest.skip(f"needs {mpirun[0]}")
     with Joining(tmp_path, **CPU) as joining:
         launcher = joining.run(*mpirun, "-n", "2", *joining.command)
-        assert [seat[1:] for seat in seats(joining.cluster)] == [(0, 0, 2), (0, 1, 2)]
+        assert [placement[1:] for placement in placements(joining.cluster)] == [
+            (0, 0, 2),
+            (0, 1, 2),
+        ]
         run_quickstart(joining.cluster)
         joining.cluster.stop()
         assert launcher.wait(PATIENCE) == 0
@@ -140,9 +146,9 @@ def test_ranks_made_by_srun_in_an_uneven_cyclic_layout_run_the_quickstart(slurm,
     with Joining(tmp_path, **CPU) as joining:
         joining.run("srun", "--ntasks=3", "--distribution=arbitrary", *joining.command, env=environ)
         cluster = joining.cluster
-        assert seats(cluster) == [("node1", 0, 0, 2), ("node2", 1, 0, 1), ("node1", 0, 1, 2)]
+        assert placements(cluster) == [("node1", 0, 0, 2), ("node2", 1, 0, 1), ("node1", 0, 1, 2)]
         cluster.run("import os; assert int(os.environ['SLURM_PROCID']) == rank")
-        assert [len(node.plan.seats) for node in cluster.status().nodes] == [2, 1]
+        assert [len(node.plan.placements) for node in cluster.status().nodes] == [2, 1]
         run_quickstart(cluster)
 
 

@@ -10,7 +10,7 @@ from fake_nvidia import install_nvml
 import nbdist
 from nbdist.node.usage import read
 from nbdist.placement.machine import Gpu
-from nbdist.usage import GpuUsage
+from nbdist.protocol.status import GpuUsage
 
 ME = os.getpid()
 

@@ -7,15 +7,15 @@ import sys
 import pytest
 from live_kernel import Kernel, is_gone, wait_until
 
-from nbdist import records
 from nbdist.cluster import kept
+from nbdist.protocol import cluster_record
 
 
 @pytest.fixture(autouse=True)
 def own_records(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     yield
-    for record in records.read_all()[0]:
+    for record in cluster_record.read_all()[0]:
         if record.is_here:
             kept.stop(record.id)
 
@@ -41,7 +41,7 @@ def test_a_kept_cluster_and_its_running_cell_outlive_the_kernel(new_kernel, tmp_
 
     [listed] = json.loads(terminal("list", "--json").stdout)["clusters"]
     assert (listed["ranks"], listed["state"], listed["kernel_pid"]) == (2, "running", None)
-    [record] = records.folder().iterdir()
+    [record] = cluster_record.folder().iterdir()
     assert stat.S_IMODE(record.stat().st_mode) == 0o600
     assert json.loads(record.read_text())["format"] == 1
 
@@ -55,13 +55,13 @@ def test_a_kept_cluster_and_its_running_cell_outlive_the_kernel(new_kernel, tmp_
 
     assert terminal("stop", listed["id"]).returncode == 0
     assert all(map(is_gone, processes))
-    assert list(records.folder().iterdir()) == []
+    assert list(cluster_record.folder().iterdir()) == []
     assert "No kept cluster" in terminal("list").stdout
 
 
 def test_two_kernels_cannot_drive_one_cluster_unnoticed(new_kernel):
     new_kernel.run("%%distributed --nproc 1 --device cpu --keep 1h\nkept = 5")
-    [record] = records.read_all()[0]
+    [record] = cluster_record.read_all()[0]
     with Kernel() as other:
         other.run("%load_ext nbdist")
         assert "Another kernel drives" in other.fail("%nbdist attach").error
@@ -82,7 +82,7 @@ def test_a_kept_cluster_ends_once_it_has_been_idle(new_kernel):
     new_kernel.answer(None)
     new_kernel.process.kill()
     wait_until(lambda: all(map(is_gone, processes)), "the cluster to end")
-    assert list(records.folder().iterdir()) == []
+    assert list(cluster_record.folder().iterdir()) == []
 
 
 RECORD = {
@@ -100,7 +100,7 @@ RECORD = {
 
 
 def test_stale_records_are_cleared_and_others_are_left_alone():
-    folder = records.make_folder()
+    folder = cluster_record.make_folder()
     files = {
         "elsewhere": json.dumps(RECORD),
         "stale": json.dumps({**RECORD, "id": "dead", "host": socket.gethostname()}),
@@ -127,7 +127,7 @@ def test_keep_says_why_when_it_cannot_write_its_record(tmp_path, new_kernel):
 
 def test_a_kept_cluster_holds_its_slurm_job_until_it_is_stopped(slurm, new_kernel):
     new_kernel.run("%%distributed --nnodes 2 --nproc 1 --time 30 --keep\nkept = rank")
-    [record] = records.read_all()[0]
+    [record] = cluster_record.read_all()[0]
     new_kernel.manager.restart_kernel(now=True)
     new_kernel.client.wait_for_ready(60)
     new_kernel.run("%load_ext nbdist\n%nbdist attach")

@@ -110,7 +110,7 @@ def test_heal_replaces_a_dead_rank(kernel):
     panel.send("heal")
     assert not panel.report("heal")["failed"]
     state = panel.until(lambda state: state["ranks"][1]["state"] == "idle")
-    assert psutil.pid_exists(state["seats"][1]["pid"])
+    assert psutil.pid_exists(state["placements"][1]["pid"])
     panel.send("close")
 
 

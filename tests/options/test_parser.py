@@ -9,7 +9,7 @@ from nbdist.options.cell import CELL_OPTIONS
 from nbdist.options.cluster import CLUSTER_OPTIONS, spell_options
 from nbdist.options.parser import read_arguments, read_keywords, split_line
 from nbdist.options.presets import resolve
-from nbdist.ranges import format_ranges, parse_ranges
+from nbdist.text.ranges import format_ranges, parse_ranges
 
 ALL = (*CELL_OPTIONS, *CLUSTER_OPTIONS)
 

@@ -3,12 +3,15 @@ from machines import NAMES, made_up, raw, real
 
 from nbdist.errors import OptionError
 from nbdist.placement.machine_file import from_json, to_json
-from nbdist.placement.plan import Request, plan
-from nbdist.ranges import format_ranges, parse_ranges
+from nbdist.placement.plan import PlacementRequest, plan
+from nbdist.text.ranges import format_ranges, parse_ranges
 
 
 def masks(machine, **request):
-    return [format_ranges(seat.cpus) for seat in plan(machine, Request(**request)).seats]
+    return [
+        format_ranges(placement.cpus)
+        for placement in plan(machine, PlacementRequest(**request)).placements
+    ]
 
 
 def cpus(text):
@@ -19,9 +22,9 @@ def cpus(text):
 @pytest.mark.parametrize("name", [name for name in NAMES if raw(name)["recommended"]])
 def test_the_plan_equals_the_sites_own_map(name, bind):
     machine = from_json({**raw(name), "recommended": None})
-    for seat in plan(machine, Request(bind=bind)).seats:
-        theirs = cpus(raw(name)["recommended"][str(seat.gpu)])
-        assert machine.cores_of(seat.cpus) == machine.cores_of(theirs)
+    for placement in plan(machine, PlacementRequest(bind=bind)).placements:
+        theirs = cpus(raw(name)["recommended"][str(placement.gpu)])
+        assert machine.cores_of(placement.cpus) == machine.cores_of(theirs)
 
 
 def test_auto_adds_the_neighbouring_node_that_has_no_gpu():
@@ -76,8 +79,11 @@ def test_a_core_with_one_allowed_thread_is_still_one_ranks():
 
 def test_gpus_count_the_visible_ones_and_keep_their_cores():
     machine = from_json({**raw("frontier"), "visible_gpus": [5, 0]})
-    seats = plan(machine, Request(gpus=(1, 0))).seats
-    assert [(seat.gpu, seat.pci, seat.numa, seat.cpus[0]) for seat in seats] == [
+    placements = plan(machine, PlacementRequest(gpus=(1, 0))).placements
+    assert [
+        (placement.gpu, placement.pci, placement.numa, placement.cpus[0])
+        for placement in placements
+    ] == [
         (1, "0000:c1:00.0", 3, 49),
         (0, "0000:d6:00.0", 0, 9),
     ]
@@ -91,8 +97,8 @@ def test_a_job_that_holds_some_gpus_gives_them_all_its_cpus():
 
 def test_eight_ranks_on_seven_cores_are_spread_and_warned_of():
     machine = from_json({**raw("frontier"), "allowed_cpus": "1-7", "in_slurm_job": True})
-    result = plan(machine, Request(host="node2"))
-    assert {seat.cpus for seat in result.seats} == {(cpu,) for cpu in range(1, 8)}
+    result = plan(machine, PlacementRequest(host="node2"))
+    assert {placement.cpus for placement in result.placements} == {(cpu,) for cpu in range(1, 8)}
     few, far = result.warnings
     assert "8 ranks share 7 cores on node2: this job may use only CPUs 1-7" in few
     assert "--cpus-per-rank" in few
@@ -100,8 +106,8 @@ def test_eight_ranks_on_seven_cores_are_spread_and_warned_of():
 
 
 def test_gpus_without_a_local_core_get_an_equal_share_and_a_warning():
-    result = plan(real("dgx-h100").narrowed(range(56)), Request())
-    assert [len(seat.cpus) for seat in result.seats] == [7] * 8
+    result = plan(real("dgx-h100").narrowed(range(56)), PlacementRequest())
+    assert [len(placement.cpus) for placement in result.placements] == [7] * 8
     (warning,) = result.warnings
     assert "ranks 4-7" in warning and "--gpus" in warning
 
@@ -112,13 +118,16 @@ def test_ranks_that_share_a_core_get_different_threads_of_it():
 
 
 def test_a_laptop_gets_one_quiet_line():
-    result = plan(made_up(["0-1"]), Request(nproc=8))
+    result = plan(made_up(["0-1"]), PlacementRequest(nproc=8))
     assert (result.warnings, result.notes) == ((), ("8 ranks share 2 cores on box.",))
 
 
 def test_cpu_ranks_stay_within_a_numa_node():
-    seats = plan(real("adroit-interleaved"), Request(device="cpu")).seats
-    assert [(seat.gpu, seat.numa, seat.memory_node, seat.threads) for seat in seats] == [
+    placements = plan(real("adroit-interleaved"), PlacementRequest(device="cpu")).placements
+    assert [
+        (placement.gpu, placement.numa, placement.memory_node, placement.threads)
+        for placement in placements
+    ] == [
         (None, 0, 0, 24),
         (None, 1, 1, 24),
     ]
@@ -126,24 +135,30 @@ def test_cpu_ranks_stay_within_a_numa_node():
 
 def test_threads_follow_physical_cores_the_quota_and_the_flag():
     def threads(machine, **request):
-        return {seat.threads for seat in plan(machine, Request(**request)).seats}
+        return {
+            placement.threads for placement in plan(machine, PlacementRequest(**request)).placements
+        }
 
     assert threads(real("dgx-h100")) == threads(real("dgx-h100"), bind="none") == {14}
     limited = from_json({**raw("dgx-h100"), "cpu_quota": 20.5})
     assert threads(limited) == {2}
     assert threads(limited, threads=5) == {5}
-    assert "20.5 CPUs" in plan(limited, Request()).notes[0]
+    assert "20.5 CPUs" in plan(limited, PlacementRequest()).notes[0]
 
 
 def test_bind_none_leaves_cpus_and_memory_alone():
     machine = real("frontier")
-    for seat in plan(machine, Request(bind="none")).seats:
-        assert (seat.cpus, seat.pinned, seat.memory_node) == (machine.allowed_cpus, False, None)
+    for placement in plan(machine, PlacementRequest(bind="none")).placements:
+        assert (placement.cpus, placement.pinned, placement.memory_node) == (
+            machine.allowed_cpus,
+            False,
+            None,
+        )
 
 
 def test_a_map_is_followed_and_its_faults_are_named():
-    result = plan(real("perlmutter-gpu"), Request(nproc=2, bind="48-50:112"))
-    assert [seat.cpus for seat in result.seats] == [(48, 49, 50), (112,)]
+    result = plan(real("perlmutter-gpu"), PlacementRequest(nproc=2, bind="48-50:112"))
+    assert [placement.cpus for placement in result.placements] == [(48, 49, 50), (112,)]
     sharing, far = result.warnings
     assert "ranks 0-1 share cores" in sharing
     assert "rank 1 " in far and "32-47,96-111" in far
@@ -152,16 +167,19 @@ def test_a_map_is_followed_and_its_faults_are_named():
 @pytest.mark.parametrize(
     ("request_", "words"),
     [
-        (Request(16, host="node2"), "16 ranks on node2: it has 8 GPUs.*--nnodes 2 --nproc 8"),
-        (Request(9), "9 ranks .* 8 GPUs.*--nproc 8.*--device cpu"),
-        (Request(3, gpus=(0, 1)), "3 ranks .*--gpus names 2 GPUs"),
-        (Request(gpus=(7, 8)), "GPU 8 .*0-7"),
-        (Request(gpus=(0,), device="cpu"), "--device cpu uses none"),
-        (Request(2, bind="0-3:9"), "CPU 0, which this job may not use"),
-        (Request(bind="1:2"), "2 CPU lists for 8 ranks"),
-        (Request(bind="closest"), "auto, local, none or a map"),
-        (Request(2, bind="1::2"), "joined by colons"),
-        (Request(0), "--nproc must be 1 or more"),
+        (
+            PlacementRequest(16, host="node2"),
+            "16 ranks on node2: it has 8 GPUs.*--nnodes 2 --nproc 8",
+        ),
+        (PlacementRequest(9), "9 ranks .* 8 GPUs.*--nproc 8.*--device cpu"),
+        (PlacementRequest(3, gpus=(0, 1)), "3 ranks .*--gpus names 2 GPUs"),
+        (PlacementRequest(gpus=(7, 8)), "GPU 8 .*0-7"),
+        (PlacementRequest(gpus=(0,), device="cpu"), "--device cpu uses none"),
+        (PlacementRequest(2, bind="0-3:9"), "CPU 0, which this job may not use"),
+        (PlacementRequest(bind="1:2"), "2 CPU lists for 8 ranks"),
+        (PlacementRequest(bind="closest"), "auto, local, none or a map"),
+        (PlacementRequest(2, bind="1::2"), "joined by colons"),
+        (PlacementRequest(0), "--nproc must be 1 or more"),
     ],
 )
 def test_what_cannot_be_done_is_refused_with_the_fix(request_, words):
@@ -175,7 +193,7 @@ def test_device_cpu_lifts_the_limit_of_one_rank_per_gpu():
 
 def test_device_cuda_without_a_gpu_is_refused():
     with pytest.raises(OptionError, match="--device cuda on box: it has 0 GPUs"):
-        plan(made_up(["0-3"]), Request(device="cuda"))
+        plan(made_up(["0-3"]), PlacementRequest(device="cuda"))
 
 
 def test_a_gpu_on_a_node_without_cpus_gets_the_nearest_cores_and_a_warning():
@@ -183,7 +201,7 @@ def test_a_gpu_on_a_node_without_cpus_gets_the_nearest_cores_and_a_warning():
     machine = made_up(["0-3", "4-7", ""], [2], distances=distances)
     both = from_json({**to_json(machine), "gpus": [{"numa": -1}, {"numa": 2}]})
     assert masks(both) == ["4-7", "0-3"]
-    assert "its NUMA node has no CPUs" in plan(machine, Request()).warnings[0]
+    assert "its NUMA node has no CPUs" in plan(machine, PlacementRequest()).warnings[0]
 
 
 def test_caches_that_do_not_divide_evenly_still_hold_most_ranks():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from nbdist.placement.machine import Gpu, Machine, NumaNode
 from nbdist.placement.machine_file import from_json, to_json
-from nbdist.placement.plan import Request, plan
+from nbdist.placement.plan import PlacementRequest, plan
 
 binds = st.sampled_from(["auto", "local"])
 examples = settings(max_examples=150, deadline=None)
@@ -62,7 +62,10 @@ def worst_off(machine):
 
 
 def cores_by_rank(machine, **request):
-    return [usable(machine, seat.cpus) for seat in plan(machine, Request(**request)).seats]
+    return [
+        usable(machine, placement.cpus)
+        for placement in plan(machine, PlacementRequest(**request)).placements
+    ]
 
 
 @examples
@@ -70,16 +73,21 @@ def cores_by_rank(machine, **request):
 def test_ranks_get_allowed_cores_and_share_them_only_when_they_must(machine, bind, data):
     if machine.gpus:
         places = st.sampled_from(range(len(machine.gpus)))
-        request = Request(gpus=tuple(data.draw(st.lists(places, min_size=1, unique=True))))
+        request = PlacementRequest(gpus=tuple(data.draw(st.lists(places, min_size=1, unique=True))))
     else:
-        request = Request(nproc=data.draw(st.integers(1, 12)))
+        request = PlacementRequest(nproc=data.draw(st.integers(1, 12)))
     result = plan(machine, replace(request, bind=bind))
-    assert all(seat.cpus and set(seat.cpus) <= set(machine.allowed_cpus) for seat in result.seats)
-    users = Counter(core for seat in result.seats for core in machine.cores_of(seat.cpus))
+    assert all(
+        placement.cpus and set(placement.cpus) <= set(machine.allowed_cpus)
+        for placement in result.placements
+    )
+    users = Counter(
+        core for placement in result.placements for core in machine.cores_of(placement.cpus)
+    )
     cores = usable(machine, machine.cpus)
-    if len(cores) >= len(result.seats):
+    if len(cores) >= len(result.placements):
         assert set(users.values()) == {1}
-        taken = {cpu for seat in result.seats for cpu in seat.cpus}
+        taken = {cpu for placement in result.placements for cpu in placement.cpus}
         assert taken == {cpu for core in users for cpu in core} & set(machine.allowed_cpus)
     else:
         assert set(users) == cores
@@ -97,7 +105,7 @@ def test_local_shares_are_local_and_as_even_as_any_could_be(machine):
     for gpu, share in zip(machine.gpus, shares, strict=True):
         assert share <= local(machine, gpu)
         assert all(len(other) <= len(share) + 1 for other in shares if other & local(machine, gpu))
-    warnings = plan(machine, Request(bind="local")).warnings
+    warnings = plan(machine, PlacementRequest(bind="local")).warnings
     assert all("its NUMA node has no CPUs" in warning for warning in warnings)
 
 
@@ -126,7 +134,7 @@ def test_without_local_cores_for_all_shares_are_equal_and_there_is_a_warning(mac
     assume(not worst_off(machine))
     sizes = [len(share) for share in cores_by_rank(machine)]
     assert max(sizes) - min(sizes) <= 1
-    assert plan(machine, Request()).warnings
+    assert plan(machine, PlacementRequest()).warnings
 
 
 @examples

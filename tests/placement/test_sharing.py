@@ -8,16 +8,16 @@ from machines import NAMES, real
 from made_up_timings import p2p
 
 import nbdist
-from nbdist import nccl_settings
 from nbdist.display.topology import Topology
-from nbdist.environment import inheritable
 from nbdist.errors import OptionError
-from nbdist.head import layout, sharing
-from nbdist.hello import Task
-from nbdist.launch.slurm.request import Shape, resources, step_resources
+from nbdist.head.startup import layout, shared_gpus
+from nbdist.launch.slurm.commands import Shape, resources, step_resources
 from nbdist.options.cluster import ClusterOptions
 from nbdist.placement.layout import planned_layout
-from nbdist.placement.plan import Request, plan
+from nbdist.placement.plan import PlacementRequest, plan
+from nbdist.protocol.handshake import LauncherTask
+from nbdist.system import nccl_settings
+from nbdist.system.environment import inheritable
 from nbdist.timings import suspects
 from nbdist.timings.links import link_between, sharing_caveat
 
@@ -25,22 +25,25 @@ FOUR = real("perlmutter-gpu")
 
 
 def shared(machine=FOUR, **request):
-    return plan(machine, Request(share_gpus=True, **request))
+    return plan(machine, PlacementRequest(share_gpus=True, **request))
 
 
 def test_ranks_are_dealt_round_the_chosen_gpus():
-    seats = shared(nproc=5, gpus=(3, 1)).seats
-    assert [(seat.gpu, seat.gpu_ranks) for seat in seats] == [(3, 3), (1, 2)] * 2 + [(3, 3)]
+    placements = shared(nproc=5, gpus=(3, 1)).placements
+    assert [(placement.gpu, placement.gpu_ranks) for placement in placements] == [
+        (3, 3),
+        (1, 2),
+    ] * 2 + [(3, 3)]
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_ranks_of_a_gpu_divide_its_cores_and_enough_gpus_change_nothing(name):
     machine = real(name)
-    alone = plan(machine, Request())
+    alone = plan(machine, PlacementRequest())
     assert shared(machine) == alone
-    seats = shared(machine, nproc=2 * len(alone.seats)).seats
-    for whole in alone.seats:
-        halves = [seat.cpus for seat in seats if seat.gpu == whole.gpu]
+    placements = shared(machine, nproc=2 * len(alone.placements)).placements
+    for whole in alone.placements:
+        halves = [placement.cpus for placement in placements if placement.gpu == whole.gpu]
         assert all(halves) and sorted(halves[0] + halves[1]) == list(whole.cpus)
 
 
@@ -57,9 +60,9 @@ def test_ranks_on_the_cpu_are_told_that_nothing_is_shared(machine, device):
 @pytest.mark.parametrize(
     "refused",
     [
-        lambda: plan(FOUR, Request(nproc=5)),
-        lambda: plan(FOUR, Request(nproc=2, gpus=(0,))),
-        lambda: plan(FOUR, Request(gpus=(0, 0))),
+        lambda: plan(FOUR, PlacementRequest(nproc=5)),
+        lambda: plan(FOUR, PlacementRequest(nproc=2, gpus=(0,))),
+        lambda: plan(FOUR, PlacementRequest(gpus=(0, 0))),
         lambda: resources(ClusterOptions(nproc=8), [Shape(64, 1, {"": 4})]),
         lambda: step_resources(ClusterOptions(nproc=2, gpus_per_node="1")),
         lambda: layout.plan_machine(tasks([FOUR] * 5), ClusterOptions()),
@@ -85,7 +88,7 @@ class Agent(SimpleNamespace):
 
 def tasks(machines):
     def agent(rank, machine):
-        hello = SimpleNamespace(task=Task("srun", "one", rank, len(machines)))
+        hello = SimpleNamespace(task=LauncherTask("srun", "one", rank, len(machines)))
         return Agent(host="n", machine=machine, hello=hello, runtime=Agent(gpu_build=True))
 
     return [agent(*each) for each in enumerate(machines)]
@@ -102,16 +105,16 @@ def tasks(machines):
 )
 def test_the_tasks_of_another_launcher_share_gpus(machines):
     plans = layout.plan_machine(tasks(machines), ClusterOptions(share_gpus=True)).values()
-    assert [(each.seats[0].pci, each.seats[0].gpu_ranks) for each in plans] == [
+    assert [(each.placements[0].pci, each.placements[0].gpu_ranks) for each in plans] == [
         (FOUR.gpus[gpu].pci, ranks) for gpu, ranks in [(0, 2), (1, 1), (0, 2)]
     ]
 
 
 def test_a_node_with_enough_gpus_keeps_its_own_links_and_takes_the_others_network():
-    enough = sharing.settings(shared(nproc=4), sockets_only=True, host_id="a")
+    enough = shared_gpus.settings(shared(nproc=4), sockets_only=True, host_id="a")
     assert enough["NCCL_NET"] == "Socket"
     assert not {"NCCL_HOSTID", "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"} & set(enough)
-    assert sharing.settings(shared(nproc=4), sockets_only=False, host_id="a") == {}
+    assert shared_gpus.settings(shared(nproc=4), sockets_only=False, host_id="a") == {}
 
 
 def test_topology_shows_the_sharing():

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 import nbdist
-from nbdist.node import gpu_drivers
-from nbdist.node.hardware import read_machine
+from nbdist.hardware import gpu_drivers
+from nbdist.hardware.discovery import read_machine
 
 pytestmark = pytest.mark.gpu
 
@@ -39,8 +39,8 @@ def test_each_rank_has_its_chosen_gpu_and_sees_the_others(gpus):
 
 def test_a_rank_has_the_gpu_for_which_its_cores_were_chosen(gpus):
     for rank in gpus.status().ranks:
-        assert rank.observed.pci[:-1] == rank.seat.pci[:-1]
-        assert rank.observed.cpus == rank.seat.cpus
+        assert rank.observed.pci[:-1] == rank.placement.pci[:-1]
+        assert rank.observed.cpus == rank.placement.cpus
 
 
 def test_auto_uses_nccl_for_gpu_tensors_and_gloo_for_cpu_ones(gpus):
@@ -85,7 +85,7 @@ def test_only_its_rank_has_a_context_on_a_gpu(gpus):
             for pci, handle in gpu_drivers.nvml_devices(nvml)
             for process in nvml.nvmlDeviceGetComputeRunningProcesses(handle)
         }
-    own = {(rank.pid, rank.seat.pci) for rank in gpus.status().ranks}
+    own = {(rank.pid, rank.placement.pci) for rank in gpus.status().ranks}
     if not own & contexts:
         pytest.skip("NVML gives the host's process ids, and this is a container")
     # Other tests' clusters may be running.

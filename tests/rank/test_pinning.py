@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from nbdist.node.hardware import read_machine
+from nbdist.hardware.discovery import read_machine
 
 CPU = max(os.sched_getaffinity(0))
 SCRIPT = """
@@ -23,13 +23,13 @@ os.environ.update(users)
 pinning.prepare()
 before = len(os.listdir("/proc/self/task")), sorted(os.sched_getaffinity(0))
 
-for seat, flag, environ in json.loads(sys.argv[1]):
+for placement, flag, environ in json.loads(sys.argv[1]):
     if os.fork():
         os.wait()
         continue
     os.environ.update(environ)
     threading.Thread(target=threading.Event().wait, daemon=True).start()
-    pinning.take_seat(Seat(0, None, 0, **seat), flag)
+    pinning.take_placement(Seat(0, None, 0, **placement), flag)
     torch.ones(300, 300) @ torch.ones(300, 300), numpy.ones((300, 300)) @ numpy.ones((300, 300))
     pools = threadpoolctl.threadpool_info()
     print(json.dumps({
@@ -53,13 +53,13 @@ def fork_ranks(cases, **environ):
 
 @pytest.fixture(scope="module")
 def ranks():
-    seat = {"cpus": [CPU], "threads": 3}
+    placement = {"cpus": [CPU], "threads": 3}
     cases = {
-        "planned": ({**seat, "memory_node": read_machine().nodes_of([CPU])[0]}, None, {}),
-        "unbound": ({**seat, "pinned": False}, None, {}),
-        "users openmp": (seat, None, {"OMP_NUM_THREADS": "2"}),
-        "users blas": (seat, None, {"OPENBLAS_NUM_THREADS": "2"}),
-        "flag": (seat, 4, {"OMP_NUM_THREADS": "2"}),
+        "planned": ({**placement, "memory_node": read_machine().nodes_of([CPU])[0]}, None, {}),
+        "unbound": ({**placement, "pinned": False}, None, {}),
+        "users openmp": (placement, None, {"OMP_NUM_THREADS": "2"}),
+        "users blas": (placement, None, {"OPENBLAS_NUM_THREADS": "2"}),
+        "flag": (placement, 4, {"OMP_NUM_THREADS": "2"}),
     }
     return dict(zip(cases, fork_ranks(list(cases.values())), strict=True))
 
@@ -73,7 +73,7 @@ def test_threads_from_before_and_after_are_all_pinned(ranks):
     assert ranks["unbound"]["cpus"] == sorted(os.sched_getaffinity(0))
 
 
-def test_memory_prefers_the_seats_node(ranks):
+def test_memory_prefers_the_placements_node(ranks):
     node = read_machine().nodes_of([CPU])[0]
     assert ranks["planned"]["numa_maps"] == f"prefer:{node}"
     assert (ranks["planned"]["memory_node"], ranks["unbound"]["memory_node"]) == (node, None)
@@ -89,7 +89,7 @@ def test_the_flag_beats_the_users_variables_which_beat_the_plan(ranks, case, ope
     assert rank["variables"] == [str(openmp), str(blas)]
 
 
-def test_openmps_own_binding_cannot_pull_threads_off_the_seat():
+def test_openmps_own_binding_cannot_pull_threads_off_the_placement():
     first = str(min(os.sched_getaffinity(0)))
     cases = [({"cpus": [CPU], "threads": 2}, None, {})]
     (rank,) = fork_ranks(cases, OMP_PROC_BIND="true", GOMP_CPU_AFFINITY=first)

@@ -45,7 +45,9 @@ def test_ranks_on_one_gpu_have_nccl_between_them_and_are_shown_so(three):
     assert three.pull("found") == [(rank, "cuda:0", "cpu:gloo,cuda:nccl") for rank in range(3)]
     assert "3 ranks sharing 1 GPU" in describe(three.status())
     (panel := Readings(three)).look()
-    assert [seat["device"] for seat in panel.state["seats"]] == ["cuda:0 (shared by 3)"] * 3
+    assert [placement["device"] for placement in panel.state["placements"]] == [
+        "cuda:0 (shared by 3)"
+    ] * 3
     said = " ".join(finding.fact for finding in diagnose_cluster(three).findings)
     assert "Ranks share GPUs" in said and "fast path" not in said and "another's" not in said
 

@@ -6,8 +6,8 @@ import pynvml
 import pytest
 from made_up_timings import sites
 
+from nbdist.rank.timings import gpu_links
 from nbdist.timings.links import crowded, link_between, share_a_core
-from nbdist.timings.measuring import gpu_links
 from nbdist.timings.sampling import sample
 
 

@@ -19,7 +19,7 @@ def test_both_backends_are_timed_with_the_copies_apart(gpus):
     result = gpus.p2p(backend="gloo,nccl", sizes="40000,4MiB", pairs="0:1", window=2, budget=0.3)
     small_gloo, large_gloo, small, large = result.rows
     assert small_gloo.copy_s > 0 and large_gloo.copy_s > 0 and small.copy_s is None
-    shared = gpus.status().ranks[0].seat.gpu_ranks > 1
+    shared = gpus.status().ranks[0].placement.gpu_ranks > 1
     links = ("shared GPU",) if shared else ("NVLink", "PCIe", "across sockets", "same node")
     assert large.link.startswith(links)
     assert ("measure no link" in result.findings[0]) == shared

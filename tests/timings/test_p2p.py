@@ -130,7 +130,7 @@ def test_a_large_cluster_says_that_it_was_sampled(cluster):
 
 def test_staged_data_has_its_copies_timed_as_a_part(cluster):
     # With no GPU, the copies are between two buffers on the CPU.
-    cluster.run("import nbdist.timings.measuring.carriers as c; c.needs_staging = lambda _: True")
+    cluster.run("import nbdist.rank.timings.transports as c; c.needs_staging = lambda _: True")
     result = cluster.p2p(pairs="0:1", sizes="4MiB", budget=0.5)
     assert 0 < result.rows[0].copy_s < 2 * result.rows[0].p99_s
     assert "of it, copies" in repr(result)

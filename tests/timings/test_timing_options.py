@@ -1,7 +1,7 @@
 import pytest
 
 import nbdist
-from nbdist.timings import units
+from nbdist.text import units
 from nbdist.timings.command import COLLECTIVES, P2P
 from nbdist.timings.sampling import named_pairs
 

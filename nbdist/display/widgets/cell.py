@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
-from nbdist.display.folding import Folded
 from nbdist.display.front_end import FrontEnd
 from nbdist.display.views import View
-from nbdist.display.widgets.channel import Channel
+from nbdist.display.widgets.channel import WidgetChannel
 from nbdist.errors import Error
+from nbdist.output.folding import Folded
 
 _REPEAT_SECONDS, _REPEAT_BYTES_PER_SECOND = 30.0, 20_000
 
 
-class CellWidget(Channel):
+class CellWidget(WidgetChannel):
     def __init__(self, front_end: FrontEnd) -> None:
         super().__init__(["cell.js"], front_end)
         self._hosts: dict[int, str] = {}

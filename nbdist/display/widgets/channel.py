@@ -14,12 +14,12 @@ from typing import Any
 import anywidget
 import traitlets
 
-from nbdist.display.folding import Folded, Gap
 from nbdist.display.front_end import FrontEnd
 from nbdist.display.record import html_of
 from nbdist.display.text import text_of
-from nbdist.ranges import format_ranges
-from nbdist.transcript import Line
+from nbdist.output.folding import Folded, Gap
+from nbdist.output.transcript import Line
+from nbdist.text.ranges import format_ranges
 
 Row = tuple[str, str, str, str]  # ranks, kind, text, and the digest of its picture if it has one
 
@@ -30,7 +30,7 @@ class _Model(anywidget.AnyWidget):
     slot = traitlets.Unicode().tag(sync=True)
 
 
-class Channel:
+class WidgetChannel:
     """In JupyterLab its output is plain HTML, a slot that the script finds and fills.
 
     A notebook that is saved at any moment therefore holds no widget whose model could be missing.

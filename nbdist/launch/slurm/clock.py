@@ -7,10 +7,10 @@ import contextlib
 from collections.abc import Sequence
 
 from nbdist.errors import StartError
-from nbdist.launch.launcher import Listener
+from nbdist.launch.launcher import LauncherListener
 from nbdist.launch.slurm.job import SlurmJob
-from nbdist.plurals import count
-from nbdist.reports import JobStatus
+from nbdist.protocol.status import JobStatus
+from nbdist.text.units import count
 
 _WARNING_SECONDS = 300
 _REFRESH_SECONDS = 60.0  # a time limit can be changed while the job runs
@@ -36,7 +36,7 @@ def reminder(jobs: Sequence[SlurmJob]) -> str:
     )
 
 
-async def follow(jobs: Sequence[SlurmJob], listener: Listener) -> None:
+async def follow(jobs: Sequence[SlurmJob], listener: LauncherListener) -> None:
     """For ever. A cell that is running when the limit nears is warned too."""
     warned = False
     while True:

@@ -7,7 +7,7 @@ import os
 import subprocess
 from collections.abc import Mapping
 
-from nbdist import processes
+from nbdist.system import processes
 
 # It reads job ids until its input ends. The name finds a job whose id had not been learnt, and the
 # later rounds one that salloc was still submitting, or that a busy controller did not cancel.

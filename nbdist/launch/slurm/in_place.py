@@ -10,8 +10,8 @@ from nbdist.launch.local import LocalLauncher
 from nbdist.launch.slurm import clock
 from nbdist.launch.slurm.job import SlurmJob
 from nbdist.launch.slurm.queries import Slurm
-from nbdist.reports import JobStatus
-from nbdist.ticket import Ticket
+from nbdist.protocol.agent_config import AgentConfig
+from nbdist.protocol.status import JobStatus
 
 
 class InPlaceLauncher(LocalLauncher):
@@ -21,7 +21,7 @@ class InPlaceLauncher(LocalLauncher):
         super().__init__(*arguments)
         self._jobs: list[SlurmJob] = []
 
-    def launch(self, ticket: Ticket) -> None:
+    def launch(self, ticket: AgentConfig) -> None:
         super().launch(ticket)
         self.in_background(self._follow())
 

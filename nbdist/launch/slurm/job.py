@@ -15,7 +15,7 @@ from nbdist.errors import StartError
 from nbdist.launch.child import Child
 from nbdist.launch.slurm import queries, reasons
 from nbdist.launch.slurm.queries import JobInfo, Slurm, Unanswered
-from nbdist.reports import JobStatus
+from nbdist.protocol.status import JobStatus
 
 # Between questions about a queued job. salloc is told of its start at once, without asking.
 _PAUSES = (2.0, 3.0, 5.0, 5.0, 5.0, 10.0, 10.0, 10.0, 20.0)

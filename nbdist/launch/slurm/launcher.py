@@ -10,22 +10,23 @@ import re
 import shlex
 from typing import Any
 
-from nbdist import processes
 from nbdist.errors import OptionError, StartError
-from nbdist.hello import Hello
+from nbdist.launch.agent_command import what_to_check
 from nbdist.launch.child import Child
-from nbdist.launch.command import what_to_check
 from nbdist.launch.launcher import Launcher
-from nbdist.launch.slurm import clock, queries, request
+from nbdist.launch.slurm import clock, queries
+from nbdist.launch.slurm import commands as request
 from nbdist.launch.slurm.guard import Guard
 from nbdist.launch.slurm.job import SlurmJob
 from nbdist.launch.slurm.queries import JobInfo, Slurm
 from nbdist.options.launching import NEW_JOB_OPTIONS, STEP_OPTIONS, by_slurm_arg
 from nbdist.options.nodes import NodeCount
 from nbdist.options.parser import flag_of
-from nbdist.plurals import count
-from nbdist.reports import JobStatus
-from nbdist.ticket import Ticket
+from nbdist.protocol.agent_config import AgentConfig
+from nbdist.protocol.handshake import Handshake
+from nbdist.protocol.status import JobStatus
+from nbdist.system import processes
+from nbdist.text.units import count
 
 _EXPLAINING_SECONDS = 5.0
 _MOST_FAILED_NODES = 3
@@ -95,7 +96,7 @@ class SlurmLauncher(Launcher):
             self._each = await asyncio.to_thread(self._resources)
             await self._submit(self._size.least)
 
-    def launch(self, ticket: Ticket) -> None:
+    def launch(self, ticket: AgentConfig) -> None:
         self._ticket, self._places = ticket, itertools.count()
         for job in self._jobs:
             hosts = job.hosts[: self._size.most - len(self.expected())]
@@ -108,10 +109,10 @@ class SlurmLauncher(Launcher):
     def expected(self) -> dict[int, str]:
         return {place: host for job in self._jobs for place, host in job.places.items()}
 
-    def arrived(self, hello: Hello) -> None:
+    def arrived(self, hello: Handshake) -> None:
         self._present.add(hello.place or 0)
 
-    async def lost(self, hello: Hello) -> str:
+    async def lost(self, hello: Handshake) -> str:
         place = hello.place or 0
         job = next((job for job in self._jobs if place in job.places), None)
         if job is None:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from nbdist.errors import StartError
-from nbdist.launch.slurm.request import Shape
+from nbdist.launch.slurm.commands import Shape
 
 _ANSWER_SECONDS = 30
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")

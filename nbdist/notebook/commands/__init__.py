@@ -1,5 +1,5 @@
 """One module for each `%nbdist` command, with `run(shell, argv)`."""
 
-from nbdist.subcommands import Subcommands
+from nbdist.commands.registry import Subcommands
 
 COMMANDS = Subcommands(__name__, "%nbdist")

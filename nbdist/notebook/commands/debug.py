@@ -8,7 +8,7 @@ from nbdist.cluster import session, transfer
 from nbdist.errors import ClusterError, RankError
 from nbdist.options.cell import check_ranks
 from nbdist.options.parser import read_arguments
-from nbdist.ranges import name_ranks
+from nbdist.text.ranges import name_ranks
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -21,7 +21,7 @@ def run(shell: InteractiveShell, argv: list[str]) -> None:
     rank = transfer.read_rank(words[0], "debug") if words else (*failed, 0)[0]
     check_ranks((rank,), cluster.world_size, "debug")
     try:
-        cluster.call("nbdist.rank.debugger:post_mortem", ranks=rank)
+        cluster.call("nbdist.rank.shell.debugger:post_mortem", ranks=rank)
     except RankError as error:
         if not error.failures:
             raise

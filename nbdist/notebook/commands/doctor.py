@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 from nbdist.cluster import session
 from nbdist.cluster.cluster import Cluster
 from nbdist.commands.doctor import diagnose_this_machine
-from nbdist.doctor.diagnosis import Diagnosis, Patient, diagnose
+from nbdist.doctor.diagnosis import Diagnosis, NodeReport, diagnose
 from nbdist.doctor.facts import NodeFacts, installed_versions
 from nbdist.doctor.finding import Finding
 from nbdist.options.parser import read_arguments
 from nbdist.options.placement import DOCTOR_OPTIONS
-from nbdist.ranges import name_ranks
-from nbdist.reports import ClusterStatus, RankStatus
+from nbdist.protocol.status import ClusterStatus, RankStatus
+from nbdist.text.ranges import name_ranks
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -55,10 +55,10 @@ def _ask(cluster: Cluster, status: ClusterStatus, living: list[RankStatus]) -> D
     """One rank on each node answers, on its side thread, so a running cell is no obstacle."""
     one_per_node = list({rank.node_rank: rank for rank in living}.values())
     ranks = [rank.rank for rank in one_per_node]
-    answers = cluster.ask("nbdist.node.examination:examine", {}, ranks, _PATIENCE_S)
+    answers = cluster.ask("nbdist.doctor.collect:examine", {}, ranks, _PATIENCE_S)
     patients = []
     for asked, answer in zip(one_per_node, answers, strict=True):
         node = status.nodes[asked.node_rank]
         pids = [rank.pid for rank in status.ranks if rank.node_rank == asked.node_rank]
-        patients.append(Patient(NodeFacts(node.host, node.machine, **answer), node.plan, pids))
+        patients.append(NodeReport(NodeFacts(node.host, node.machine, **answer), node.plan, pids))
     return diagnose(patients, installed_versions())

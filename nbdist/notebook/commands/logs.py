@@ -10,7 +10,7 @@ from nbdist.errors import OptionError
 from nbdist.options import values
 from nbdist.options.cell import check_ranks
 from nbdist.options.parser import Option, read_arguments
-from nbdist.ranges import label
+from nbdist.text.ranges import label
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell

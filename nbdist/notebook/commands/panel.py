@@ -14,7 +14,7 @@ from nbdist.options.parser import read_arguments
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from nbdist.notebook.panel.board import Board
+    from nbdist.notebook.panel.controller import PanelController
 
 
 def run(shell: InteractiveShell, argv: list[str]) -> None:
@@ -30,10 +30,10 @@ def run(shell: InteractiveShell, argv: list[str]) -> None:
 
 
 @functools.cache
-def _board(shell: InteractiveShell) -> Board:
-    from nbdist.notebook.panel.board import Board
+def _board(shell: InteractiveShell) -> PanelController:
+    from nbdist.notebook.panel.controller import PanelController
 
-    return Board(shell)
+    return PanelController(shell)
 
 
 def _print_status(reason: str) -> None:

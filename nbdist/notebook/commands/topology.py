@@ -15,7 +15,7 @@ from nbdist.display.topology import Topology, as_reported
 from nbdist.options.parser import read_arguments
 from nbdist.options.placement import TOPOLOGY_OPTIONS
 from nbdist.placement.machine_file import save_machine
-from nbdist.reports import ClusterStatus
+from nbdist.protocol.status import ClusterStatus
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell

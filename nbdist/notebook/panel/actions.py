@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from nbdist.cluster import session
-from nbdist.cluster.rehearsal import rehearse
+from nbdist.cluster.dry_run import rehearse
 from nbdist.display.status import headline
 from nbdist.notebook.panel.readings import Readings
 from nbdist.options import presets

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nbdist.display.live_fold import LiveFold
-from nbdist.messages import Text
-from nbdist.transcript import Output, Transcript
+from nbdist.output.events import Text
+from nbdist.output.transcript import Output, Transcript
 
 _READ_BYTES, _LEAST_BYTES = 512_000, 4000  # at one look over all ranks, and for each
 _MOST_LINES = 2000  # over all ranks

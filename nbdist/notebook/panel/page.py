@@ -10,7 +10,7 @@ from typing import Any
 from IPython.display import publish_display_data
 
 from nbdist.display.front_end import FrontEnd
-from nbdist.display.widgets.channel import Channel
+from nbdist.display.widgets.channel import WidgetChannel
 
 # A browser that has been closed cannot say so. One that is open renews this twice a minute, or
 # once a minute from a tab in the background.
@@ -22,7 +22,7 @@ _SAVED = (
 )
 
 
-class Page(Channel):
+class Page(WidgetChannel):
     def __init__(
         self, kind: FrontEnd, cell: str | None, act: Callable[[Page, dict[str, Any]], None]
     ) -> None:

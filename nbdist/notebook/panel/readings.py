@@ -11,9 +11,8 @@ from nbdist.display.status import headline
 from nbdist.display.topology import as_reported
 from nbdist.errors import Error
 from nbdist.notebook.panel.log_tails import LogTails
-from nbdist.ranges import format_ranges
-from nbdist.reports import ClusterStatus, RankStatus
-from nbdist.usage import Usage
+from nbdist.protocol.status import ClusterStatus, RankStatus, Usage
+from nbdist.text.ranges import format_ranges
 
 
 class Readings:
@@ -27,7 +26,7 @@ class Readings:
         self.state: dict[str, Any] = {
             "cluster": {"headline": "", "fault": ""},
             "ranks": [],
-            "seats": [],
+            "placements": [],
             "figures": None,
             "topology": None,
         }
@@ -49,7 +48,7 @@ class Readings:
             **self.state,
             "cluster": _about(status),
             "ranks": [{"rank": r.rank, "host": r.host, "state": r.state} for r in status.ranks],
-            "seats": [_seat(rank, status) for rank in status.ranks],
+            "placements": [_placement(rank, status) for rank in status.ranks],
         }
         self._draw_topology(status)
         try:
@@ -68,14 +67,18 @@ class Readings:
         self.stacks = {"text": text, "at": time.strftime("%H:%M:%S")}
 
     def _draw_topology(self, status: ClusterStatus) -> None:
-        seats = [(rank.rank, rank.node_rank, rank.seat, rank.observed) for rank in status.ranks]
-        if seats == self._drawn or not (seats and all(rank.observed for rank in status.ranks)):
+        placements = [
+            (rank.rank, rank.node_rank, rank.placement, rank.observed) for rank in status.ranks
+        ]
+        if placements == self._drawn or not (
+            placements and all(rank.observed for rank in status.ranks)
+        ):
             return
         reports = [rank.observed for rank in status.ranks]
         topology = as_reported(status, reports, "As the ranks reported it when they started.")
         image = base64.b64encode(topology._repr_svg_().encode()).decode()
         self.state = {**self.state, "topology": {"svg": image, "text": repr(topology)}}
-        self._drawn = seats
+        self._drawn = placements
 
 
 def _about(status: ClusterStatus) -> dict[str, Any]:
@@ -89,12 +92,12 @@ def _about(status: ClusterStatus) -> dict[str, Any]:
     }
 
 
-def _seat(rank: RankStatus, status: ClusterStatus) -> dict[str, Any]:
+def _placement(rank: RankStatus, status: ClusterStatus) -> dict[str, Any]:
     name = None
-    if rank.seat.gpu is not None and rank.node_rank < len(status.nodes):
-        name = status.nodes[rank.node_rank].machine.visible_gpus[rank.seat.gpu].name
-    cpus = (rank.observed or rank.seat).cpus
-    device = rank.device + rank.seat.sharing
+    if rank.placement.gpu is not None and rank.node_rank < len(status.nodes):
+        name = status.nodes[rank.node_rank].machine.visible_gpus[rank.placement.gpu].name
+    cpus = (rank.observed or rank.placement).cpus
+    device = rank.device + rank.placement.sharing
     return {"pid": rank.pid, "device": device, "gpu": name, "cpus": format_ranges(cpus)}
 
 

@@ -6,14 +6,14 @@ import contextlib
 import threading
 from collections.abc import Callable
 
-from nbdist.display.folding import fold_bounded
 from nbdist.display.text import labelled, without_colours
 from nbdist.display.views import View, redirected
 from nbdist.errors import Error, Interrupted
-from nbdist.reports import Progress
+from nbdist.output.folding import fold_bounded
+from nbdist.protocol.status import Progress
 
 
-class Task(View):
+class PanelTask(View):
     def __init__(self, name: str, work: Callable[[], str], on_end: Callable[[], None]) -> None:
         super().__init__()
         self.name = name

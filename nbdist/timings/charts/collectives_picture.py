@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from nbdist.timings import units
+from nbdist.text import units
 from nbdist.timings.charts import curves, warm_up
 from nbdist.timings.charts.canvas import COLOURS, COLUMNS, MARGIN, Canvas
 from nbdist.timings.charts.curves import Curve

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from nbdist.timings import units
+from nbdist.text import units
 from nbdist.timings.charts.canvas import COLUMN, LETTER, Canvas
 
 HEIGHT = 196

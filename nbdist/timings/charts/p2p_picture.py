@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from nbdist.timings import units
+from nbdist.text import units
 from nbdist.timings.charts import curves, heatmap, warm_up
 from nbdist.timings.charts.canvas import ALARM, COLOURS, COLUMNS, MARGIN, Canvas
 from nbdist.timings.charts.curves import Curve

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from nbdist.timings import units
+from nbdist.text import units
 from nbdist.timings.charts import heatmap
 from nbdist.timings.charts.canvas import ALARM, COLOURS, COLUMNS, LETTER, MARGIN, WIDTH, Canvas
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nbdist.timings import units
+from nbdist.text import units
 from nbdist.timings.charts.canvas import LETTER, WIDTH, Canvas
 from nbdist.timings.charts.curves import LogScale, ticks
 

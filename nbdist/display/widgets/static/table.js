@@ -21,7 +21,7 @@ function remember(store, { figures }) {
   const before = store.histories ?? new Map();
   store.histories = new Map();
   store.state.ranks.forEach(({ rank }, place) => {
-    const key = `${rank} ${store.state.seats[place].pid}`;
+    const key = `${rank} ${store.state.placements[place].pid}`;
     store.histories.set(key, [...(before.get(key) ?? []), figures.ranks[rank]].slice(-HISTORY));
   });
 }
@@ -55,12 +55,12 @@ function tableView(store) {
   let rows = [];
 
   function draw() {
-    const { ranks, seats, figures } = store.state;
-    const onGpus = seats.some(({ device }) => device && device !== "cpu");
+    const { ranks, placements, figures } = store.state;
+    const onGpus = placements.some(({ device }) => device && device !== "cpu");
     const shown = FIGURES.filter(({ gpu }) => onGpus || !gpu);
-    fill(table, [ranks.map(({ rank, host }) => [rank, host]), seats], () => {
+    fill(table, [ranks.map(({ rank, host }) => [rank, host]), placements], () => {
       rows = ranks.map(({ rank, host }, place) => {
-        const { pid, device, gpu, cpus } = seats[place];
+        const { pid, device, gpu, cpus } = placements[place];
         const [state, cells] = [el("td.told"), shown.map(figureCell)];
         const row = el("tr", {},
           el("th", { scope: "row" }, String(rank)),

@@ -1,0 +1,1 @@
+"""Reads a machine's cores, NUMA nodes and GPUs."""

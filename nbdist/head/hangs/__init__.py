@@ -1,0 +1,1 @@
+"""Watches the ranks during a cell, and judges whether they are hung."""

@@ -1,0 +1,1 @@
+"""The head's agents: launching them, letting them in and noticing their end."""

@@ -1,0 +1,59 @@
+"""Where the head listens for agents."""
+
+from __future__ import annotations
+
+import zmq
+
+from nbdist.errors import StartError
+from nbdist.head.server import Server
+from nbdist.options.cluster import ClusterOptions
+from nbdist.options.launching import meeting
+from nbdist.system import network
+
+
+def settings(options: ClusterOptions) -> object:
+    """The options that decide it."""
+    return meeting(options).nodes, options.interface, options.standalone
+
+
+async def open_gate(gate: Server, options: ClusterOptions, launcher: str) -> None:
+    """Listen wherever a node might come, and nowhere else."""
+    ips, port = await _choose(options, launcher)
+    for address in list(gate.addresses):
+        if address[0] not in ips or port not in (0, address[1]):
+            await gate.stop_listening(address)
+    failure = None
+    for ip in ips:
+        if ip not in dict(gate.addresses):
+            try:
+                gate.listen(ip, port)
+            except zmq.ZMQError as error:
+                failure = network.cannot_listen(
+                    "The head", ip, port, error.errno, "--rdzv-endpoint"
+                )
+    if failure and not gate.addresses:
+        raise failure
+
+
+async def _choose(options: ClusterOptions, launcher: str) -> tuple[list[str], int]:
+    if endpoint := meeting(options).nodes:
+        try:
+            ip = await network.resolve_own(endpoint.host, "--rdzv-endpoint")
+        except StartError as error:
+            raise StartError(
+                f"{error}\nWith c10d, nodes meet at the head, on the notebook's machine."
+            ) from None
+        ips, port = [ip], endpoint.port or 0
+        # This machine's name is loopback only here. Other nodes know it by another address.
+        if launcher != "local" and network.is_loopback_alias(endpoint.host, ip):
+            ips += _outward(options)
+        return list(dict.fromkeys(ips)), port
+    if launcher == "local" or (launcher == "external" and options.standalone):
+        return ["127.0.0.1"], 0
+    return _outward(options), 0
+
+
+def _outward(options: ClusterOptions) -> list[str]:
+    own = network.own_addresses()
+    chosen = network.on_interface(own, options.interface) or [a for a in own if not a.loopback]
+    return [each.ip for each in chosen] or ["127.0.0.1"]

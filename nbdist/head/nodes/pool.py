@@ -1,0 +1,330 @@
+"""The nodes of a cluster: launching them, letting them in, and noticing their end."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import math
+import socket
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from nbdist.head.nodes import admission, listen
+from nbdist.head.nodes.agents import AgentHandle, Agents, Handlers
+from nbdist.head.nodes.membership import Membership, Stage
+from nbdist.launch import choice
+from nbdist.launch.launcher import Launcher
+from nbdist.options.cluster import ClusterOptions
+from nbdist.options.launching import is_static
+from nbdist.protocol.agent_config import AgentConfig, ForkserverConfig
+from nbdist.protocol.events import RankEvent
+from nbdist.protocol.handshake import SILENCE_SECONDS, Handshake, dismissal
+from nbdist.protocol.status import KernelOrigin
+
+_LEAVING_SECONDS = 3.0
+_STOPPED = "The cluster was stopped."
+
+
+class PoolListener(Protocol):
+    def announce(self, text: str, warning: bool = False, now_or_never: bool = False) -> None: ...
+
+    def report_fault(self, reason: str, root_cause: bool = False) -> None: ...
+
+    def nodes_changed(self, loss: str) -> None:
+        """A started, elastic cluster has lost a member for this reason, or a node has come."""
+
+
+class NodePool:
+    def __init__(
+        self,
+        cluster_id: str,
+        folder: Path,
+        on_event: Callable[[int, RankEvent], None],
+        listener: PoolListener,
+    ) -> None:
+        self.all: list[AgentHandle] = []  # the agents that have ranks, by node rank
+        self.launcher: Launcher | None = None
+        self.membership = Membership(1, 1, 0)
+        self.failure = ""  # why the last start failed, for agents that the user started
+        self.spoiled = False  # whether the agents must be launched again
+        self._id, self._folder, self._listener = cluster_id, folder, listener
+        self._launched_with: object = None
+        self._changed = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+        handlers = Handlers(self._admit, on_event, self._fault, self._silent, self._intruder)
+        self.agents = agents = Agents(handlers)
+        self.call, self.tell, self.send = agents.call, agents.tell, agents.send
+        self.receiving = agents.receiving
+        self.announce = listener.announce
+
+    @property
+    def machines(self) -> list[list[AgentHandle]]:
+        """The agents that have ranks, grouped by node rank."""
+        return self.group(list(dict.fromkeys(node.member for node in self.all)))
+
+    @property
+    def head_address(self) -> str:
+        """Where the nodes reach the head's machine."""
+        return min(self.all, key=lambda node: node.host == socket.gethostname()).handshake.head_ip
+
+    def group(self, members: Sequence[str]) -> list[list[AgentHandle]]:
+        known = sorted({*self.all, *self.agents.linked.values()}, key=_task_rank)
+        return [[node for node in known if node.member == member] for member in members]
+
+    async def provide(
+        self,
+        options: ClusterOptions,
+        origin: KernelOrigin,
+        recipe: ForkserverConfig,
+        say: Callable[[str], None],
+    ) -> None:
+        """Have an agent on each node, keeping the job and the agents that suit the options."""
+        self.all, self.failure = [], ""
+        current = self.launcher.name if self.launcher else ""
+        name = await asyncio.to_thread(choice.choose, options, origin, current)
+        if current and current != name:
+            await self.release()
+        launcher = self.launcher = self.launcher or choice.launcher_class(name, origin)(
+            options, origin, self._id, self._folder, self
+        )
+        launcher.options, launcher.origin = options, origin
+        wanted = (
+            *(launcher.agent_settings(), listen.settings(options)),
+            *(options.nnodes, options.rdzv_id, is_static(options)),
+        )
+        telling = asyncio.create_task(self._keep_telling(launcher, say))
+        try:
+            complete = self.membership.can_run and not self.spoiled
+            if wanted != self._launched_with or not (complete or launcher.name == "external"):
+                await self._launch(launcher, recipe)
+                self._launched_with = wanted
+            elif not complete:
+                await launcher.replenish()
+            await self._gather()
+        finally:
+            telling.cancel()
+
+    def take_members(self) -> None:
+        """Give node ranks to the members and to those that wait. Members keep their order."""
+        self.membership = self.membership.resize()
+        groups = dict(
+            zip(self.membership.members, self.group(self.membership.members), strict=True)
+        )
+        staying = [
+            member for member in dict.fromkeys(n.member for n in self.all) if member in groups
+        ]
+        new = {
+            name: agents[0].handshake.place
+            for name, agents in groups.items()
+            if name not in staying
+        }
+        self.arrange([groups[member] for member in (*staying, *admission.in_order(new))])
+
+    def arrange(self, machines: list[list[AgentHandle]]) -> None:
+        for rank, agents in enumerate(machines):
+            for node in agents:
+                node.rank = rank
+        self.all = [node for agents in machines for node in agents]
+
+    def attendance(self) -> str:
+        hellos = [node.handshake for node in self.agents.linked.values()]
+        expected = self.launcher.expected() if self.launcher else {}
+        return admission.attendance(hellos, expected, self.membership.least)
+
+    def who_waits(self) -> str:
+        hosts = ", ".join(agents[0].host for agents in self.group(self.membership.waiting))
+        return hosts and f"Waiting to join: {hosts}. Run %nbdist resize."
+
+    async def changed(self, seconds: float) -> None:
+        """Wait until a node has come or gone."""
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._changed.wait(), seconds)
+        self._changed.clear()
+
+    async def release(self) -> None:
+        """End all agents, and give back what was held for them."""
+        await self._dismiss_all()
+        if self.launcher:
+            await self.launcher.close()
+            self.launcher = None
+
+    def report_fault(self, reason: str) -> None:
+        """From the launcher, which knows more than a lost heartbeat tells."""
+        self.spoiled = True
+        if self.launcher and self.launcher.name == "local":
+            for node in list(self.agents.linked.values()):
+                self.agents.dismiss(node, reason, failed=True)
+        self._listener.report_fault(reason, root_cause=True)
+
+    def drop(self, member: str, reason: str) -> None:
+        """Go on without a node."""
+        [agents] = self.group([member])
+        for node in agents:
+            self.agents.dismiss(node, reason, failed=True)
+        self.membership = self.membership.lose(member, time.monotonic())
+        self._changed.set()
+
+    async def _launch(self, launcher: Launcher, recipe: ForkserverConfig) -> None:
+        await self._dismiss_all()
+        options, gate = launcher.options, self.agents.gate
+        await listen.open_gate(gate, options, launcher.name)  # a bad address fails before a queue
+        await launcher.acquire()
+        size = launcher.size
+        least, most = (size.least, size.most) if size else (1, 1)
+        self.membership, self.spoiled = Membership(least, most, options.last_call), False
+        cluster, scratch = options.rdzv_id or self._id, str(self._folder)
+        launcher.launch(
+            AgentConfig(cluster, gate.addresses, gate.keys, recipe, scratch, launcher.name)
+        )
+
+    async def _gather(self) -> None:
+        while not (self.membership.started and self.membership.can_run):
+            await self.changed(0.1)
+            self.membership = self.membership.tick(time.monotonic())
+        self.take_members()
+        assert self.launcher
+        if not self.launcher.options.elastic and self.launcher.name != "external":
+            used = {node.handshake.head_ip for node in self.all}
+            for address in [each for each in self.agents.gate.addresses if each[0] not in used]:
+                await self.agents.gate.stop_listening(address)
+
+    async def _keep_telling(self, launcher: Launcher, say: Callable[[str], None]) -> None:
+        while True:
+            state = self.membership
+            if launcher.name == "local":
+                say("Starting Python")
+            elif state.phase is Stage.LAST_CALL:
+                left = max(0, math.ceil((state.closes_at or 0) - time.monotonic()))
+                more = f"up to {state.most - len(state.present)} more"
+                say(f"Last call: starting in {left} s, unless {more} come. {self.attendance()}")
+            else:
+                queued = "" if launcher.expected() else launcher.queued
+                say(queued or f"Waiting for nodes. {self.attendance()}")
+            await asyncio.sleep(0.1)
+
+    async def _dismiss_all(self) -> None:
+        self._launched_with, self.all = None, []
+        self.membership = Membership(1, 1, 0)
+        for task in self._tasks:
+            task.cancel()
+        leaving = list(self.agents.linked.values())
+        for node in leaving:
+            self.agents.dismiss(node, self.failure or _STOPPED, failed=bool(self.failure))
+        if self.launcher:
+            await self.launcher.stop_agents()
+        deadline = time.monotonic() + _LEAVING_SECONDS
+        while any(map(self.agents.has_pulse, leaving)) and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+
+    def _admit(self, sender: bytes, message: Mapping[str, Any]) -> None:
+        launcher = self.launcher
+        if launcher is None or self._launched_with is None:
+            self.agents.gate.send(sender, dismissal(_STOPPED, failed=True))
+            return
+        if cause := admission.version_refusal(message) or self._refusal(launcher, message):
+            reason = f"Refused {message.get('host')} (pid {message.get('pid')}): {cause}"
+            self.agents.gate.send(sender, dismissal(reason, failed=True))
+            if launcher.name == "external" or self.membership.started:
+                self._listener.announce(reason, warning=True)
+            else:
+                self._listener.report_fault(reason)
+            return
+        node = AgentHandle(sender, Handshake.from_message(message), remote=launcher.name != "local")
+        self.agents.welcome(node)
+        launcher.arrived(node.handshake)
+        machines = [[node]]
+        if task := node.handshake.task:
+            others = (each for each in self.agents.linked.values() if not each.member)
+            same = {
+                n: n.handshake
+                for n in others
+                if n.handshake.task and n.handshake.task.launch == task.launch
+            }
+            machines = admission.nodes_of_launch(same)
+        if machines:
+            self._enrol(launcher, machines)
+        self._changed.set()
+
+    def _refusal(self, launcher: Launcher, message: Mapping[str, Any]) -> str:
+        hello, options = Handshake.from_message(message), launcher.options
+        if launcher.name != "external":  # the places are the launcher's own, and it knows them
+            hello, options = dataclasses.replace(hello, place=None), ClusterOptions()
+        others = [node.handshake for node in self.agents.linked.values()]
+        cluster = launcher.options.rdzv_id or self._id
+        cause = admission.refusal(hello, others, cluster, launcher.size, is_static(options))
+        if not cause and self.membership.full:
+            return (
+                f"the cluster already has all {self.membership.most} of its nodes.\n"
+                "To allow more, start it with a larger --nnodes."
+            )
+        return cause
+
+    def _enrol(self, launcher: Launcher, machines: list[list[AgentHandle]]) -> None:
+        state = self.membership
+        if launcher.size is None and not state.present:
+            state = Membership(len(machines), len(machines), 0)
+        if len(state.present) + len(machines) > state.most:
+            hosts = ", ".join(agents[0].host for agents in machines)
+            reason = (
+                f"Refused the launch on {hosts}: the cluster has room for only "
+                f"{state.most - len(state.present)} more.\nLeave --nnodes out, or make it fit."
+            )
+            for node in (node for agents in machines for node in agents):
+                self.agents.dismiss(node, reason, failed=True)
+            self._listener.announce(reason, warning=True)
+            return
+        was_started = state.started
+        for agents in machines:
+            for node in agents:
+                node.member = agents[0].identity.decode()
+            state = state.arrive(agents[0].member, time.monotonic())
+        self.membership = state
+        if was_started and self.all:
+            self._listener.nodes_changed("")
+
+    def _intruder(self, address: str) -> None:
+        who = f"a client at {address}" if address else "a client"
+        self._listener.announce(
+            f"Refused {who}: its secret is wrong. A node of yours may have a stale join file.",
+            warning=True,
+        )
+
+    def _fault(self, node: AgentHandle, reason: str) -> None:
+        self._listener.report_fault(reason)
+
+    def _silent(self, node: AgentHandle) -> None:
+        self._tasks.add(task := asyncio.create_task(self._lose(node)))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _lose(self, node: AgentHandle) -> None:
+        assert self.launcher
+        cause = await self.launcher.lost(node.handshake)
+        if node.gone:
+            return
+        reason = (
+            f"Lost the node {node.host}: its agent has ended, or has not been heard for "
+            f"{SILENCE_SECONDS} s, as after a node failure or a cut in the network."
+        )
+        if cause.startswith("Slurm job"):
+            reason = f"Lost the node {node.host}: {cause}"
+        elif cause:
+            reason += f"\n{cause}"
+        had_ranks = node in self.all
+        if node.member:
+            self.drop(node.member, reason)
+        else:
+            self.agents.dismiss(node, reason, failed=True)
+        if self.launcher.options.elastic and had_ranks:
+            self._listener.nodes_changed(reason)
+        elif had_ranks or not (self.launcher.options.elastic or self.launcher.name == "external"):
+            self.spoiled = self.launcher.name != "external"
+            self._listener.report_fault(reason)
+        else:
+            self._listener.announce(reason, warning=True)
+
+
+def _task_rank(node: AgentHandle) -> int:
+    return node.handshake.task.rank if node.handshake.task else 0

@@ -1,0 +1,348 @@
+"""Brings ranks back to the prompt, replaces the dead, and heals the groups."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import time
+import weakref
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from nbdist.errors import ClusterError, Failure, fault_error
+from nbdist.head.hangs import gpu_queues, messages
+from nbdist.head.hangs.monitor import outcomes_of
+from nbdist.head.operation import Operation
+from nbdist.head.ranks import Rank
+from nbdist.head.recovery import deaths, gpu_failures, replicas
+from nbdist.head.startup import start
+from nbdist.head.state import Head
+from nbdist.protocol.hang_state import RankState
+from nbdist.protocol.recovery import GroupPlan, Holdings, Rescued, StepFate
+from nbdist.system import processes
+from nbdist.text.ranges import name_ranks
+
+Answers = Mapping[Rank, asyncio.Future[Any]]
+
+_FREE_EVERY_S = 0.03
+_PATIENCE_S = 1.0  # before a rank that has not stopped is reported
+_DOUBLE_TAP_S = 0.4  # an interrupt this soon after the first is a slip, and must cost nothing
+_DRAIN_S = 2.0  # for kernels that can still finish, before they are aborted too
+_ANSWER_S = 0.5
+_ATTEMPTS = 6
+_ERRORS_IN_PLACE = 2
+_REBUILD_S = 300.0  # NCCL takes minutes to connect a large cluster
+
+emptied: weakref.WeakSet[Rank] = weakref.WeakSet()  # replaced, and not yet refilled
+
+
+class _BeginAgain(ClusterError):
+    """The user has interrupted an attempt."""
+
+
+async def heal_on_demand(head: Head, operation: Operation) -> str:
+    head.require_sound()
+    dead = [rank for rank in head.ranks.all if not rank.alive]
+    return "\n".join(filter(None, [deaths.describe(dead), await heal(head, operation)]))
+
+
+async def bring_back(
+    head: Head, operation: Operation, answers: Answers, headline: str = ""
+) -> list[Rank]:
+    """Interrupt the ranks and end their waits. Gives those that the user had killed instead."""
+    head.ranks.interrupt(answers)
+    await _halt_gpus(head, head.ranks.all)
+    return await _wait_for(head, operation, answers, headline, {})
+
+
+async def heal(
+    head: Head, operation: Operation, failures: Mapping[int, Failure] | None = None
+) -> str:
+    """Replace dead ranks and give every group new connections. Says what the user is left with.
+
+    `failures` are those of the cell that has led to this.
+    """
+    before, failures = list(head.ranks.all), failures or {}
+    await _halt_gpus(head, before)
+    rescued: dict[int, Rescued] = {}
+    stale, holdings = await _renew_groups(head, operation, rescued)
+    head.ranks.call(head.ranks.all, "nbdist.rank.recovery.heal:drop_handles")
+    rescued = await _restore(head, operation, rescued)
+
+    kept = sorted((rank for rank in head.ranks.all if rank in before), key=emptied.__contains__)
+    survivors = [rank.number for rank in kept]
+    suspects = {r: each.suspect for r, each in holdings.items() if each.suspect and r in survivors}
+    damage = [messages.describe_suspects(suspects)]
+    if late := [rank for rank, each in holdings.items() if each.aborting]:
+        damage.append(messages.describe_late_aborts(late))
+
+    new = [rank.number for rank in head.ranks.all if rank not in before]
+    mid_step = is_mid_step(failures) or bool(suspects)
+    bad_gradients = bool(suspects) or _left_from(failures, "/torch/autograd/")
+    distrusted = [rank for rank, each in suspects.items() if each.step is not StepFate.NONE_RAN]
+    settled = await settle(head, operation, mid_step, True, bool(new), bad_gradients, distrusted)
+    lost = {"names": list(dict.fromkeys(name for each in rescued.values() for name in each.lost))}
+    asked = head.ranks.call(
+        kept[:1] if rescued else [], "nbdist.rank.recovery.refill:among_variables", lost
+    )
+    await _wait_for(head, operation, asked, "")
+    at_hand: list[str] = next(iter(outcomes_of(asked).values()), [])
+    intact, others_emptied = not (suspects or late), any(rank in emptied for rank in kept)
+    report = messages.describe_heal(new, survivors, stale, rescued, at_hand, intact, others_emptied)
+    lines = [gpu_failures.describe(rescued, failures), report, *damage, settled]
+    return "\n".join(filter(None, lines))
+
+
+def is_mid_step(failures: Mapping[int, Failure]) -> bool:
+    """Whether any rank left the cell from inside a forward or backward pass."""
+    return _left_from(failures, "/torch/(nn|autograd|distributed/fsdp)/")
+
+
+def _left_from(failures: Mapping[int, Failure], files: str) -> bool:
+    return any(re.search(files, each.traceback) for each in failures.values())
+
+
+async def disband(head: Head, operation: Operation, ranks: Sequence[Rank]) -> list[str]:
+    """Stop these ranks and end their groups for good, as before a change of the world's size.
+
+    Gives the names of the variables that must be made again. All others are kept.
+    """
+    head.ranks.interrupt(ranks, even_if_forgotten=True)
+    await _halt_gpus(head, ranks)
+    idle = head.ranks.call(
+        ranks, "nbdist.rank.recovery.abort:unmute"
+    )  # answered once a cell has ended
+    await _wait_for(head, operation, idle, "", {"regardless": True})
+    await _wait_for(
+        head, operation, head.ranks.call(ranks, "nbdist.rank.recovery.heal:release"), ""
+    )
+    head.ranks.call(ranks, "nbdist.rank.recovery.heal:drop_handles")
+    names = head.ranks.call(ranks, "nbdist.rank.recovery.models:tied_to_groups")
+    await _wait_for(head, operation, names, "")
+    return sorted({name for each in outcomes_of(names).values() for name in each})
+
+
+async def settle(
+    head: Head,
+    operation: Operation,
+    mid_step: bool,
+    healed: bool = False,
+    newcomers: bool = False,
+    bad_gradients: bool = False,
+    distrusted: Collection[int] = (),
+) -> str:
+    """Make models ready for their next step. Says which replicas have drifted apart."""
+    surveys = await _ask_survivors(head, operation, "nbdist.rank.recovery.models:survey", {})
+    abandon, start_over = replicas.to_reset(surveys, mid_step)
+    if newcomers:  # whatever they build or are given has a new reducer, which the others must match
+        start_over = {key for survey in surveys.values() for key in survey.buckets}
+    kwargs = {"abandon": abandon, "start_over": start_over, "mid_step": mid_step, "healed": healed}
+    reasons = set(
+        (
+            await _ask_survivors(head, operation, "nbdist.rank.recovery.models:reset", kwargs)
+        ).values()
+    ) - {""}
+    lines = [f"Build your DDP and FSDP models again: {reason}." for reason in sorted(reasons)]
+    lost = (mid_step or healed) and any(each.accumulating for each in surveys.values())
+    if bad_gradients or lost:  # on all ranks, or their next sums would differ
+        had = await _ask_survivors(
+            head, operation, "nbdist.rank.recovery.safe_steps:drop_gradients", {}
+        )
+        lines += [messages.GRADIENTS_DROPPED] * bool(lost or any(had.values()))
+    return "\n".join(filter(None, [*lines, replicas.describe_drift(surveys, distrusted)]))
+
+
+def common_plans(holdings: Mapping[int, Holdings]) -> list[GroupPlan]:
+    """The groups that each of their surviving members has, in the order to make them in."""
+    held = [plan for each in holdings.values() for plan in each.plans]
+    counts = Counter((plan.name, plan.members) for plan in held)
+    whole = {
+        (plan.name, plan.members): plan
+        for plan in held
+        if counts[plan.name, plan.members] == sum(rank in holdings for rank in plan.members)
+    }
+    return sorted(whole.values(), key=lambda plan: (not plan.default, plan))
+
+
+async def _halt_gpus(head: Head, ranks: Sequence[Rank]) -> None:
+    """Let the kernels that can finish do so, and have each rank note the rest before any aborts."""
+    asked = [rank for rank in ranks if rank.alive and rank.device != "cpu"]
+    if not asked:
+        return
+    deadline, settled = time.monotonic() + _DRAIN_S, 0
+    while settled < 2 and time.monotonic() < deadline:  # twice, as a host may be a launch behind
+        states = {rank.number: RankState(rank.number) for rank in ranks}
+        states |= await _ask_at_once(head, asked, "nbdist.rank.hangs.probe:queue")
+        if not any(state.queue for state in states.values()):
+            break
+        settled = 0 if gpu_queues.can_advance(states) else settled + 1
+        await asyncio.sleep(_FREE_EVERY_S)
+    await _ask_at_once(head, asked, "nbdist.rank.hangs.nccl:halt")
+
+
+async def _ask_at_once(head: Head, ranks: Sequence[Rank], function: str) -> dict[int, Any]:
+    answers = head.ranks.call(ranks, function, side=True)
+    await asyncio.wait(answers.values(), timeout=_ANSWER_S)
+    return {rank.number: value for rank, value in outcomes_of(answers).items()}
+
+
+async def _renew_groups(
+    head: Head, operation: Operation, rescued: dict[int, Rescued]
+) -> tuple[str, dict[int, Holdings]]:
+    """Try in place, and then a new default group alone.
+
+    Gives the reason why old handles are dead, if so, and what the ranks had. Adds to `rescued`.
+    """
+    holdings: dict[int, Holdings] = {}
+    errors: list[str] = []
+    for _ in range(_ATTEMPTS):
+        try:
+            released = await _release(head, operation)
+            holdings = holdings or released  # later, ranks hold only what an attempt has left
+            if retired := await _retire(head, operation, released):
+                rescued |= retired
+                errors.clear()  # a GPU that fails late makes an attempt fail
+            await _replace_dead(head)
+            if len(errors) < _ERRORS_IN_PLACE:
+                return await _rebuild(head, operation, holdings), holdings
+            head.ranks.call(head.ranks.all, "nbdist.rank.recovery.heal:drop_handles")
+            await _rebuild(head, operation, {})
+            return errors[0].strip().splitlines()[-1].rstrip("."), holdings
+        except ClusterError as error:
+            head.require_sound()
+            if error is head.ranks.failed_with:
+                raise
+            if all(rank.alive for rank in head.ranks.all) and not isinstance(error, _BeginAgain):
+                errors.append(str(error))
+            last = str(error)
+    head.report_fault(processes.with_log("The process groups could not be rebuilt.", last))
+    raise fault_error(head.fault)
+
+
+async def _release(head: Head, operation: Operation) -> dict[int, Holdings]:
+    living = [rank for rank in head.ranks.all if rank.alive]
+    answers = head.ranks.call(living, "nbdist.rank.recovery.heal:release")
+    await _wait_for(head, operation, answers, "")
+    return {rank.number: answer.result() for rank, answer in answers.items() if rank.alive}
+
+
+async def _retire(
+    head: Head, operation: Operation, holdings: Mapping[int, Holdings]
+) -> dict[int, Rescued]:
+    """End the ranks that have lost their GPU, once they have saved what they hold on the CPU."""
+    ranks = [head.ranks.all[number] for number, each in holdings.items() if each.gpu_error]
+    answers = head.ranks.call(ranks, "nbdist.rank.recovery.rescue:save")
+    await _wait_for(head, operation, answers, "")
+    await asyncio.gather(*(head.ranks.kill(rank) for rank in ranks if rank.alive))
+    saved = outcomes_of(answers)
+    return {r.number: saved.get(r) or Rescued(holdings[r.number].gpu_error) for r in ranks}
+
+
+async def _restore(
+    head: Head, operation: Operation, rescued: Mapping[int, Rescued]
+) -> dict[int, Rescued]:
+    """Load what was saved into the ranks that have taken these numbers. Gives what they have."""
+    files = {number: each.file for number, each in rescued.items() if each.file}
+    ranks = [head.ranks.all[number] for number in files]
+    answers = head.ranks.call(ranks, "nbdist.rank.recovery.rescue:load", {"files": files})
+    await _wait_for(head, operation, answers, "")
+    loaded = {rank.number for rank in outcomes_of(answers)}
+    return {
+        number: each if number in loaded else Rescued(each.error, lost=(*each.kept, *each.lost))
+        for number, each in rescued.items()
+    }
+
+
+async def _replace_dead(head: Head) -> None:
+    places = [(rank.number, rank.node, rank.placement) for rank in head.ranks.all if not rank.alive]
+    if places:
+        new = await head.ranks.fork(places)
+        emptied.update(new)
+        await start.placement_ranks(head, new)
+        await start.number_ranks(head, new)
+        await start.observe(head, new)
+
+
+async def _rebuild(head: Head, operation: Operation, holdings: Mapping[int, Holdings]) -> str:
+    """Gives the reason why old handles are dead, if they are."""
+    foreign = next((each.foreign for each in holdings.values() if each.foreign), "")
+    plans = [] if foreign else common_plans(holdings)
+    head.generation += 1
+    kwargs = {
+        "plans": plans,
+        "group_count": max((each.group_count for each in holdings.values()), default=0),
+        "generation": head.generation,
+        "backend": head.backend,
+    }
+    answers = head.ranks.call(head.ranks.all, "nbdist.rank.recovery.heal:rebuild", kwargs)
+    seen, began = operation.interrupts, time.monotonic()
+    while not all(answer.done() for answer in answers.values()):
+        await asyncio.wait(answers.values(), timeout=0.2, return_when=asyncio.FIRST_EXCEPTION)
+        error = next(filter(None, (a.exception() for a in answers.values() if a.done())), None)
+        if time.monotonic() - began < _PATIENCE_S:
+            seen = operation.interrupts
+        else:
+            operation.say("Rebuilding the process groups. Interrupt to begin that again")
+        if not error and time.monotonic() - began > _REBUILD_S:
+            error = ClusterError(f"The ranks did not connect within {_REBUILD_S:g} s.")
+        if error or operation.interrupts > seen:
+            await _wait_for(head, operation, answers, "", {"regardless": True})
+            raise error or _BeginAgain("It was interrupted.")
+    operation.say("")
+    reasons = [answer.result() for answer in answers.values()]
+    return next(filter(None, [foreign, *reasons]), "")
+
+
+async def _wait_for(
+    head: Head,
+    operation: Operation,
+    answers: Answers,
+    headline: str,
+    freeing: Mapping[str, bool] | None = None,
+) -> list[Rank]:
+    """Wait for ranks that should answer soon. Report those that don't, and kill them if asked.
+
+    With `freeing`, the arguments for `freeing.free`, their waits are ended meanwhile.
+    """
+    began, seen = time.monotonic(), operation.interrupts
+    patience = _PATIENCE_S if freeing is not None else 5 * _PATIENCE_S  # our own steps take time
+    being_freed: dict[Rank, asyncio.Future[Any]] = {}
+    killed: list[Rank] = []
+    reported: list[Rank] = []
+    while late := [rank for rank, answer in answers.items() if not answer.done()]:
+        waited = time.monotonic() - began
+        pause = _FREE_EVERY_S if waited < _PATIENCE_S else 0.2
+        if not (await asyncio.wait([answers[rank] for rank in late], timeout=pause))[1]:
+            break
+        late = [rank for rank in late if not answers[rank].done()]
+        if freeing is not None:
+            due = [rank for rank in late if rank not in being_freed or being_freed[rank].done()]
+            being_freed.update(
+                head.ranks.call(due, "nbdist.rank.recovery.abort:free", freeing, side=True)
+            )
+        if waited < _DOUBLE_TAP_S:
+            seen = operation.interrupts
+        elif waited > patience and late != reported:
+            reported = late
+            deaf = [rank.number for rank in late]
+            operation.say(f"Waiting for {name_ranks(deaf)} to stop")
+            lines = [headline, messages.describe_deaf(deaf)]
+            operation.note("\n".join(filter(None, lines)), warning=True)
+        elif reported and operation.interrupts > seen:
+            killed += late
+            await asyncio.gather(*map(head.ranks.kill, late))
+    if being_freed:  # one that came late would cut the new groups
+        killed += await _wait_for(head, operation, being_freed, headline)
+    operation.say("")
+    head.require_sound()
+    return killed
+
+
+async def _ask_survivors(
+    head: Head, operation: Operation, function: str, kwargs: Mapping[str, Any]
+) -> dict[int, Any]:
+    """A rank that dies now is for the next cell to report."""
+    answers = head.ranks.call(head.ranks.all, function, kwargs)
+    await _wait_for(head, operation, answers, "")
+    return {rank.number: value for rank, value in outcomes_of(answers).items()}

@@ -1,0 +1,1 @@
+"""From agents to ranks with a ready process group."""

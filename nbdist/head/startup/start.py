@@ -1,0 +1,256 @@
+"""Starting and restarting the ranks."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
+
+from nbdist.errors import ClusterError, Error, OptionError, StartError
+from nbdist.head.nodes.agents import AgentHandle
+from nbdist.head.nodes.membership import Stage
+from nbdist.head.operation import Operation
+from nbdist.head.ranks import Rank, RankDied
+from nbdist.head.startup import addresses, backends, layout, shared_gpus
+from nbdist.head.startup.addresses import open_store
+from nbdist.head.state import Head
+from nbdist.options.cell import CellOptions
+from nbdist.options.cluster import ClusterOptions
+from nbdist.options.launching import SLURM_OPTIONS
+from nbdist.placement.layout import differences
+from nbdist.placement.plan import Plan
+from nbdist.protocol.agent_config import ForkserverConfig
+from nbdist.protocol.status import KernelOrigin
+from nbdist.system import processes
+from nbdist.system.environment import torchrun_environment
+from nbdist.system.nccl_settings import check_for_sharing, only_interface
+from nbdist.text.ranges import name_ranks
+
+# A change in one of these may bring other nodes or another torch.
+_GROUNDS = ("python", "setup", "env", "preload", "launcher", "nnodes", "hosts", *SLURM_OPTIONS)
+_TICK_SECONDS = 0.25
+
+
+async def start(
+    head: Head,
+    operation: Operation,
+    options: ClusterOptions,
+    origin: KernelOrigin,
+    import_path: list[str],
+    first_cell: CellOptions,
+) -> None:
+    """Start the ranks, in place of any that run."""
+    if options.dry_run:
+        raise OptionError("--dry-run cannot apply here, where ranks are needed.\nLeave it out.")
+    same = all(getattr(options, name) == getattr(head.options, name) for name in _GROUNDS)
+    if head.ranks.all and head.nodes.all and same:
+        lay_out(head.nodes.machines, options, first_cell)  # a refusal here keeps the variables
+    head.drop_ranks()
+    head.clear_fault()
+    head.recipe = ForkserverConfig(
+        origin.folder, dict(options.env), list(options.preload), import_path
+    )
+    head.starting = True
+    try:
+        steps = partial(_start, head, operation, options, origin, first_cell)
+        job = _in_time(head, operation, options, steps)
+        await operation.unless_interrupted(job, "The start was interrupted.")
+    except BaseException as error:
+        head.drop_ranks()
+        head.fault = "The last restart did not finish."
+        head.nodes.failure = str(error) if isinstance(error, Error) else "The start was given up."
+        raise
+    finally:
+        head.starting = False
+
+
+async def _in_time(
+    head: Head,
+    operation: Operation,
+    options: ClusterOptions,
+    steps: Callable[[], Coroutine[None, None, None]],
+) -> None:
+    starting = asyncio.create_task(steps())
+    faulted = asyncio.create_task(head.faulted.wait())
+    spent = 0.0
+    try:
+        while not (starting.done() or head.fault):
+            if spent >= options.start_timeout:
+                raise StartError(
+                    f"The start was given up after {options.start_timeout:g} s, at this step: "
+                    f"{operation.status}.\nIf that step is just slow here, raise --start-timeout."
+                )
+            tick = min(_TICK_SECONDS, options.start_timeout - spent)
+            await asyncio.wait([starting, faulted], timeout=tick, return_when="FIRST_COMPLETED")
+            spent += tick if _clock_runs(head, options) else 0
+        if head.fault:
+            raise StartError(head.fault)
+        starting.result()
+    finally:
+        faulted.cancel()
+        starting.cancel()
+        await asyncio.gather(starting, return_exceptions=True)  # it may have a job to cancel
+
+
+def _clock_runs(head: Head, options: ClusterOptions) -> bool:
+    nodes = head.nodes
+    queued = nodes.launcher and nodes.launcher.queued and not nodes.launcher.expected()
+    if queued and "start_timeout" not in options.sources:
+        return False
+    return nodes.membership.phase is not Stage.LAST_CALL
+
+
+async def _start(
+    head: Head,
+    operation: Operation,
+    options: ClusterOptions,
+    origin: KernelOrigin,
+    first_cell: CellOptions,
+) -> None:
+    nodes = head.nodes
+    if not nodes.spoiled:
+        await asyncio.gather(*(nodes.call(n, "clear") for n in nodes.all), return_exceptions=True)
+    await nodes.provide(options, origin, head.recipe, operation.say)
+    operation.say(f"Importing {', '.join(['torch', *options.preload])}")
+    await asyncio.gather(
+        prepare(head, nodes.all), addresses.choose_addresses(nodes, options, nodes.all)
+    )
+    await addresses.put_store_owner_first(nodes, options)
+
+    plans, head.backend = lay_out(nodes.machines, options, first_cell)
+    head.options = options
+    head.cells = 0
+    head.sockets_only = any(planned.shares_gpus for planned in plans.values())
+    for node, planned in plans.items():
+        adopt_plan(head, operation, node, planned)
+
+    placements = layout.in_rank_order(plans)
+    operation.say(f"Starting {len(placements)} ranks")
+    await open_store(head)
+    ranks = await head.ranks.fork(
+        [(number, *placement) for number, placement in enumerate(placements)]
+    )
+    try:
+        await placement_ranks(head, ranks)
+        await number_ranks(head, ranks)
+        operation.say(f"Joining {len(placements)} ranks in a process group")
+        await create_group(head)
+        await observe(head, ranks)
+        for rank in ranks:
+            assert rank.observed
+            for warning in differences(rank.number, rank.placement, rank.observed):
+                operation.note(warning, warning=True)
+        await _pass_on_warnings(head, operation, ranks)
+    except RankDied as error:
+        dead = next(rank for rank in ranks if not rank.alive)
+        log = dead.last_output + dead.crash_dump
+        raise StartError(processes.with_log(f"The start failed. {error}", log)) from None
+    except ClusterError as error:
+        fact = f"The ranks could not be set up with the backend {head.backend}."
+        raise StartError(processes.with_log(fact, str(error))) from None
+
+
+async def prepare(head: Head, nodes: Sequence[AgentHandle]) -> None:
+    """Have these agents import torch, and learn what they have."""
+    asked = (head.nodes.call(node, "prepare", recipe=head.recipe) for node in nodes)
+    for node, (machine, runtime) in zip(nodes, await asyncio.gather(*asked), strict=True):
+        node.machine, node.runtime = machine, runtime
+
+
+def lay_out(
+    machines: Sequence[Sequence[AgentHandle]], options: ClusterOptions, first_cell: CellOptions
+) -> tuple[dict[AgentHandle, Plan], str]:
+    """Each agent's plan and the backend. Raises OptionError if the nodes cannot give them."""
+    plans: dict[AgentHandle, Plan] = {}
+    for agents in machines:
+        plans.update(layout.plan_machine(agents, options))
+    placements = [placement for each in plans.values() for placement in each.placements]
+    first_cell.check_against(len(placements))
+    for node, planned in plans.items():
+        if planned.shares_gpus:
+            check_for_sharing(options.env, node.host)
+    on_gpus = all(placement.gpu is not None for placement in placements)
+    return plans, backends.choose(options.backend, on_gpus, list(plans))
+
+
+def adopt_plan(head: Head, operation: Operation, node: AgentHandle, planned: Plan) -> None:
+    node.plan = planned
+    layout.explain(node, head.options, operation)
+    for warning in shared_gpus.overruled(node, head.sockets_only):
+        operation.note(warning, warning=True)
+
+
+async def placement_ranks(head: Head, ranks: Sequence[Rank]) -> None:
+    """Give newly forked ranks their cores and devices."""
+
+    async def placement(rank: Rank) -> None:
+        kwargs = {"placement": rank.placement, "threads": head.options.threads}
+        [rank.device] = await head.ranks.gather([rank], "nbdist.rank.setup:apply_placement", kwargs)
+
+    await asyncio.gather(*map(placement, ranks))
+
+
+async def number_ranks(head: Head, ranks: Sequence[Rank]) -> None:
+    """Tell ranks their numbers, the size of the world and where the store is."""
+    sizes = [
+        sum(len(n.plan.placements) for n in agents if n.plan) for agents in head.nodes.machines
+    ]
+
+    async def number(rank: Rank) -> None:
+        environ = _environment(head, rank, sizes)
+        kwargs = {"environ": environ, "device": rank.device, "backend": head.backend}
+        await head.ranks.gather([rank], "nbdist.rank.setup:assign_rank", kwargs)
+
+    await asyncio.gather(*map(number, ranks))
+
+
+def _environment(head: Head, rank: Rank, node_sizes: Sequence[int]) -> dict[str, str]:
+    node, options = rank.node, head.options
+    assert node.plan and node.runtime
+    environ = torchrun_environment(
+        rank=rank.number,
+        world_size=len(head.ranks.all),
+        local_rank=rank.placement.local_rank,
+        local_world_size=node_sizes[node.rank],
+        node_rank=node.rank,
+        nodes=len(node_sizes),
+        store=head.store,
+        run_id=options.rdzv_id or head.id,
+    )
+    # Left to themselves, gloo and NCCL listen wherever the host's name points. Between nodes, a
+    # site's own settings stand.
+    interface = node.interface or ("lo0" if sys.platform == "darwin" else "lo")
+    site = {**node.handshake.socket_names, **node.runtime.nccl_settings}
+    if options.interface or len(node_sizes) == 1:
+        site = {}
+    ours = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": only_interface(interface)}
+    for name, value in ours.items():
+        environ[name] = options.env.get(name) or site.get(name) or value
+    # A slot is one process's for good, while its number may pass to another rank.
+    return environ | shared_gpus.settings(
+        node.plan, head.sockets_only, f"nbdist-{head.id}-{rank.slot}"
+    )
+
+
+async def create_group(head: Head) -> None:
+    head.generation += 1
+    if head.backend != "none":
+        kwargs = {"backend": head.backend, "generation": head.generation}
+        await head.ranks.gather(head.ranks.all, "nbdist.rank.c10d.groups:create", kwargs)
+
+
+async def _pass_on_warnings(head: Head, operation: Operation, ranks: Sequence[Rank]) -> None:
+    """Show each once, and name the ranks if it does not hold for all."""
+    answers = await head.ranks.gather(ranks, "nbdist.rank.c10d.groups:start_warnings")
+    for text in dict.fromkeys(text for answer in answers for text in answer):
+        some = [rank.number for rank, answer in zip(ranks, answers, strict=True) if text in answer]
+        where = f"On {name_ranks(some)}: " if len(some) < len(ranks) else ""
+        operation.note(where + text, warning=True)
+
+
+async def observe(head: Head, ranks: Sequence[Rank]) -> None:
+    """Learn where the ranks really sit."""
+    seen = await head.ranks.gather(ranks, "nbdist.rank.pinning:observe")
+    for rank, observed in zip(ranks, seen, strict=True):
+        rank.observed = observed

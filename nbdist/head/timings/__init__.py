@@ -1,0 +1,1 @@
+"""Tells the ranks what to measure, one step at a time."""

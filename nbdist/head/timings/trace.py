@@ -1,0 +1,103 @@
+"""Runs a cell with the tracer around it, and puts the ranks' recordings on one clock."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+from collections import defaultdict
+
+from nbdist.errors import ClusterError
+from nbdist.head import cell
+from nbdist.head.hangs.monitor import outcomes_of
+from nbdist.head.operation import Operation
+from nbdist.head.state import Head
+from nbdist.head.timings.steps import step
+from nbdist.options.cell import CellOptions
+from nbdist.protocol.run import Outcome, RunRequest
+from nbdist.timings.links import NO_LINK
+from nbdist.timings.recording import ClockReading, aligned
+from nbdist.timings.trace import Trace
+
+_TRACER = "nbdist.rank.timings.tracer"
+_SPANS_PER_RANK = 10_000
+_SPANS_IN_ALL = 200_000
+_NO_CLOCKS = (
+    "The nodes' clocks could not be compared over gloo, so each rank's starts with its cell."
+)
+
+_latest: dict[int, Trace] = {}  # by the number of its operation
+
+
+async def run(
+    head: Head, operation: Operation, work: RunRequest, options: CellOptions
+) -> dict[int, Outcome]:
+    """As `cell.run`. The trace is kept for `latest`, also when the cell fails or is interrupted."""
+    head.require_sound()
+    options.check_against(len(head.ranks.all))
+    for number in list(_latest)[:-1]:  # one stays, for a background cell that has yet to show it
+        del _latest[number]
+    clocks = _Clocks()
+    await clocks.compare(head, operation)
+    most_spans = max(200, min(_SPANS_PER_RANK, _SPANS_IN_ALL // len(head.ranks.all)))
+    hooks = {**work.hooks, f"{_TRACER}:tracing": {"most_spans": most_spans}}
+    try:
+        return await cell.run(head, operation, dataclasses.replace(work, hooks=hooks), options)
+    finally:
+        if not head.fault:
+            await _collect(head, operation, clocks)
+
+
+async def latest(head: Head, operation: int | None = None) -> Trace | None:
+    """The last trace. With `operation`, only if that one made it."""
+    return _latest.get(max(_latest, default=0) if operation is None else operation)
+
+
+class _Clocks:
+    """Ranks on one node read one clock. Each other node's is compared with the first's."""
+
+    def __init__(self) -> None:
+        self.readings: dict[int, list[ClockReading]] = defaultdict(list)
+        self.failure = ""
+
+    async def compare(self, head: Head, operation: Operation) -> None:
+        if operation.interrupts or self.failure or not all(rank.alive for rank in head.ranks.all):
+            return
+        reference, *others = {rank.node.rank: rank for rank in head.ranks.all}.values()
+        try:
+            for rank in others:
+                operation.say("Comparing the nodes' clocks")
+                members = (rank.number, reference.number)
+                reading, _ = await step(head, operation, members, "gloo", "clocks:compare", "cpu")
+                self.readings[rank.node.rank].append(reading)
+        except ClusterError as error:
+            self.failure = str(error)
+        finally:
+            operation.say("")
+
+
+async def _collect(head: Head, operation: Operation, clocks: _Clocks) -> None:
+    answers = head.ranks.call(head.ranks.all, f"{_TRACER}:collect")
+    await asyncio.wait(answers.values())
+    recorded = {rank: each for rank, each in outcomes_of(answers).items() if each}
+    if not recorded:
+        return
+    await clocks.compare(head, operation)
+    unread = len(clocks.readings) < len({rank.node.rank for rank in head.ranks.all}) - 1
+    if unread:  # the ranks began the cell at about one time, which will have to do
+        recordings = [aligned(each, (), each.began) for each in recorded.values()]
+    else:
+        moved = [
+            aligned(each, clocks.readings.get(rank.node.rank, ()))
+            for rank, each in recorded.items()
+        ]
+        zero = min(each.began for each in moved)
+        recordings = [aligned(each, (), zero) for each in moved]
+    errors = sorted(max(each.error for each in node) for node in clocks.readings.values())
+    caveats = [_NO_CLOCKS] * unread
+    caveats += [NO_LINK] * any(rank.placement.gpu_ranks > 1 for rank in head.ranks.all)
+    _latest[operation.number] = Trace(
+        recordings,
+        hosts={rank.number: rank.node.host for rank in recorded},
+        clock_error_s=sum(errors[-2:]) if errors and not unread else None,
+        caveat=" ".join(caveats),
+    )

@@ -1,0 +1,196 @@
+"""The warm process that imports torch once and forks a node's ranks and store.
+
+It has one thread and no network, and never touches a GPU, which keeps it safe to fork. The agent
+asks for a child by sending one byte, the role, with the child's descriptors attached.
+"""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+import traceback
+from typing import NoReturn
+
+from nbdist.protocol import transport
+from nbdist.protocol.events import Runtime
+from nbdist.system import nccl_settings, processes
+
+RANK, STORE, CHECK = b"r", b"s", b"c"
+
+
+def main() -> None:
+    agent = socket.socket(fileno=int(sys.argv[1]))
+    scratch = sys.argv[2]
+    processes.adopt_orphans()
+    signal.signal(signal.SIGTERM, lambda *_: _leave(scratch))
+    processes.signal_on_parent_death(signal.SIGTERM)
+    preload, import_path = json.loads(sys.argv[3])
+    warm_up(scratch, preload, import_path)
+    runtime = _describe_runtime()
+    files = _module_times()
+    gc.freeze()  # or each child's first collection would copy every page
+    gc.enable()
+    transport.send(agent, runtime)
+
+    woken, wake = socket.socketpair()
+    wake.setblocking(False)
+    signal.set_wakeup_fd(wake.fileno(), warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    try:
+        while True:
+            ready = select.select([agent, woken], [], [])[0]
+            if woken in ready:
+                woken.recv(4096)
+                for ended in processes.reap_children():
+                    transport.send(agent, ended)
+            if agent not in ready:
+                continue
+            role, descriptors, _, _ = socket.recv_fds(agent, 1, 2)
+            if not role:
+                break
+            if role == CHECK:
+                transport.send(agent, files == _module_times())
+                continue
+            spawn = bool(runtime.unsafe_to_fork)
+            pid = _spawn(role, descriptors) if spawn else os.fork()
+            if not pid:
+                signal.set_wakeup_fd(-1)
+                for own in (agent, woken, wake):
+                    own.close()
+                become(role, descriptors)
+            for descriptor in descriptors:
+                os.close(descriptor)
+            transport.send(agent, pid)
+    except ConnectionError:
+        pass
+    _leave(scratch)
+
+
+def warm_up(
+    scratch: str, preload: list[str], import_path: list[str], gate: str | None = None
+) -> None:
+    """Do everything that all ranks would otherwise do each for itself."""
+    gc.disable()
+    from nbdist.rank import pinning
+
+    own = dict(os.environ)
+    quiet = {**pinning.import_environment(own), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    os.environ.update(quiet)
+    try:
+        from nbdist.rank import main as rank_main
+
+        rank_main.prepare(scratch, import_path)
+        from nbdist.rank.native import gate as native_gate
+
+        native_gate.settle(gate)  # before an import can start a thread
+        for name in preload:
+            importlib.import_module(name)
+        pinning.prepare()
+    except BaseException as error:
+        _print_without_our_frames(error)
+        os._exit(1)
+    for name, value in quiet.items():
+        if os.environ.get(name) == value:
+            del os.environ[name]
+            os.environ.update({name: own[name]} if name in own else {})
+    sys.stdout.flush()
+
+
+def become(role: bytes, descriptors: list[int]) -> NoReturn:
+    """Turn this child into a rank or the store."""
+    try:
+        os.setpgid(0, 0)
+        processes.signal_on_parent_death(signal.SIGKILL)
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        if role == RANK:
+            from nbdist.rank.main import serve as serve_rank
+
+            serve_rank(*descriptors)
+        else:
+            from nbdist.node.store import serve as serve_store
+
+            serve_store(*descriptors)
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _spawn(role: bytes, descriptors: list[int]) -> int:
+    from nbdist.rank.native import memory
+
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, True)
+    os.set_inheritable(int(sys.argv[1]), False)
+    arguments = [*sys.argv[2:4], memory.closed, role.decode(), *map(str, descriptors)]
+    command = processes.python_command(sys.executable, "nbdist.node.spawned", *arguments)
+    return os.posix_spawn(sys.executable, command, os.environ)
+
+
+def _describe_runtime() -> Runtime:
+    import torch
+    import torch.distributed as dist
+
+    return Runtime(
+        python=".".join(map(str, sys.version_info[:3])),
+        torch=str(torch.__version__),
+        gpu_build=bool(torch.version.cuda or torch.version.hip),
+        backends=tuple(filter(dist.is_backend_available, dist.Backend.backend_list)),
+        unsafe_to_fork=_why_unsafe_to_fork(),
+        nccl_settings=nccl_settings.in_force(os.environ),
+    )
+
+
+def _why_unsafe_to_fork() -> str:
+    import torch
+
+    if sys.platform != "linux":
+        return f"forking is not safe on {sys.platform}"
+    if torch.cuda.is_initialized():
+        return "an import has initialized CUDA"
+    # This also catches cuInit and torch's thread pools. jemalloc restarts its threads itself.
+    names = []
+    for task in os.listdir("/proc/self/task"):
+        try:
+            with open(f"/proc/self/task/{task}/comm") as comm:
+                names.append(comm.read())
+        except OSError:
+            continue
+    if sum(not name.startswith("jemalloc") for name in names) > 1:
+        return "an import has started threads"
+    return ""
+
+
+def _module_times() -> dict[str, int]:
+    """When each imported file last changed, to notice an upgrade or an edit before a restart."""
+    times = {}
+    for module in list(sys.modules.values()):
+        try:
+            path = object.__getattribute__(module, "__file__")  # lazy modules stay asleep
+            times[path] = os.stat(path).st_mtime_ns
+        except (AttributeError, OSError, TypeError):
+            continue
+    return times
+
+
+def _print_without_our_frames(error: BaseException) -> None:
+    from nbdist.rank.shell.tracebacks import format_exception
+
+    print(format_exception(error), file=sys.stderr, flush=True)
+
+
+def _leave(scratch: str) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it comes again for each of the agent's threads
+    processes.kill_descendants()
+    processes.reap_children()
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)

@@ -1,0 +1,1 @@
+"""What ranks print and display: decoded, bounded and folded. Pure."""

@@ -1,0 +1,122 @@
+"""Lays the ranks' outputs over each other, so that what they share is shown once."""
+
+from __future__ import annotations
+
+import bisect
+import json
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nbdist.output.ansi import RESET
+from nbdist.output.transcript import Line, Output, Shown
+
+_NEARBY = 4  # a line's nth occurrence is matched only with occurrences this close to n
+# Jupyter's server drops output beyond 3 MB or 3,000 messages in three seconds.
+_MOST_BYTES, _MOST_DISPLAYS = 1_200_000, 600
+_MOST_ITEMS = 10_000
+
+
+class Gap(NamedTuple):
+    """Lines that were left out of a flood."""
+
+    lines: int
+
+
+Item = Line | Shown | Gap
+
+
+@dataclass
+class Folded:
+    item: Item
+    ranks: list[int]
+
+
+def items_of(output: Output, most: int | None = None) -> list[Item]:
+    """A rank's finished and unfinished items, with at most `most` from each end."""
+    head, left_out, tail = output.head, output.left_out, (*output.tail, *output.unfinished)
+    if most is not None and len(head) + len(tail) > 2 * most:
+        count = len(head) + left_out + len(tail)
+        head, tail = head[:most], (tail if left_out else head + tail)[-most:]
+        left_out = count - len(head) - len(tail)
+    return [*head, *([Gap(left_out)] if left_out else []), *tail]
+
+
+def fold_bounded(outputs: Mapping[int, Output]) -> list[Folded]:
+    """The fold, with as much left out of the middle of each rank's output as a notebook needs."""
+    most = max((len(output.entries) for output in outputs.values()), default=0)
+    while True:
+        folded = fold({rank: items_of(output, most) for rank, output in outputs.items()})
+        texts = [each.item.text for each in folded if not isinstance(each.item, Gap)]
+        size = len(json.dumps(texts, ensure_ascii=False).encode(errors="replace"))
+        size += sum(text.count("\n") + 1 for text in texts) * len("[ranks 10-11] ")
+        displays = sum(isinstance(each.item, Shown) and each.item.rich for each in folded)
+        if size <= _MOST_BYTES and displays <= _MOST_DISPLAYS and len(folded) <= _MOST_ITEMS:
+            return folded
+        if most <= 1:
+            return [_clipped(each, _MOST_BYTES // 4 // len(folded)) for each in folded]
+        most //= 2
+
+
+def _clipped(folded: Folded, length: int) -> Folded:
+    item = folded.item
+    if isinstance(item, Gap) or len(item.text) <= length:
+        return folded
+    if isinstance(item, Shown) and item.rich:
+        return folded
+    stream = item.stream if isinstance(item, Line) else "stdout"
+    reset = RESET if "\x1b" in item.text else ""
+    return Folded(Line(stream, f"{item.text[:length]}{reset} …"), folded.ranks)
+
+
+def fold(by_rank: Mapping[int, Sequence[Item]]) -> list[Folded]:
+    """Keeps each rank's own order. Between shared items, lower ranks come first."""
+    numbers: dict[Item, int] = {}  # equal items get one number, which is quicker to compare
+    alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for rank in sorted(by_rank):
+        alike[tuple(numbers.setdefault(item, len(numbers)) for item in by_rank[rank])].append(rank)
+    merged: list[tuple[int, Folded]] = []
+    present: set[int] = set()
+    for keys, ranks in alike.items():
+        own = [
+            (key, Folded(item, list(ranks)))
+            for key, item in zip(keys, by_rank[ranks[0]], strict=True)
+        ]
+        if shared := present.intersection(keys):
+            woven = []
+            old = new = 0
+            for old_match, new_match in _matches([key for key, _ in merged], keys, shared):
+                merged[old_match][1].ranks += ranks
+                woven += [*merged[old:old_match], *own[new:new_match], merged[old_match]]
+                old, new = old_match + 1, new_match + 1
+            merged = [*woven, *merged[old:], *own[new:]]
+        else:
+            merged += own
+        present.update(keys)
+    return [Folded(folded.item, sorted(folded.ranks)) for _, folded in merged]
+
+
+def _matches(old: Sequence[int], new: Sequence[int], shared: set[int]) -> list[tuple[int, int]]:
+    """A long common subsequence, as pairs of positions, in n log n time (Hunt and Szymanski)."""
+    positions = defaultdict(list)
+    for position, key in enumerate(old):
+        if key in shared:
+            positions[key].append(position)
+    seen: Counter[int] = Counter()
+    ends: list[int] = []  # the lowest old position at which a match of each length ends
+    chains: list[tuple] = [()]  # type: ignore[type-arg]
+    for new_position, key in enumerate(new):
+        nth = seen[key]
+        seen[key] += 1
+        for position in reversed(positions[key][max(0, nth - _NEARBY) : nth + _NEARBY + 1]):
+            length = bisect.bisect_left(ends, position)
+            if ends[length : length + 1] != [position]:
+                ends[length : length + 1] = [position]
+                chains[length + 1 : length + 2] = [(position, new_position, chains[length])]
+    pairs = []
+    chain = chains[-1]
+    while chain:
+        pairs.append((chain[0], chain[1]))
+        chain = chain[2]
+    return pairs[::-1]

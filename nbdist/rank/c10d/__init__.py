@@ -1,0 +1,1 @@
+"""Process groups, and the hooks on torch.distributed."""

@@ -1,0 +1,136 @@
+"""The rank's default process group."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from nbdist.identity import context
+from nbdist.protocol.recovery import GroupPlan
+from nbdist.rank.c10d import counters, init_shim, new_groups, torch_private
+from nbdist.rank.hangs import nccl
+from nbdist.rank.native import gate, gloo, gloo_threads
+from nbdist.system import dns
+
+# A slow rank is not an error, and a hang is found without any timeout.
+_TIMEOUT = timedelta(days=7)
+
+unwatchable = ""  # why, on a torch whose private names have changed
+
+_prepared = False
+
+
+def prepare() -> None:
+    """Before the first group is made, by us or by the user."""
+    global _prepared
+    if _prepared:
+        return
+    _prepared = True
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "256")  # it is read whole, at 30 µs an entry
+    counters.begin_generation(0)
+    gloo.survive_size_mismatch()
+    with watchable():
+        init_shim.install()
+        counters.install()
+        new_groups.install(on_gpu := context().device.type == "cuda")
+        if on_gpu:
+            nccl.install()
+
+
+@contextmanager
+def watchable() -> Iterator[None]:
+    """A private name that has changed in here costs the watch, and nothing else."""
+    global unwatchable
+    try:
+        yield
+    except torch_private.CHANGED as error:
+        unwatchable = torch_private.lacking(error)
+
+
+def create(backend: str, generation: int) -> None:
+    """Join the default group."""
+    with unannounced():
+        create_default(default_plan(backend), open_store(generation))
+
+
+def start_warnings() -> list[str]:
+    """What the user is told once the ranks have started, with or without a default group."""
+    warnings = gate.warnings()
+    with watchable():
+        if dist.group.WORLD is not None and (
+            names := counters.unwatched_backends(dist.group.WORLD)
+        ):
+            warnings.append(
+                f"nbdist cannot watch the backend {' or '.join(names)}: a hang there gets no "
+                "verdict, and an interrupt may not free it. It watches gloo and NCCL."
+            )
+    if unwatchable:
+        warnings.append(f"Hangs go unnoticed: {unwatchable}.")
+    return warnings
+
+
+@contextmanager
+def unannounced() -> Iterator[None]:
+    """torch 2.9's gloo prints a line on every rank for every group that it connects."""
+    if torch.__version__ >= "2.13" or "NCCL_DEBUG" in os.environ:
+        yield
+        return
+    stdout = os.dup(1)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
+def default_plan(backend: str) -> GroupPlan:
+    who = context()
+    return GroupPlan(
+        name="0",
+        members=tuple(range(who.world_size)),
+        backend=backend,
+        description="default_pg",
+        timeout_s=_TIMEOUT.total_seconds(),
+        default=True,
+        bound=who.device.type == "cuda" and "nccl" in backend,
+        pairs_apart=True,
+    )
+
+
+def open_store(generation: int) -> dist.Store:
+    """Every generation has keys of its own, so no rank can find an old address."""
+    prepare()
+    counters.begin_generation(generation)
+    with dns.impatient(host := os.environ["MASTER_ADDR"]):
+        store = dist.TCPStore(host, int(os.environ["MASTER_PORT"]))
+    return dist.PrefixStore(f"nbdist/{generation}", store)
+
+
+def create_default(plan: GroupPlan, store: dist.Store) -> None:
+    who = context()
+    waking = gloo_threads.waking_seldom() if plan.backend == "gloo" else nullcontext()
+    with waking, new_groups.with_pairs_apart(plan.pairs_apart):
+        dist.init_process_group(
+            plan.backend,
+            store=store,
+            rank=who.rank,
+            world_size=len(plan.members),
+            timeout=timedelta(seconds=plan.timeout_s),
+            pg_options=torch_private.backend_options(plan),
+            device_id=who.device if plan.bound else None,
+        )
+
+
+def why_foreign() -> str:
+    """Why the groups can be neither watched nor healed in place. Empty if they can."""
+    world = dist.group.WORLD
+    if world is not None and world.rank() != context().rank:
+        return "your default group numbers its ranks differently from the cluster"
+    return unwatchable

@@ -1,0 +1,117 @@
+"""Lets a pasted torchrun script make and destroy "its" default group, when the cluster has one.
+
+The cluster's group is only put out of sight, so models from earlier cells keep working and the
+next cell has a group without any rank waiting for another.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from nbdist.errors import Error
+from nbdist.identity import context
+from nbdist.rank.c10d import new_groups, torch_private
+
+_hidden: dist.ProcessGroup | None = None
+_older: list[dist.ProcessGroup] = []  # the groups from before this cell
+
+
+def install() -> None:
+    for name, wrap in (("init_process_group", _init), ("destroy_process_group", _destroy)):
+        original = getattr(dist, name)
+        wrapper = functools.update_wrapper(wrap(original), original)
+        for module in (dist, distributed_c10d):
+            setattr(module, name, wrapper)
+
+
+def begin_cell() -> None:
+    _older[:] = torch_private.groups()
+
+
+def end_cell() -> None:
+    _older.clear()
+    _reveal()
+
+
+def _reveal() -> None:
+    global _hidden
+    if _hidden is not None:
+        torch_private.set_default_group(_hidden)
+        _hidden = None
+
+
+def _init(original: Callable[..., None]) -> Callable[..., None]:
+    def init_process_group(*args: Any, **kwargs: Any) -> None:
+        backend = context().backend
+        if backend is None or not (_hidden or dist.is_initialized()):
+            return original(*args, **kwargs)
+        asked = inspect.signature(original).bind(*args, **kwargs).arguments
+        _refuse_conflicts(asked, backend)
+        if unused := _not_applied(asked):
+            print(
+                f"init_process_group uses the cluster's group, without its {', '.join(unused)}. "
+                "To make the group yourself: %nbdist restart --backend none",
+                file=sys.stderr,
+            )
+        _reveal()
+        if asked.get("device_id") is not None and dist.group.WORLD is not None:
+            new_groups.follow_device_id(dist.group.WORLD)
+        return None
+
+    return init_process_group
+
+
+def _destroy(original: Callable[..., None]) -> Callable[..., None]:
+    @torch_private.needed_for("destroy_process_group")
+    def destroy_process_group(group: dist.ProcessGroup | None = None) -> None:
+        global _hidden
+        world = dist.group.WORLD
+        if context().backend is None or world is None or group not in (None, world):
+            return original(group)
+        for each in reversed(torch_private.groups()):
+            if each is not world and each not in _older:
+                original(each)
+        torch_private.set_default_group(None)
+        _hidden = world
+        return None
+
+    return destroy_process_group
+
+
+def _refuse_conflicts(asked: dict[str, Any], backend: str) -> None:
+    who = context()
+    own = "or make the group yourself after %nbdist restart --backend none."
+    if (wanted := asked.get("backend")) and not _names(wanted) <= _names(backend):
+        raise Error(
+            f"init_process_group asks for the backend {wanted}, but the cluster's group has "
+            f"{backend}.\nRun %nbdist restart --backend {wanted}, {own}"
+        )
+    if (size := asked.get("world_size", -1)) not in (-1, who.world_size):
+        raise Error(
+            f"init_process_group asks for {size} ranks, but the cluster has {who.world_size}.\n"
+            f"Leave world_size out, restart with another --nproc, {own}"
+        )
+    if asked.get("rank", -1) not in (-1, who.rank):
+        raise Error(
+            f"init_process_group asks to be rank {asked['rank']}, which is another process here.\n"
+            f"Leave rank out, {own}"
+        )
+
+
+def _not_applied(asked: dict[str, Any]) -> list[str]:
+    device = context().device
+    already: dict[str, list[Any]] = {"init_method": ["env://"], "device_id": [device, device.index]}
+    names = ("init_method", "store", "timeout", "pg_options", "device_id")
+    return [name for name in names if asked.get(name) not in (None, *already.get(name, ()))]
+
+
+def _names(backend: str) -> set[str]:
+    """The backends in a string such as `cpu:gloo,cuda:nccl`."""
+    return {part.rpartition(":")[2] for part in str(backend).lower().split(",")} - {"undefined"}

@@ -1,0 +1,544 @@
+"""Every private Python name of torch that nbdist uses. `torch_symbols` has the C++ ones.
+
+A function here raises AttributeError or TypeError on a torch that has changed the name, and its
+caller gives up that one feature.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+import traceback
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import partial, wraps
+from types import CodeType
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup, distributed_c10d
+
+from nbdist.errors import Error
+from nbdist.protocol.recovery import GroupPlan
+from nbdist.rank.native import memory, symbols
+
+CHANGED = (AttributeError, TypeError)
+
+_c10d: Any = distributed_c10d
+_dist: Any = dist
+_C: Any = torch._C
+_BUILTIN_HOOK = "nbdist_builtin_hook"
+_TABLES_BY_GROUP = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag")
+
+Around = Callable[[str, ProcessGroup, dict[str, Any], Callable[[], Any]], Any]
+_arounds: dict[str, list[Around]] = {}  # by operator, outermost first
+_innermost: dict[str, Around] = {}  # those that stay for good
+_libraries: dict[str, Any] = {}
+_UNSET = -(2**31)  # NCCL_CONFIG_UNDEF_INT
+
+# While the gate is closed: each healed handle's latest group, and the next free BackendType.
+_successors: weakref.WeakKeyDictionary[Any, tuple[Any, int]] = weakref.WeakKeyDictionary()
+_FREE_KINDS = range(16, 256)
+
+
+def lacking(error: Exception) -> str:
+    if isinstance(error, memory.Closed):
+        return str(error)
+    return f"torch {torch.__version__} has changed a private name that nbdist needs ({error})"
+
+
+@contextmanager
+def needed_for(feature: str) -> Iterator[None]:
+    """Word a failure of this module for the user. Those of the user's own code pass."""
+    try:
+        yield
+    except CHANGED as error:
+        below = list(traceback.walk_tb(error.__traceback__))[1:]  # the first frame is this one
+        if not any(frame.f_code.co_filename == __file__ for frame, _ in below):
+            raise
+        raise Error(f"{feature} cannot work here: {lacking(error)}.") from None
+
+
+# Groups and their backends
+
+
+def groups() -> list[ProcessGroup]:
+    """Every finished group that this rank is a member of."""
+    return [each for each in list(_c10d._world.pg_group_ranks) if isinstance(each, ProcessGroup)]
+
+
+def members(group: Any) -> tuple[int, ...]:
+    return tuple(_c10d._world.pg_group_ranks[group])
+
+
+def backends(group: Any) -> dict[str, Any]:
+    """By device type. One backend may serve several."""
+    return {device.type: group._get_backend(device) for device in group._device_types}
+
+
+def backend_name(backend: Any) -> str:
+    return str(backend._get_backend_name())
+
+
+def operations_begun(backend: Any) -> int:
+    """On gloo: collectives, sends and receives."""
+    return int(backend._get_sequence_number_for_group())
+
+
+def sender_of(work: Any) -> int:
+    """Of a finished receive from anyone, in its group. The public way prints a warning."""
+    return int(work._source_rank())
+
+
+def group_count() -> int:
+    return int(_c10d._world.group_count)
+
+
+def set_group_count(count: int) -> None:
+    _c10d._world.group_count = count
+
+
+def group_store(group: Any) -> Any:
+    return _c10d._world.pg_map[group][1]
+
+
+def plan_of(group: Any) -> GroupPlan:
+    world = _c10d._world
+    options = [getattr(backend, "options", None) for backend in backends(group).values()]
+    timeouts = [each._timeout for each in options if each is not None]
+    tag = world.pg_to_tag.get(group, "")
+    return GroupPlan(
+        name=world.pg_names[group],
+        members=members(group),
+        backend=str(world.pg_map[group][0]),
+        description=group.group_desc,
+        timeout_s=max(timeouts, default=dist.default_pg_timeout).total_seconds(),
+        default=group is world.default_pg,
+        bound=group.bound_device_id is not None,
+        tag=tag.removeprefix("user:") if tag.startswith("user:") else "",
+        high_priority=any(getattr(each, "is_high_priority_stream", False) for each in options),
+        nccl_config=tuple(pair for each in options for pair in _nccl_config(each)),
+    )
+
+
+def _nccl_config(options: Any) -> Iterator[tuple[str, int | str]]:
+    config = getattr(options, "config", None)
+    for name in dir(config) if config else ():
+        value = getattr(config, name)
+        is_set = type(value) in (int, str) and value != _UNSET and (name, value) != ("blocking", 1)
+        if is_set and name[0] != "_" and name != "comm_name":
+            yield name, value
+
+
+def backend_options(plan: GroupPlan) -> Any:
+    if not (plan.high_priority or plan.nccl_config):
+        return None
+    options = _c10d.ProcessGroupNCCL.Options(plan.high_priority)
+    options._timeout = timedelta(seconds=plan.timeout_s)
+    for name, value in plan.nccl_config:
+        setattr(options.config, name, value)
+    return options
+
+
+def is_old_nccl(backend: str) -> bool:
+    """Whether a backend's name stands for ProcessGroupNCCL as it was before nccl2."""
+    if backend != "nccl":
+        return False
+    with suppress(*CHANGED):  # before 2.14 the built-in backends are no plug-ins
+        _c10d.Backend._ensure_backend_registered(backend)
+        return "nccl2" not in _c10d.Backend._plugins["NCCL"].creator_fn.__name__
+    return True
+
+
+def name_members(group: Any, ranks: tuple[int, ...]) -> None:
+    """torch 2.13 splits a group by this list, which it leaves empty for all but the first."""
+    for backend in backends(group).values():
+        if not backend.options.global_ranks_in_group:
+            backend.options.global_ranks_in_group = list(ranks)
+
+
+def make_subgroup(plan: GroupPlan, store: dist.Store, device: torch.device | None) -> None:
+    """`new_group` under a given name. Those who are not members must call it too."""
+    rank = dist.get_rank()
+    group, _ = _c10d._new_process_group_helper(
+        len(plan.members),
+        plan.members.index(rank) if rank in plan.members else None,
+        list(plan.members),
+        dist.Backend(plan.backend),
+        store,
+        plan.name,
+        backend_options=backend_options(plan),
+        timeout=timedelta(seconds=plan.timeout_s),
+        pg_tag=plan.tag,
+        device_id=device,
+        group_desc=plan.description,
+    )
+    if rank in plan.members:
+        _c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(plan.members)}
+
+
+@needed_for("A communicator between two ranks")
+def loose_nccl(
+    store: dist.Store, rank: int, size: int, timeout: timedelta, device: torch.device
+) -> Any:
+    """An NCCL backend outside torch's tables. nccl2 would guess its device from LOCAL_RANK."""
+    kind: Any = dist.ProcessGroupNCCL
+    options = kind.Options()
+    options._timeout = timeout
+    takes_device = kind is getattr(dist, "ProcessGroupNCCL2", None)
+    return kind(store, rank, size, options, *[device] * takes_device)
+
+
+@needed_for("Timing")
+def loose_group(store: dist.Store, backend: Any, device_type: str) -> ProcessGroup:
+    """A group around one backend. It is in none of torch's tables, and uses up no name."""
+    group: Any = ProcessGroup(store, backend.rank(), backend.size())
+    kind = _kind_of(backend)
+    group._set_default_backend(kind)
+    group._register_backend(torch.device(device_type), kind, backend)
+    return group  # type: ignore[no-any-return]
+
+
+def set_default_group(group: ProcessGroup | None) -> None:
+    _c10d._update_default_pg(group)
+
+
+def forget_groups() -> None:
+    """Empty torch's tables without waiting for any peer or abort. The handles stay as they are."""
+    for group in groups():
+        for backend in backends(group).values():
+            if not backend_name(backend).startswith(("gloo", "nccl")):
+                backend.abort()
+    hooks = getattr(_c10d._world, "pg_flight_recorder_hooks", {})
+    while hooks:
+        hooks.popitem()[1].remove()
+    set_default_group(None)
+    for table in (*_TABLES_BY_GROUP, "tags_to_pg", "pg_coalesce_state"):
+        getattr(_c10d._world, table).clear()
+    _C._distributed_c10d._unregister_all_process_groups()
+    set_group_count(0)
+
+
+def transplant(new: Any, old: Any) -> None:
+    """Give the handle `old` the connections of `new`, and its place in torch's tables."""
+    if type(old) is not ProcessGroup or type(new) is not ProcessGroup:
+        raise TypeError("only torch's own ProcessGroup has backends to exchange")
+    # Every name is looked up first: a missing one must leave `new` whole, to be used instead.
+    world, registry, make_default = _c10d._world, _C._distributed_c10d, _c10d._update_default_pg
+    register, unregister = registry._register_process_group, registry._unregister_process_group
+    tables, tags = [getattr(world, name) for name in _TABLES_BY_GROUP], world.tags_to_pg
+    is_default = world.default_pg is new
+    # Newer torch feeds the flight recorder from a hook on the handle, not from the backend.
+    hooks = getattr(world, "pg_flight_recorder_hooks", {})
+    attach = _c10d._maybe_attach_flight_recorder if new in hooks else None
+    config, ranks = dist.BackendConfig(dist.Backend(world.pg_map[new][0])), list(members(new))
+
+    kinds: Any = ProcessGroup.BackendType
+    add_backend = old._register_backend
+    moving = [
+        (torch.device(device), _kind_of(backend), backend)
+        for device, backend in backends(new).items()
+    ]
+    if memory.closed:
+        # The old backends stay, and a kind that is in use cannot be registered again.
+        first = _successors.get(old, (None, _FREE_KINDS.start))[1]
+        distinct = list(dict.fromkeys(kind for _, kind, _ in moving))
+        if first + len(distinct) > _FREE_KINDS.stop:
+            raise memory.Closed(f"a group has room for no more backends, as {memory.closed}")
+        moving = [(on, kinds(first + distinct.index(kind)), each) for on, kind, each in moving]
+        _successors[old] = new, first + len(distinct)
+    else:
+        symbols.empty_group(old._id(), store_from=new._id())  # type: ignore[attr-defined]
+    for device, kind, backend in moving:
+        add_backend(device, kind, backend)
+    if attach:
+        hooks.pop(new).remove()
+        attach(old, config, ranks)
+    for table in tables:
+        table[old] = table.pop(new)
+    for tagged in tags.values():
+        tagged[:] = [old if group is new else group for group in tagged]
+    unregister(old.group_name)
+    register(old.group_name, old)
+    if is_default:
+        make_default(old)
+
+
+def forward_to_successors() -> None:
+    """A handle that was not emptied keeps its first store, and has kinds that no split knows."""
+
+    def forwarding(original: Any) -> Any:
+        @wraps(original)
+        def forward(group: Any, *args: Any, **kwargs: Any) -> Any:
+            return original(_successors.get(group, (group,))[0], *args, **kwargs)
+
+        return forward
+
+    for name in ("get_group_store", "split_group"):
+        if hasattr(ProcessGroup, name):
+            setattr(ProcessGroup, name, forwarding(getattr(ProcessGroup, name)))
+
+
+def backend_address(group: Any, kind: str) -> int:
+    return int(group._backend_id(getattr(ProcessGroup.BackendType, kind.upper())))
+
+
+def _kind_of(backend: Any) -> Any:
+    kinds: Any = ProcessGroup.BackendType
+    return getattr(kinds, backend_name(backend).removesuffix("2").upper(), kinds.CUSTOM)
+
+
+def end_batch(group: Any, device: torch.device) -> None:
+    _c10d._world.pg_coalesce_state.pop(group, None)
+    group._end_coalescing(device)
+
+
+# The flight recorder
+
+
+def recorder_status() -> dict[str, Any]:
+    """The last operation enqueued and completed, by the number of each gloo backend ever used."""
+    status: dict[str, Any] = _recorder(False).get("pg_status", {})
+    return status
+
+
+def recorder_entries() -> list[dict[str, Any]]:
+    entries: list[dict[str, Any]] = _recorder(True).get("entries", [])
+    return entries
+
+
+def _recorder(entries: bool) -> Any:
+    return json.loads(_C._distributed_c10d._dump_fr_trace_json(entries, False))
+
+
+# Hooks
+
+
+def wrap_group_maker(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Its leading arguments: size, rank, ranks (none for the default), backend, store, name."""
+    _c10d._new_process_group_helper = wrap(_c10d._new_process_group_helper)
+
+
+def wrap_batches(start: Callable[[Any], Any], end: Callable[[Any], Any]) -> None:
+    """Both take the group and a device. The end gives one Work for the whole batch."""
+    group: Any = ProcessGroup
+    group._start_coalescing = start(group._start_coalescing)
+    group._end_coalescing = end(group._end_coalescing)
+
+
+def on_change_of_stream(call: Callable[[int], None]) -> None:
+    """Call a function with the id of each CUDA stream that Python makes a thread's current one."""
+    cuda: Any = torch.cuda
+    original = cuda._set_stream_by_id
+
+    @wraps(original)
+    def set_stream(stream_id: int, *args: Any, **kwargs: Any) -> None:
+        original(stream_id, *args, **kwargs)
+        call(stream_id)
+
+    cuda._set_stream_by_id = set_stream
+
+
+def on_new_ddp_model(call: Callable[[Any], None]) -> None:
+    """Call a function with each DDP model that is built or unpickled."""
+    ddp: Any = torch.nn.parallel.DistributedDataParallel
+    original = ddp._ddp_init_helper
+
+    @wraps(original)
+    def helper(model: Any, *args: Any, **kwargs: Any) -> None:
+        original(model, *args, **kwargs)
+        call(model)
+
+    ddp._ddp_init_helper = helper
+
+
+def hide_from_compiler(code: CodeType) -> None:
+    """Keep torch.compile from tracing a function of ours that compiled code calls."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function of ours that torch.compile would inline. It imports nothing until called."""
+    with suppress(*CHANGED):
+        return cast(Any, torch)._disable_dynamo(function)  # type: ignore[no-any-return]
+    return function
+
+
+def always_around_operators(names: Iterable[str], around: Around) -> None:
+    """As `around_operators`, but for good, and inside all others."""
+    for name in _hooked(names):
+        _innermost[name] = around
+
+
+@contextmanager
+def around_operators(names: Iterable[str], around: Around) -> Iterator[None]:
+    """Wrap these c10d operators, whether Python or C++ calls them.
+
+    `around` gets the name, the group, the arguments and a function that runs the operator.
+    """
+    hooked = []
+    try:
+        for name in _hooked(names):
+            _arounds[name].append(around)
+            hooked.append(name)
+        yield
+    finally:
+        for name in hooked:
+            _arounds[name].remove(around)
+            if not _arounds[name] and name not in _innermost:
+                with suppress(*CHANGED):  # then it is destroyed when it is collected
+                    _libraries.pop(name)._destroy()
+
+
+def _hooked(names: Iterable[str]) -> Iterator[str]:
+    for name in names:
+        if name != "gather_into_tensor_" or hasattr(torch.ops.c10d, name):  # new in torch 2.14
+            if name not in _libraries:
+                _libraries[name] = _hook_operator(name)
+            yield name
+
+
+def _hook_operator(name: str) -> Any:
+    # Every call passes this dispatch key, and c10d has no kernels of its own there.
+    below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+    operator = getattr(torch.ops.c10d, name).default
+    parameters = [argument.name for argument in operator._schema.arguments]
+    arounds = _arounds.setdefault(name, [])
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        arguments = dict(zip(parameters, args, strict=False))
+        group = ProcessGroup.unbox(arguments["process_group"])
+        proceed = partial(operator.redispatch, keys & below, *args)
+        for around in filter(None, (_innermost.get(name), *reversed(arounds))):
+            proceed = partial(around, name, group, arguments, proceed)
+        return proceed()
+
+    hide_from_compiler(kernel.__code__)
+    library = torch.library.Library("c10d", "IMPL")
+    library.impl(name, kernel, "BackendSelect", with_keyset=True)
+    return library
+
+
+# Models
+
+
+def ddp_progress(model: Any) -> tuple[object, ...]:
+    """What must be equal on all ranks for a DDP model's next step to match."""
+    return (
+        model._has_rebuilt_buckets,
+        model.require_forward_param_sync,
+        getattr(model, "_static_graph_delay_allreduce_enqueued", None),
+    )
+
+
+def ddp_is_mid_step(model: Any) -> bool:
+    try:
+        model.reducer._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
+def ddp_buckets(model: Any) -> list[list[int]]:
+    """Which parameters are reduced together, in order."""
+    index = {id(parameter): i for i, parameter in enumerate(model.parameters())}
+    buckets = model.reducer._get_zeros_like_grad_buckets()
+    return [[index[id(parameter)] for parameter in bucket.parameters()] for bucket in buckets]
+
+
+def ddp_abandon_step(model: Any) -> None:
+    """Keeps the buckets, so that sums are still taken in the same order."""
+    model._update_process_group(model.process_group)
+    model.require_forward_param_sync = True
+
+
+def ddp_start_over(model: Any) -> None:
+    """Give the model the reducer that a newly built one has."""
+    builtin_hook = vars(model).pop(_BUILTIN_HOOK, None)
+    if builtin_hook is None:
+        builtin_hook = _builtin_hook(model)
+        model._remove_autograd_hooks()
+    parameters, sparse = model._build_params_for_reducer()
+    names = model._build_debug_param_to_name_mapping(parameters)
+    model._ddp_init_helper(parameters, sparse, names, model.static_graph)
+    if model.static_graph:
+        model.static_graph = False
+        model._set_static_graph()
+    model._has_rebuilt_buckets = False
+    model.require_forward_param_sync = True
+    hooks, model._comm_hooks = model._comm_hooks, []
+    for hook, state in hooks:
+        model.register_comm_hook(state, hook)
+    if builtin_hook in dist.BuiltinCommHookType.__members__:
+        model._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, builtin_hook))
+
+
+def ddp_state(model: Any) -> dict[str, Any]:
+    """The attributes for a copy, which `ddp_start_over` completes. Unlike torch's, any group's."""
+    kept = {name: each for name, each in vars(model).items() if name not in ("reducer", "logger")}
+    return {**kept, _BUILTIN_HOOK: _builtin_hook(model)}
+
+
+def _builtin_hook(model: Any) -> str:
+    return str(model._get_ddp_logging_data().get("comm_hook", "").rpartition(".")[2])
+
+
+def fsdp_roots() -> list[Any]:
+    """The outermost FSDP2 module of each model that has run."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None:
+        return []
+    modules = list(_dist._composable_state._module_state_mapping)
+    sharded: list[Any] = [each for each in modules if isinstance(each, fsdp.FSDPModule)]
+    return [each for each in sharded if each._get_fsdp_state()._is_root]
+
+
+def fsdp_is_accumulating(root: Any) -> bool:
+    """Whether it holds gradients that have not been reduced, which `zero_grad` does not reach."""
+    return any(
+        getattr(each, "unsharded_accumulated_grad", None) is not None
+        or getattr(getattr(each, "_unsharded_param", None), "grad", None) is not None
+        for group in _fsdp_groups(root)
+        for each in group.fsdp_params
+    )
+
+
+def fsdp_abandon_step(root: Any) -> None:
+    """Drops those gradients, which torch leaves before 2.16. Keeps the others, which 2.16 drops."""
+    parameters = [each for group in _fsdp_groups(root) for each in group.fsdp_params]
+    reduced = [each.sharded_param.grad for each in parameters]
+    for group in _fsdp_groups(root):
+        # torch would wait for this all-gather, which has failed or never will finish.
+        if (result := group._all_gather_result) is not None:
+            group._all_gather_result = result._replace(all_gather_work=None)
+    root.reset_iter_state()
+    for each, gradient in zip(parameters, reduced, strict=True):
+        if hasattr(each, "_unsharded_param"):
+            each._unsharded_param.grad = None
+        if "unsharded_accumulated_grad" in vars(each):  # from 2.16 on, it is that gradient
+            each.unsharded_accumulated_grad = None
+        each.sharded_param.grad = gradient
+
+
+def _fsdp_groups(root: Any) -> list[Any]:
+    states = root._get_fsdp_state()._state_ctx.all_states
+    return [group for state in states for group in state._fsdp_param_groups]
+
+
+def scaler_abandon_step(scaler: Any) -> None:
+    """Or the next `unscale_` would be refused as the second of its step."""
+    if scaler.is_enabled():
+        scaler._per_optimizer_states.clear()
+
+
+def wrap_future_wait(wrap: Callable[[Any], Any]) -> None:
+    _C.Future.wait = wrap(_C.Future.wait)
+
+
+def times_written(tensor: torch.Tensor) -> int:
+    return tensor._version

@@ -1,0 +1,1 @@
+"""A rank's evidence for a verdict. `head.hangs` judges it."""

@@ -1,0 +1,134 @@
+"""A rank's testimony: what it has begun, and what it waits for. The head does the judging."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from nbdist.identity import context
+from nbdist.protocol.hang_state import CellCounts, Phase, RankState
+from nbdist.rank.c10d import counters, groups, init_shim, nccl_queue, torch_private
+from nbdist.rank.hangs import backends, nccl, stacks, thread_analysis
+from nbdist.rank.native import gloo, memory
+from nbdist.rank.recovery import abort
+
+_MOST_FAILURES = 20  # in a row
+
+_failures = 0
+_in_cell = False
+_last_counts: dict[str, int] = {}
+
+
+@contextmanager
+def watching() -> Iterator[CellCounts]:
+    """The hook around every cell. It counts a little at each end, and nothing in between."""
+    global _in_cell
+    groups.prepare()
+    tally, before = CellCounts(communicated=True, on_gloo=True), {}
+    with groups.watchable():
+        counters.closed.clear()
+        counters.unawaited.clear()
+        nccl_queue.begin_cell()
+        init_shim.begin_cell()
+        before = _progress()
+    _in_cell = True
+    try:
+        yield tally
+    finally:
+        with groups.watchable():
+            nccl.end_cell()
+        _in_cell = False
+        if not nccl_queue.aborted:  # else the heal that follows does
+            abort.unmute()
+        with groups.watchable():
+            init_shim.end_cell()
+            if not groups.why_foreign():
+                changed = {name for name, count in _progress().items() if before.get(name) != count}
+                tally.communicated = bool(changed)
+                tally.on_gloo = any(name.endswith("/gloo") for name in changed)
+                _count(tally)
+
+
+def tally() -> CellCounts:
+    """The counts of a rank that was left out of the cell."""
+    counted = CellCounts()
+    with groups.watchable():
+        if not groups.why_foreign():
+            _count(counted)
+    return counted
+
+
+def probe() -> RankState:
+    """On the side thread. While collectives go by it only counts, which costs microseconds."""
+    global _last_counts, _failures
+    rank = context().rank
+    if reason := groups.why_foreign():
+        return RankState(rank, blind=reason)
+    try:
+        counts, _last_counts = _last_counts, _begun()
+        state = RankState(rank, begun=_last_counts, activity=time.monotonic_ns())
+        if counts != _last_counts and _in_cell and not gloo.stopped_by:
+            others = [] if nccl_queue.is_empty() else thread_analysis.main_and_others()[1]
+            return replace(state, queue=nccl.queue(others))
+        state = _examine(state)
+        _failures = 0
+        return state
+    except (KeyError, RuntimeError) as error:  # a thread is making or destroying a group
+        _failures += 1
+        if _failures > _MOST_FAILURES:
+            return RankState(rank, blind=f"the ranks cannot be probed ({error!r})")
+        return RankState(rank, activity=time.monotonic_ns())
+    except torch_private.CHANGED as error:
+        return RankState(rank, blind=torch_private.lacking(error))
+
+
+def queue() -> RankState:
+    """Just what the GPU has yet to finish. A cut call or a lost GPU hides that."""
+    if nccl_queue.failed or nccl.sticky_error:
+        return RankState(context().rank)
+    return RankState(context().rank, queue=nccl.queue([]), begun=nccl.begun())
+
+
+def _progress() -> dict[str, int]:
+    counts = _begun()
+    for book in list(counters.books.values()):
+        for (on_cpu, verb, peer), count in list(book.posted.items()):
+            counts[f"{book.key}/{verb}/{peer}/{'gloo' if on_cpu else 'nccl'}"] = count
+    return counts
+
+
+def _count(tally: CellCounts) -> None:
+    tally.group_count = torch_private.group_count()
+    tally.broken = counters.has_cut
+    for backend in backends.ALL:
+        backend.count(tally)
+
+
+def _begun() -> dict[str, int]:
+    counts = dict(counters.made)
+    for backend in backends.ALL:
+        counts.update(backend.begun())
+    return counts
+
+
+def _examine(state: RankState) -> RankState:
+    in_cell = _in_cell  # once: the cell may begin or end at any point below
+    main, others = thread_analysis.main_and_others()
+    waiter = (thread_analysis.joined_by(main, others) or main) if in_cell else None
+    state = replace(state, where=stacks.place(main.frames))
+    making = counters.making.get(waiter.ident) if waiter else None
+    if waiter and making and (memory.is_asleep(waiter.tid) or context().device.type == "cuda"):
+        state = replace(state, phase=Phase.WAITING, waits=(making.operation,), activity=0)
+    for backend in backends.ALL:
+        state = backend.observe(state, waiter, others)
+
+    if waiter is None:
+        live = [main, *others] if main.may_communicate() else others
+        return replace(state, idle=True, activity=0, threads=tuple(each.name for each in live))
+    if state.phase is not Phase.WAITING:
+        return state
+    call, during = stacks.library_call(waiter.frames)
+    names = (each.name for each in others if each.ident != waiter.ident)
+    return replace(state, threads=tuple(names), call=call, during=during)

@@ -1,0 +1,1 @@
+"""Below Python: this process's threads, and torch's C++ objects."""

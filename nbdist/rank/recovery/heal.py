@@ -1,0 +1,158 @@
+"""Heals a rank's process groups in place.
+
+Every rank makes all its groups anew, exactly as a replaced rank must. A survivor then moves each
+new group's connections into the handle that its models, meshes and variables already hold.
+"""
+
+from __future__ import annotations
+
+import inspect
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch.distributed as dist
+
+from nbdist.errors import ClusterError
+from nbdist.identity import context
+from nbdist.protocol.recovery import GroupPlan, Holdings
+from nbdist.rank.c10d import counters, groups, nccl_queue, new_groups, torch_private
+from nbdist.rank.hangs import nccl
+from nbdist.rank.native import gloo
+from nbdist.rank.recovery import abort
+
+_DRAIN_S = 2.0
+
+# Kept from the first attempt at a heal until one has come through.
+_handles: dict[tuple[str, tuple[int, ...]], dist.ProcessGroup] = {}
+_retired: list[object] = []
+_lingering: list[object] = []
+
+
+def release() -> Holdings:
+    """Close all connections and forget the groups. Says what there was."""
+    try:
+        return _release()
+    except torch_private.CHANGED as error:
+        abort.disconnect()
+        if dist.is_initialized():
+            inspect.unwrap(dist.destroy_process_group)()  # past the wrapper that only hides it
+        return Holdings((), 0, torch_private.lacking(error))
+    finally:
+        for counts in (counters, nccl_queue, new_groups):
+            counts.reset()
+        abort.unmute()
+
+
+def _release() -> Holdings:
+    held = {_plan_of(group): group for group in torch_private.groups()}
+    holdings = Holdings(tuple(held), torch_private.group_count(), groups.why_foreign())
+    backends: list[object] = []
+    for plan, group in held.items():
+        _handles.setdefault((plan.name, plan.members), group)
+        backends += (
+            *torch_private.backends(group).values(),
+            *counters.book_of(group).pairs.values(),
+        )
+    drained, aborted = _drain(), nccl.await_aborts()
+    if drained and aborted:
+        _retired.extend(backends)
+    else:
+        gloo.abandon(backends)
+    torch_private.forget_groups()
+    return replace(
+        holdings, suspect=nccl.suspect(), aborting=not aborted, gpu_error=nccl.sticky_error
+    )
+
+
+def _plan_of(group: dist.ProcessGroup) -> GroupPlan:
+    apart = counters.book_of(group).key in new_groups.pairs_apart
+    return replace(torch_private.plan_of(group), pairs_apart=apart)
+
+
+@groups.unannounced()
+def rebuild(plans: Sequence[GroupPlan], group_count: int, generation: int, backend: str) -> str:
+    """Make the groups, the default one first. If old handles stay dead, says why."""
+    who = context()
+    store = groups.open_store(generation)
+    if not (plans and plans[0].default):  # the user has destroyed it, or no rank has survived
+        plans = [] if backend == "none" else [groups.default_plan(backend)]
+    for index, plan in enumerate(plans):
+        if plan.default and who.rank in plan.members:
+            groups.create_default(plan, store)
+        elif dist.is_initialized():
+            device = who.device if plan.bound else None
+            with new_groups.with_pairs_apart(plan.pairs_apart):
+                torch_private.make_subgroup(plan, dist.PrefixStore(str(index), store), device)
+    try:
+        return _adopt(group_count)
+    except torch_private.CHANGED as error:
+        return torch_private.lacking(error)
+
+
+def _adopt(group_count: int) -> str:
+    skip_group_names(group_count)
+    reason = ""
+    for group in torch_private.groups():
+        if (old := _handles.get((group.group_name, torch_private.members(group)))) is not None:
+            try:
+                torch_private.transplant(group, old)
+            except torch_private.CHANGED as error:
+                reason = torch_private.lacking(error)
+    for group in sorted(torch_private.groups(), key=lambda group: group.group_name):
+        if not nccl.confirm(group):
+            raise ClusterError(f"The new NCCL group {group.group_name} gave a wrong sum.")
+    new_groups.unconnected.clear()
+    return reason
+
+
+def will_rebuild(group: dist.ProcessGroup) -> bool:
+    return group in _handles.values()
+
+
+def skip_group_names(count: int) -> None:
+    """Have the next group get the name that it gets on the rank that has made the most."""
+    if dist.is_initialized():
+        torch_private.set_group_count(max(count, torch_private.group_count()))
+
+
+def drop_handles() -> None:
+    """Once every rank has its groups, or before a heal that is not to be in place."""
+    _handles.clear()
+    if context().device.type == "cuda":
+        _destroy_nccl2()
+    # A backend's destructor waits for its threads, and NCCL's watchdog can sleep for a minute.
+    threading.Thread(
+        target=_destroy, args=(_retired.copy(),), name="nbdist-retire", daemon=True
+    ).start()
+    _retired.clear()
+
+
+def _destroy_nccl2() -> None:
+    """It warns of a leak when it ends after an abort. So it ends unheard, in some heal."""
+    _lingering.extend(each for each in _retired if torch_private.backend_name(each) == "nccl2")
+    _retired[:] = [each for each in _retired if each not in _lingering]
+    abort.mute()
+    for _ in range(len(_lingering)):
+        alive = weakref.ref(_lingering.pop(0))
+        _lingering.extend(filter(None, [alive()]))
+    abort.unmute()
+
+
+def _destroy(backends: list[object]) -> None:
+    while backends:
+        backends.pop()
+
+
+def _drain() -> bool:
+    """Disconnect, and wait until no old collective can write to a tensor any more."""
+    deadline = time.monotonic() + _DRAIN_S
+    while True:
+        abort.disconnect()
+        if gloo.stopped_by or time.monotonic() > deadline:
+            return False
+        if gloo.is_idle():
+            return True
+        time.sleep(0.002)

@@ -1,0 +1,75 @@
+"""pdb on a rank, with its prompt in the notebook."""
+
+from __future__ import annotations
+
+import io
+import pdb
+import sys
+import traceback
+from types import FrameType, TracebackType
+from typing import Any
+
+from nbdist.errors import ClusterError
+from nbdist.protocol.events import DEBUGGING
+from nbdist.rank.shell import interpreter, prompts, tracebacks
+
+
+class _Console(io.StringIO):
+    """Gathers what pdb says, to show it with the next prompt."""
+
+    def readline(self, size: int | None = -1) -> str:  # type: ignore[override]
+        preface, line_end, prompt = self.getvalue().rpartition("\n")
+        self.seek(0)
+        self.truncate()
+        try:
+            return prompts.ask(DEBUGGING, prompt, preface + line_end) + "\n"
+        except EOFError as error:
+            print(f"Cannot debug. {error}", file=sys.stderr)
+            return ""
+
+
+class _Debugger(pdb.Pdb):
+    def __init__(self) -> None:
+        console: Any = _Console()
+        super().__init__(stdin=console, stdout=console, nosigint=True)
+
+    def stop_here(self, frame: FrameType) -> bool:
+        """Never step out of the cell, or into what runs it."""
+        files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
+        inside = any(map(tracebacks.is_cell, files)) and not tracebacks.is_machinery(files[0])
+        return inside and super().stop_here(frame)
+
+    def get_stack(self, f: FrameType | None, t: TracebackType | None) -> Any:
+        stack, index = super().get_stack(f, t)
+        files = [frame.f_code.co_filename for frame, _ in stack]
+        first = next((at for at, file in enumerate(files) if tracebacks.is_cell(file)), 0)
+        return stack[first:], max(0, index - first)
+
+    def _cmdloop(self) -> None:
+        """An interrupt ends the cell. pdb would only print a new prompt."""
+        self.cmdloop()
+
+
+def install() -> None:
+    # breakpoint() looks this name up on every call.
+    pdb.set_trace = _set_trace
+
+
+def _set_trace(*, header: str | None = None, **_: Any) -> None:
+    debugger = _Debugger()
+    if header:
+        debugger.message(header)
+    debugger.set_trace(sys._getframe(1))
+
+
+def post_mortem() -> None:
+    frames = interpreter.current().failed_frames
+    if frames is None:
+        raise ClusterError(
+            "There is no error to debug.\n"
+            "An error's frames are freed by the next distributed cell, and at once if it was out "
+            "of memory."
+        )
+    debugger = _Debugger()
+    debugger.reset()
+    debugger.interaction(None, frames)

@@ -1,0 +1,1 @@
+"""Measures links and collectives, and traces cells."""

@@ -1,0 +1,1 @@
+"""Numbers, lists of ranks and tables as text."""

@@ -1,1 +1,0 @@
-"""What runs in the head: it tells ranks what to measure, one step at a time."""
