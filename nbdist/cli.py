@@ -6,8 +6,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from nbdist.commands.registry import Subcommands
 from nbdist.errors import Error, OptionError, RankError
+from nbdist.subcommands import Subcommands
 from nbdist.version import __version__
 
 COMMANDS = Subcommands("nbdist.commands", "nbdist")

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any, Literal, overload
 
-from nbdist.cluster import interrupts
+from nbdist.cluster import interrupts, operations
 from nbdist.cluster.cluster import Cluster
 from nbdist.cluster.connection import HeadConnection
 from nbdist.cluster.dry_run import rehearse

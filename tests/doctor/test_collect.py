@@ -10,7 +10,7 @@ from nbdist.doctor.facts import Driver
 
 @pytest.fixture(autouse=True)
 def without_torch(monkeypatch):
-    monkeypatch.setattr("nbdist.node.examination._torch_build", lambda _: "not needed here")
+    monkeypatch.setattr("nbdist.doctor.collect._torch_build", lambda _: "not needed here")
 
 
 def test_nvml_gives_the_driver_and_who_uses_each_gpu(tmp_path, monkeypatch):

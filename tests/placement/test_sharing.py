@@ -89,7 +89,7 @@ class Agent(SimpleNamespace):
 def tasks(machines):
     def agent(rank, machine):
         hello = SimpleNamespace(task=LauncherTask("srun", "one", rank, len(machines)))
-        return Agent(host="n", machine=machine, hello=hello, runtime=Agent(gpu_build=True))
+        return Agent(host="n", machine=machine, handshake=hello, runtime=Agent(gpu_build=True))
 
     return [agent(*each) for each in enumerate(machines)]
 

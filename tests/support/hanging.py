@@ -15,7 +15,7 @@ PRELOAD = ["torch._dynamo", "torch.distributed.fsdp"]
 
 # No variable and no subgroup of an earlier test is left.
 READY = """
-from nbdist.rank import torch_private
+from nbdist.rank.c10d import torch_private
 for group in torch_private.groups()[::-1]:
     if group is not dist.group.WORLD: dist.destroy_process_group(group)
 for name in set(get_ipython().run_line_magic("who_ls", "")):

@@ -1,5 +1,5 @@
 """One module for each `%nbdist` command, with `run(shell, argv)`."""
 
-from nbdist.commands.registry import Subcommands
+from nbdist.subcommands import Subcommands
 
 COMMANDS = Subcommands(__name__, "%nbdist")

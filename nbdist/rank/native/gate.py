@@ -33,7 +33,7 @@ _refusal: OptionError | None = None
 
 
 def settle(decided: str | None = None) -> None:
-    """In the fork server, while it has one thread. A spawned rank is told what that has `decided`."""
+    """In the fork server, while it has one thread. A spawned rank is told what was `decided`."""
     global _refusal
     try:
         mode = native_mode(os.environ)
