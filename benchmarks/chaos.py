@@ -28,7 +28,7 @@ HUNG_AFTER_S = 60
 
 SETUP = """
 import ctypes, os, signal, sys, time
-from nbdist.rank import torch_private
+from nbdist.rank.c10d import torch_private
 
 class Trap(torch.autograd.Function):
     @staticmethod

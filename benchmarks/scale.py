@@ -19,20 +19,20 @@ from pathlib import Path
 import contestants
 
 from nbdist.head import cell
-from nbdist.head.hangs.monitor import WATCH_HOOK
+from nbdist.head.head import Head
 from nbdist.head.nodes.agents import AgentHandle
 from nbdist.head.operation import Operation
+from nbdist.head.ownership import Ownership
 from nbdist.head.ranks import Rank
-from nbdist.head.state import Head
 from nbdist.options.cell import CellOptions
 from nbdist.output.events import Text
 from nbdist.output.folding import fold, items_of
 from nbdist.placement.plan import RankPlacement
-from nbdist.protocol import hang_state
+from nbdist.protocol import hang_state, rpc
 from nbdist.protocol.events import Answer, Began
 from nbdist.protocol.handshake import Handshake
-from nbdist.protocol.rpc import Reply
 from nbdist.protocol.run import Outcome, RunRequest
+from nbdist.rank.api import on_rank
 
 WAIT_SECONDS = 3
 
@@ -67,24 +67,26 @@ class MadeUpRanks:
 
     def receive(self, node: AgentHandle, message) -> None:
         began = time.process_time()
-        call = pickle.loads(message.call)
+        call_id, call = rpc.id_of(message.request), rpc.decode(message.request)
         for slot in message.slots:
-            for delay, event in self.events(slot, call):
+            for delay, event in self.events(slot, call_id, call):
                 self.loop.call_later(delay, self.head.ranks.on_event, slot, event)
         self.own_time += time.process_time() - began
 
-    def events(self, rank: int, call):
+    def events(self, rank: int, call_id: int, call):
         def answer(value):
-            return Answer(pickle.dumps(Reply(call.id, value)))
+            return Answer(rpc.encode(call_id, (value, None)))
 
         if call.function.endswith(":probe"):  # all but rank 0 wait in an all_reduce
             waited = (hang_state.CommOp("all_reduce", tuple(range(self.count)), "0", 1),)
             state = hang_state.RankState(rank, hang_state.Phase.WAITING, waited, waited, {"0": 1})
             return [(0, answer(state if rank else hang_state.RankState(0)))]
-        code = call.kwargs["work"].code
+        code = call.args[0].code
         lines = 0 if code == "wait" else int(code)
         text = "".join(f"rank {rank} line {line}\n" for line in range(lines))
-        done = answer(Outcome(reports={WATCH_HOOK: hang_state.CellCounts()}))
+        done = answer(
+            Outcome(yielded={rpc.name_of(on_rank.hangs.probe.watching): hang_state.CellCounts()})
+        )
         printed = [(1e-6, Text("stdout", text))] if lines else []
         return [(0, Began()), *printed, (WAIT_SECONDS if code == "wait" else 1e-3, done)]
 
@@ -107,7 +109,7 @@ async def simulated(kept: list[Head]) -> None:
     )
     for count in (64, 256, 512, 1024):
         with tempfile.TemporaryDirectory() as folder:
-            kept.append(Head("simulated", Path(folder)))
+            kept.append(Head("simulated", Path(folder), Ownership("", 0), print))
             ranks = MadeUpRanks(kept[-1], count)
             empty = min([(await ranks.cost("0"))[0] for _ in range(3)])
             head, kernel, _ = await ranks.cost("100")

@@ -1,58 +1,96 @@
-"""`Cluster`: live ranks, seen from the kernel or a script. Their start and end are here."""
+"""`Cluster`: live ranks, seen from the kernel or a script. All its public methods are here."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from nbdist.cluster import interrupts, transfer
-from nbdist.cluster.connection import HeadConnection
+from nbdist.cluster import interrupts, operations, transfer
+from nbdist.cluster.cells import CellRunner
+from nbdist.cluster.connection import ASK_SECONDS, HeadConnection, HeadDied
 from nbdist.cluster.dry_run import rehearse
+from nbdist.cluster.job import Job
 from nbdist.cluster.origin import import_path, origin
-from nbdist.cluster.repair import Repair
-from nbdist.cluster.running import Running
-from nbdist.cluster.timing import Timing
+from nbdist.cluster.result import Result
 from nbdist.display.views import View
-from nbdist.errors import ClusterError
-from nbdist.options import presets
-from nbdist.options.cell import CellOptions, check_ranks
+from nbdist.errors import ClusterError, OptionError
+from nbdist.head.api import on_head
+from nbdist.options import presets, values
+from nbdist.options.cell import CELL_OPTIONS, CellOptions, check_ranks
 from nbdist.options.cluster import CLUSTER_OPTIONS, ClusterOptions
 from nbdist.options.parser import read_keywords
+from nbdist.protocol.rpc import Call, bind_operation
+from nbdist.protocol.status import ClusterStatus, Progress
 
 if TYPE_CHECKING:
     import ipyparallel
 
+    from nbdist.timings.collectives import CollectivesResult
+    from nbdist.timings.p2p import P2PResult
+    from nbdist.timings.trace import Trace
 
-class Cluster(Running, Repair, Timing):
+# As in trainer.model, models[0] or state['model'].
+_PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*|\[[0-9]+\]|\['\w+'\])*")
+# They work, but Tab does not offer them.
+_PLUMBING = {
+    *("ask", "begin_cell", "call", "connection", "follow_in_background", "hang_up"),
+    *("is_driven_elsewhere", "perform", "request", "restart_with", "run_cell", "shared"),
+    "start_ranks",
+}
+
+
+class Cluster:
     """Live ranks that keep their variables from one `run` to the next. See `nbdist.start`."""
 
-    def __init__(self, link: HeadConnection, options: ClusterOptions) -> None:
-        super().__init__(link, options)
+    def __init__(self, connection: HeadConnection, options: ClusterOptions) -> None:
+        self.connection = connection
+        self.options = options
         self.stopped = False
         self.shared = False  # whether the next `with` block must leave it running
+        self._cells = CellRunner(connection)
+        self._blocks: list[bool] = []  # for each open `with`, whether its end stops the cluster
         self._client: ipyparallel.Client | None = None
         self._owner = os.getpid()
         atexit.register(self._at_exit)
 
+    # Cells and variables
+
+    def run(self, code: str, **options: Any) -> Any:
+        """Run code on the ranks and show their output. Takes the options of `%%distributed`.
+
+        Gives a Result, or with `background=True` a Job. Raises RankError if any rank fails.
+        """
+        if not isinstance(code, str):
+            raise OptionError(f"run takes code as text, not {type(code).__name__}.")
+        cell = CellOptions(**read_keywords(options, CELL_OPTIONS))
+        return self.begin_cell(code, cell) if cell.background else self.run_cell(code, cell)
+
+    def wait(self) -> None:
+        """Wait for the background cells. Raises the error of one that failed."""
+        self._cells.wait()
+
+    def interrupt(self) -> bool:
+        """Interrupt what the ranks run, and the background cells behind it. False if nothing."""
+        return self._cells.interrupt()
+
+    @property
+    def failed_ranks(self) -> tuple[int, ...]:
+        """Those that raised in the last cell."""
+        return self._cells.failed_ranks
+
     def push(self, variables: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Copy values to variables on every rank: `push(lr=0.1)`."""
-        transfer.push(self, {**(variables or {}), **more})
+        transfer.push(self.connection, {**(variables or {}), **more})
 
     def pull(self, name: str, /, *more: str, rank: int | None = None) -> Any:
         """A variable's values as a list by rank, or one rank's. Several names give a tuple."""
-        pulled = transfer.pull(self, (name, *more), rank)
+        pulled = transfer.pull(self.connection, (name, *more), rank)
         return tuple(pulled) if more else pulled[0]
-
-    def logs(self, rank: int) -> str:
-        """All that a rank has printed."""
-        check_ranks((transfer.read_rank(rank, "rank"),), self.world_size, "logs")
-        files = (Path(self._head.process.folder, f"rank-{rank}.log{end}") for end in (".old", ""))
-        printed = b"".join(file.read_bytes() for file in files if file.exists())
-        return printed.decode(errors="replace")
 
     @property
     def client(self) -> ipyparallel.Client:
@@ -62,37 +100,102 @@ class Cluster(Running, Repair, Timing):
         """
         from nbdist import ipyparallel_adapter
 
-        connection = self.perform("nbdist.head.ipyparallel_engines:connect").value
-        self._client = ipyparallel_adapter.client_for(connection, self._client)
+        connect = bind_operation(on_head.ipyparallel_engines.connect)
+        found = operations.perform(self.connection, connect)
+        self._client = ipyparallel_adapter.client_for(found, self._client)
         return self._client
+
+    # Looking
+
+    @property
+    def id(self) -> str:
+        return self.connection.process.id
+
+    @property
+    def world_size(self) -> int:
+        return len(self.status().ranks)
+
+    def status(self, detailed: bool = False) -> ClusterStatus:
+        """A detailed one also asks Slurm afresh, and lists the ports that are open."""
+        return self.connection.request(on_head.status.status, bool(detailed))
+
+    def logs(self, rank: int | Literal["head"]) -> str:
+        """All that a rank has printed, or the head's own log, which can be read after its death."""
+        if isinstance(rank, str) and rank == "head":
+            return self.connection.process.log("head")
+        number = transfer.read_rank(rank, "rank")
+        check_ranks((number,), self.world_size, "logs")
+        return self.connection.process.log(f"rank-{number}")
+
+    def stacks(self) -> str:
+        """Where every rank is now, with equal stacks folded. It answers during a cell too."""
+        return self.connection.request(on_head.hangs.stacks.of_all)
+
+    # Recovery. Each gives its report.
+
+    def heal(self) -> str:
+        """Rebuild the process groups in place, and replace any dead rank."""
+        heal = bind_operation(on_head.recovery.heal.heal_on_demand)
+        return operations.perform(self.connection, heal)
+
+    def refill(
+        self, *names: str, rank: int | None = None, into: int | str | Iterable[int] | None = None
+    ) -> str:
+        """Copy a survivor's variables, all or those named, into the ranks that were replaced."""
+        if names:
+            transfer.check_names(names, "refill")
+        source = None if rank is None else transfer.read_rank(rank, "--rank")
+        targets = None if into is None else values.number_list(into, "--into")
+        refill = bind_operation(on_head.refill_sync.refill, names, source, targets)
+        return operations.perform(self.connection, refill)
+
+    def sync(self, *names: str, rank: int = 0) -> str:
+        """Make models, optimizers or other variables equal to one rank's, in place."""
+        if not names:
+            raise OptionError("Nothing to sync.\nName the variables: %nbdist sync model optimizer")
+        for name in names:
+            if not isinstance(name, str) or not _PATH.fullmatch(name):
+                raise values.refuse("sync", "names such as model or trainer.model", name)
+        sync = bind_operation(on_head.refill_sync.sync, names, transfer.read_rank(rank, "--rank"))
+        return operations.perform(self.connection, sync)
+
+    # Timings
+
+    def p2p(self, **options: Any) -> P2PResult:
+        """Time sends between pairs of ranks: `p2p(sizes=[40000, "1MiB"], pairs=[(0, 1)])`.
+
+        The options are sizes, pairs, backend, budget and window, as for `%nbdist p2p`.
+        """
+        from nbdist.timings.options import P2P_OPTIONS, P2POptions
+
+        checked = P2POptions(**read_keywords(options, P2P_OPTIONS))
+        return operations.perform(self.connection, bind_operation(on_head.timings.p2p.run, checked))
+
+    def collectives(self, **options: Any) -> CollectivesResult:
+        """Time all_reduce, all_gather, reduce_scatter, broadcast and all_to_all over sizes.
+
+        The options are sizes, ops, ranks, backend and budget, as for `%nbdist collectives`.
+        """
+        from nbdist.timings.options import COLLECTIVE_OPTIONS, CollectiveOptions
+
+        checked = CollectiveOptions(**read_keywords(options, COLLECTIVE_OPTIONS))
+        sweep = bind_operation(on_head.timings.collectives.run, checked)
+        return operations.perform(self.connection, sweep)
+
+    @property
+    def trace(self) -> Trace | None:
+        """The trace of the latest cell that ran with --trace."""
+        return self.connection.request(on_head.timings.trace.latest)
+
+    # Start and end
 
     def restart(self, **options: Any) -> None:
         """Replace the ranks with empty ones. Options that are not given stay as they were."""
         self.restart_with(read_keywords(options, CLUSTER_OPTIONS))
 
-    def restart_with(self, given: Mapping[str, Any]) -> None:
-        changed = presets.resolve(given, self.options)
-        if changed.dry_run:
-            rehearse(changed)
-            return
-        if not self._head.process.alive and not self.stopped:
-            with interrupts.postponed():
-                self._head.close()
-                self._head.process.end()
-                self._head = HeadConnection()
-        self._drop_jobs()
-        try:
-            self.start_ranks(changed, CellOptions(), None)
-        except KeyboardInterrupt:
-            # With no ranks left, only a job that may have queued for hours is worth holding on to.
-            with contextlib.suppress(ClusterError):
-                if (status := self.status()).fault and status.launcher != "slurm":
-                    self.stop()
-            raise
-
     def resize(self) -> str:
         """Take in the nodes that wait. The ranks that there are keep their variables."""
-        return str(self.perform("nbdist.head.resize:resize").value)
+        return operations.perform(self.connection, bind_operation(on_head.resize.resize))
 
     def stop(self) -> None:
         """End the ranks and all that they started. Stopping twice is harmless.
@@ -103,12 +206,76 @@ class Cluster(Running, Repair, Timing):
             ours = not self.stopped and not self.is_driven_elsewhere()
             self.hang_up()
             if ours:
-                self._head.process.end()
+                self.connection.process.end()
+
+    def __enter__(self) -> Cluster:
+        self._blocks.append(not (self.shared or self._blocks))
+        self.shared = False
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._blocks or self._blocks.pop():
+            self.stop()
+
+    def __repr__(self) -> str:
+        return f"<nbdist.Cluster {self.id}{', stopped' if self.stopped else ''}>"
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name not in _PLUMBING]
+
+    # For the magics, which have read their options already
+
+    def run_cell(self, code: str, options: CellOptions, view: View | None = None) -> Result:
+        return self._cells.run(code, options, view)
+
+    def begin_cell(self, code: str, options: CellOptions) -> Job:
+        options.check_against(self.world_size)
+        return self._cells.begin(code, options)
+
+    def follow_in_background(self, progress: Progress, traced: bool = False) -> Job:
+        return self._cells.follow_in_background(progress, traced)
+
+    def restart_with(self, given: Mapping[str, Any]) -> None:
+        changed = presets.resolve(given, self.options)
+        if changed.dry_run:
+            rehearse(changed)
+            return
+        self._cells.drop_jobs()
+        try:
+            try:
+                self.start_ranks(changed, CellOptions(), None)
+            except HeadDied:
+                self._replace_head()
+                self.start_ranks(changed, CellOptions(), None)
+        except KeyboardInterrupt:
+            # With no ranks left, only a job that may have queued for hours is worth holding on to.
+            with contextlib.suppress(ClusterError):
+                if (status := self.status()).fault and not status.jobs:
+                    self.stop()
+            raise
+
+    def start_ranks(
+        self, options: ClusterOptions, first_cell: CellOptions, view: View | None
+    ) -> None:
+        if options.keep is not None:
+            from nbdist.protocol import cluster_record
+
+            cluster_record.make_folder()  # fail now, not after the wait in a queue
+        start = bind_operation(
+            on_head.startup.start.start, options, origin(), list(import_path()), first_cell
+        )
+        try:
+            operations.perform(self.connection, start, view)
+        except KeyboardInterrupt:
+            with contextlib.suppress(ClusterError):  # the start may have finished all the same
+                self._adopt(self.status().options)
+            raise
+        self._adopt(options)
 
     def hang_up(self) -> None:
         self.stopped = True
         atexit.unregister(self._at_exit)
-        self._head.close()
+        self.connection.close()
         if self._client is not None:
             self._client.close(linger=0)
             self._client = None
@@ -118,51 +285,56 @@ class Cluster(Running, Repair, Timing):
             return False
         from nbdist.cluster import kept
 
-        return kept.is_driven_elsewhere(self._head)
+        return kept.is_driven_elsewhere(self.connection)
 
-    def start_ranks(
-        self, options: ClusterOptions, first_cell: CellOptions, view: View | None
-    ) -> None:
-        if options.keep is not None:
-            from nbdist.protocol import cluster_record
+    # Calls by "module:function", as released. nbdist's own are typed: see `protocol.rpc`.
 
-            cluster_record.make_folder()  # fail now, not after the wait in a queue
-        try:
-            self.perform(
-                "nbdist.head.startup.start:start",
-                view,
-                options=options,
-                origin=origin(),
-                import_path=list(import_path()),
-                first_cell=first_cell,
-            )
-        except KeyboardInterrupt:
-            with contextlib.suppress(ClusterError):  # the start may have finished all the same
-                self._adopt(self.status().options)
-            raise
-        self._adopt(options)
+    def request(self, function: str, /, **kwargs: Any) -> Any:
+        return self.connection.send(Call(function, kwargs))
+
+    def perform(self, function: str, view: View | None = None, /, **kwargs: Any) -> Progress:
+        return operations.see_through(self.connection, Call(function, kwargs), view)
+
+    def ask(
+        self,
+        function: str,
+        kwargs: Mapping[str, Any],
+        ranks: Sequence[int] | None = None,
+        seconds: float = ASK_SECONDS,
+    ) -> list[Any]:
+        return self.connection.ask_ranks(Call(function, kwargs), ranks and list(ranks), seconds)
+
+    def call(
+        self,
+        function: str,
+        kwargs: Mapping[str, Any] | None = None,
+        view: View | None = None,
+        **options: Any,
+    ) -> list[Any]:
+        cell = CellOptions(**read_keywords(options, CELL_OPTIONS))
+        return operations.call_ranks(self.connection, Call(function, kwargs or {}), view, cell)
+
+    def _replace_head(self) -> None:
+        """The dead head's log stays at the start of the new one's, for a bug report."""
+        with interrupts.postponed():
+            dead = self.connection
+            log = dead.process.log("head")
+            dead.close()
+            dead.process.end()
+            self.connection = self._cells.connection = HeadConnection()
+        with contextlib.suppress(OSError):
+            Path(self.connection.process.folder, "head.log.old").write_text(log, "utf-8")
 
     def _adopt(self, options: ClusterOptions) -> None:
-        was_kept, self.options = self.options.keep is not None, options
+        self.options = options
         if options.keep is not None:
             from nbdist.cluster import kept
 
-            kept.keep(self._head, options.keep)
-        elif was_kept:
-            self.request("nbdist.head.ownership:release")
+            kept.keep(self.connection, options.keep)
+        elif self.connection.kept:
+            self.connection.request(on_head.requests.release)
+        self.connection.kept = options.keep is not None
 
     def _at_exit(self) -> None:
         if os.getpid() == self._owner and self.options.keep is None:
             self.stop()
-
-    def __enter__(self) -> Cluster:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self.shared:
-            self.shared = False
-        else:
-            self.stop()
-
-    def __repr__(self) -> str:
-        return f"<nbdist.Cluster {self.id}{', stopped' if self.stopped else ''}>"

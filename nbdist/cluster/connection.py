@@ -2,72 +2,91 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import pickle
 import secrets
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Concatenate
 
 import zmq
 
 from nbdist.cluster.head_process import HeadProcess
 from nbdist.errors import ClusterError, fault_error
-from nbdist.protocol import transport
-from nbdist.protocol.rpc import Call, Reply
+from nbdist.head.api import on_head
+from nbdist.protocol import rpc, transport
+from nbdist.protocol.rpc import Call, P, R
 
+ASK_SECONDS = 3.0
 _LIFE_CHECK_MS = 200
+
+
+class HeadDied(ClusterError):
+    """The head's process has ended. A restart begins a new one."""
 
 
 class HeadConnection:
     """Calls a head's functions, from any thread. Given no head, it starts one."""
 
-    def __init__(self, process: HeadProcess | None = None, early_agent: bytes = b"") -> None:
+    def __init__(self, process: HeadProcess | None = None, prestart: bytes = b"") -> None:
         self.token = secrets.token_hex(8)  # tells kernels apart; the secret is in the keys
-        self.process = process or HeadProcess.start(self.token, early_agent)
-        self._ids = itertools.count()
+        self.process = process or HeadProcess.start(self.token, prestart)
+        self.kept = False  # whether the head outlives this kernel
         self._idle_sockets: list[zmq.Socket[bytes]] = []
         self._closed = False
 
-    def call(self, function: str, /, **kwargs: Any) -> Any:
-        """Call `function(head, **kwargs)` in the head, and give its value or raise its error."""
-        return self.call_within(math.inf, function, **kwargs)
+    def request(
+        self,
+        function: Callable[Concatenate[Any, P], Awaitable[R]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R:
+        """Call a function of `on_head` that answers at once, even during a cell."""
+        return self.send(rpc.bind_request(function, *args, **kwargs))
 
-    def call_within(self, seconds: float, function: str, /, **kwargs: Any) -> Any:
+    def ask_ranks(
+        self, call: Call[R], ranks: Sequence[int] | None = None, seconds: float = ASK_SECONDS
+    ) -> list[R]:
+        """Make a call on the side threads of these ranks, or of all, even during a cell.
+
+        A rank that holds its GIL cannot answer.
+        """
+        asking = rpc.bind_request(on_head.requests.ask_ranks, call, ranks, seconds)
+        return self.send(asking, seconds + 1)
+
+    def send(self, call: Call[R], seconds: float = math.inf) -> R:
+        """Gives the call's value, or raises its error."""
         self._require_alive()
         deadline = time.monotonic() + seconds
+        try:
+            request = rpc.encode(0, call)  # a socket has one call under way, so it needs no id
+        except (AttributeError, TypeError, pickle.PicklingError) as error:
+            raise ClusterError(
+                f"A value cannot be sent to the cluster: {error}.\nPass a plain one, or push it."
+            ) from None
         try:
             socket = self._idle_sockets.pop()
         except IndexError:
             socket = zmq.Context.instance().socket(zmq.DEALER)
             transport.connect(socket, "127.0.0.1", self.process.port, self.process.keys)
         try:
-            call = Call(next(self._ids), function, kwargs)
-            socket.send(pickle.dumps((self.token, call), protocol=5), copy=False)
+            socket.send_multipart([self.token.encode(), request], copy=False)
             while not socket.poll(_LIFE_CHECK_MS):
                 self._require_alive()
                 if time.monotonic() > deadline:
                     raise ClusterError(
                         f"Cluster {self.process.id} did not answer in {seconds:g} s."
                     )
-            reply: Reply = pickle.loads(socket.recv(copy=False).buffer)
+            reply = socket.recv(copy=False).buffer
         except BaseException:
             socket.close()  # its late reply must not answer another call
             raise
         self._idle_sockets.append(socket)
         if self._closed:
             self.close()
-        if reply.error is not None:
-            raise reply.error
-        return reply.value
-
-    def ask_ranks(
-        self, function: str, kwargs: Mapping[str, Any], ranks: Sequence[int] | None, seconds: float
-    ) -> list[Any]:
-        """Call a function on the side threads of these ranks, or of all, even during a cell."""
-        request = {"function": function, "kwargs": kwargs, "ranks": ranks}
-        return list(self.call_within(seconds, "nbdist.head.requests:ask_ranks", **request))
+        result: R = rpc.result_of(reply)
+        return result
 
     def close(self) -> None:
         """Hang up. The head goes on."""
@@ -80,4 +99,4 @@ class HeadConnection:
         if self._closed:
             raise ClusterError("This cluster has been stopped.\nStart a new one.")
         if not self.process.alive:
-            raise fault_error(self.process.death())
+            raise HeadDied(str(fault_error(self.process.death())))

@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from nbdist.errors import StartError
 from nbdist.protocol.agent_config import Keys
@@ -34,7 +35,7 @@ class HeadProcess:
     child: subprocess.Popen[bytes] | None = None  # if this process started it
 
     @classmethod
-    def start(cls, token: str, early_agent: bytes = b"") -> HeadProcess:
+    def start(cls, token: str, prestart: bytes = b"") -> HeadProcess:
         cluster_id = secrets.token_hex(4)
         folder = ""
         try:
@@ -61,7 +62,7 @@ class HeadProcess:
         head = cls(cluster_id, folder, child.pid, processes.birth_of(child.pid), child=child)
         assert child.stdin and child.stdout
         with contextlib.suppress(BrokenPipeError), child.stdin as order:
-            order.write(early_agent)
+            order.write(prestart)
         with child.stdout as announcement:
             line = announcement.readline()
         if not line:
@@ -78,6 +79,11 @@ class HeadProcess:
         if self.child:
             return self.child.poll() is None
         return processes.birth_of(self.pid) == self.birth
+
+    def log(self, name: str) -> str:
+        """All of `head.log` or a rank's log, with what came before it."""
+        files = (Path(self.folder, f"{name}.log{end}") for end in (".old", ""))
+        return b"".join(f.read_bytes() for f in files if f.exists()).decode(errors="replace")
 
     def death(self) -> str:
         status = self.child.returncode if self.child else None

@@ -6,19 +6,14 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from nbdist.cluster import operations
-from nbdist.cluster.connection import HeadConnection
 from nbdist.errors import Error
 
 
 class Job:
     """A cell that runs in the background."""
 
-    def __init__(
-        self, link: HeadConnection, operation: int, see_through: Callable[[], Any]
-    ) -> None:
-        self._link = link
-        self._operation = operation
+    def __init__(self, interrupt: Callable[[], object], see_through: Callable[[], Any]) -> None:
+        self._interrupt = interrupt
         self._result: Any = None
         self._error: BaseException | None = None
         self._raised = False
@@ -53,7 +48,7 @@ class Job:
 
     def interrupt(self) -> None:
         if not self.done:
-            operations.interrupt(self._link, self._operation)
+            self._interrupt()
 
     def __repr__(self) -> str:
         return f"<nbdist.Job, {'done' if self.done else 'running'}>"

@@ -10,16 +10,19 @@ from typing import Any
 from nbdist.cluster.connection import HeadConnection
 from nbdist.cluster.head_process import HeadProcess
 from nbdist.errors import ClusterError
+from nbdist.head.api import on_head
 from nbdist.protocol import cluster_record
 from nbdist.protocol.cluster_record import ClusterRecord
+from nbdist.protocol.rpc import bind_request
 from nbdist.text.table import table
 from nbdist.version import __version__
 
 _ANSWER_SECONDS = 10
+_DESCRIBE = bind_request(on_head.requests.describe)
 
 
-def keep(link: HeadConnection, idle_limit: float) -> None:
-    head = link.process
+def keep(connection: HeadConnection, idle_limit: float) -> None:
+    head = connection.process
     record = ClusterRecord(
         id=head.id,
         host=socket.gethostname(),
@@ -32,29 +35,29 @@ def keep(link: HeadConnection, idle_limit: float) -> None:
         version=__version__,
     )
     path = cluster_record.make_folder() / f"{head.id}.json"
-    link.call("nbdist.head.ownership:keep", idle_limit=idle_limit, path=path, record=record)
+    connection.request(on_head.requests.keep, idle_limit, path, record)
 
 
-def is_driven_elsewhere(link: HeadConnection) -> bool:
+def is_driven_elsewhere(connection: HeadConnection) -> bool:
     with contextlib.suppress(ClusterError):
-        described = link.call_within(_ANSWER_SECONDS, "nbdist.head.ownership:describe")
+        described = connection.send(_DESCRIBE, _ANSWER_SECONDS)
         return described["kernel_pid"] not in (None, os.getpid())
     return False
 
 
 def attach(cluster_id: str | None) -> tuple[HeadConnection, int | None, list[int]]:
-    """Take a cluster over. Gives its link, the kernel that loses it, and unwatched operations."""
+    """Take a cluster over. Also gives the kernel that loses it, and the unwatched operations."""
     record = cluster_record.find(cluster_id or _the_only_free_one())
     if record.version != __version__:
         raise ClusterError(
             f"Cluster {record.id} runs nbdist {record.version}, and this is {__version__}.\n"
             f"Attach from that version, or end it with: nbdist stop {record.id}"
         )
-    link = HeadConnection(_process(record))
-    loser, operations = link.call_within(
-        _ANSWER_SECONDS, "nbdist.head.ownership:attach", token=link.token, pid=os.getpid()
-    )
-    return link, loser, operations
+    connection = HeadConnection(_process(record))
+    attaching = bind_request(on_head.requests.attach, connection.token, os.getpid())
+    loser, operations = connection.send(attaching, _ANSWER_SECONDS)
+    connection.kept = True
+    return connection, loser, operations
 
 
 def _the_only_free_one() -> str:
@@ -89,10 +92,10 @@ def _look_at(record: ClusterRecord) -> dict[str, Any]:
     unknown = {"ranks": None, "state": "unknown", "kernel_pid": None, "ends_in_s": None}
     if record.is_here and record.version == __version__:
         with (
-            contextlib.closing(HeadConnection(_process(record))) as link,
+            contextlib.closing(HeadConnection(_process(record))) as connection,
             contextlib.suppress(ClusterError),
         ):
-            return known | dict(link.call_within(_ANSWER_SECONDS, "nbdist.head.ownership:describe"))
+            return known | connection.send(_DESCRIBE, _ANSWER_SECONDS)
     return known | unknown
 
 

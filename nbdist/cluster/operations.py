@@ -2,56 +2,76 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import time
 from typing import Any
 
 from nbdist.cluster import interrupts
 from nbdist.cluster.connection import HeadConnection
+from nbdist.cluster.origin import import_path
 from nbdist.cluster.prompts import PromptRelay
+from nbdist.display.current_view import open_view
 from nbdist.display.views import View
+from nbdist.head.api import on_head
+from nbdist.options.cell import CellOptions
+from nbdist.protocol.rpc import Call, R, bind_operation
+from nbdist.protocol.run import RunRequest
 from nbdist.protocol.status import Progress
 
-LOOK_SECONDS = 0.1  # between looks at a running operation
+_LOOK_SECONDS = 0.1  # between looks at a running operation
 _SHUTDOWN_SECONDS = 1.0
 
 
-def begin(link: HeadConnection, function: str, kwargs: dict[str, Any], seconds: float) -> Progress:
-    request = {"function": function, "kwargs": kwargs, "seconds": seconds}
-    progress: Progress = link.call("nbdist.head.requests:begin", **request)
-    return progress
+def perform(connection: HeadConnection, call: Call[R], view: View | None = None) -> R:
+    """Have the head carry out an operation. Shows its progress and passes interrupts on."""
+    value: R = see_through(connection, call, view).value
+    return value
 
 
-def look(
-    link: HeadConnection, operation: int, seen: int, seconds: float = LOOK_SECONDS
-) -> Progress:
-    request = {"operation": operation, "seen": seen, "seconds": seconds}
-    progress: Progress = link.call("nbdist.head.requests:watch", **request)
-    return progress
+def call_ranks(
+    connection: HeadConnection,
+    call: Call[R],
+    view: View | None = None,
+    options: CellOptions | None = None,
+) -> list[R]:
+    """Make a call on the ranks as if it were a cell, and give its values by rank."""
+    request = RunRequest(call=call, import_path=import_path())
+    running = bind_operation(on_head.cell.run, request, options or CellOptions())
+    return [outcome.value for outcome in perform(connection, running, view).values()]
 
 
-def interrupt(link: HeadConnection, operation: int | None = None) -> bool:
-    return bool(link.call("nbdist.head.requests:interrupt", operation=operation))
+def see_through(connection: HeadConnection, call: Call[Any], view: View | None) -> Progress:
+    """As `perform`, but gives the last progress, which has the output too."""
+    with (
+        contextlib.nullcontext(view) if view else open_view() as shown,
+        interrupts.counted() as asked,
+    ):
+        progress = connection.request(on_head.requests.begin, call, _LOOK_SECONDS)
+        return follow(connection, progress, shown, asked)
 
 
 def follow(
-    link: HeadConnection, progress: Progress, view: View, asked: interrupts.Interrupts, kept: bool
+    connection: HeadConnection, progress: Progress, view: View, asked: interrupts.Interrupts
 ) -> Progress:
     """Gives the operation's last progress, or raises its error."""
-    dialogue = PromptRelay(link, progress.operation, view, asked)
-    passed_on = 0
+    operation, passed_on = progress.operation, 0
+    prompts = PromptRelay(connection, operation, view, asked)
+    view.interrupt = interrupt = lambda: connection.request(on_head.requests.interrupt, operation)
     while True:
-        view.update(progress, link.process.folder)
+        view.update(progress, connection.process.folder)
         if progress.done:
             break
         if passed_on < asked.count:
-            if kept and not passed_on and _kernel_is_shutting_down():
+            if connection.kept and not passed_on and _kernel_is_shutting_down():
                 raise KeyboardInterrupt
             passed_on += 1
-            interrupt(link, progress.operation)
+            interrupt()
         elif not passed_on:
-            dialogue.serve(progress.states)
-        progress = look(link, progress.operation, progress.version)
+            prompts.serve(progress.states)
+        progress = connection.request(
+            on_head.requests.watch, operation, progress.version, _LOOK_SECONDS
+        )
     if progress.error is not None:
         raise progress.error
     if asked.count:

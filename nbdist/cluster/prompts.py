@@ -9,13 +9,15 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from nbdist.cluster import interrupts
 from nbdist.cluster.connection import HeadConnection
 from nbdist.display.views import View
 from nbdist.errors import ClusterError
+from nbdist.head.api import on_head
 from nbdist.protocol.events import DEBUGGING, READING_INPUT, Question
+from nbdist.protocol.rpc import bind
+from nbdist.rank.api import on_rank
 from nbdist.text.ranges import label
 
 # A rank that is being stepped through keeps its turn this long. Its step may be a collective that
@@ -27,9 +29,9 @@ _LOOK_SECONDS = 0.25
 
 class PromptRelay:
     def __init__(
-        self, link: HeadConnection, operation: int, view: View, asked: interrupts.Interrupts
+        self, connection: HeadConnection, operation: int, view: View, asked: interrupts.Interrupts
     ) -> None:
-        self._link = link
+        self._connection = connection
         self._operation = operation
         self._view = view
         self._interrupts = asked
@@ -52,21 +54,21 @@ class PromptRelay:
 
     def _read_input(self, rank: int) -> None:
         """Ranks that reach the same prompt share one answer."""
-        if self._interrupts.count or not (question := self._on(rank, "pending")):
+        if self._interrupts.count or not (question := self._pending(rank)):
             return
         key = (self._inputs[rank], question.prompt)
         if key not in self._answers:
             self._answers[key] = self._ask(question, question.prompt)
         if not self._interrupts.count:
             self._inputs[rank] += 1
-            self._on(rank, "answer", number=question.number, text=self._answers[key])
+            self._answer(rank, question, self._answers[key])
 
     def _debug(self, rank: int) -> None:
-        if not (question := self._on(rank, "pending")):
+        if not (question := self._pending(rank)):
             return
         command = self._ask(question, f"{label([rank])} {question.prompt}")
         if not self._interrupts.count:
-            self._on(rank, "answer", number=question.number, text=command)
+            self._answer(rank, question, command)
             leaves = command is None or command.strip() in ("c", "cont", "continue", "q", "quit")
             self._turn = (rank, 0.0 if leaves else time.monotonic() + _TURN_SECONDS)
 
@@ -92,9 +94,7 @@ class PromptRelay:
 
         def watch() -> None:
             with contextlib.suppress(ClusterError):
-                while not self._link.call(
-                    "nbdist.head.requests:has_ended", operation=self._operation
-                ):
+                while not self._connection.request(on_head.requests.has_ended, self._operation):
                     if answered.wait(_LOOK_SECONDS):
                         return
             if not answered.is_set():
@@ -108,6 +108,10 @@ class PromptRelay:
             answered.set()
             watcher.join()
 
-    def _on(self, rank: int, function: str, **kwargs: Any) -> Any:
-        function = f"nbdist.rank.shell.prompts:{function}"
-        return self._link.ask_ranks(function, kwargs, [rank], _ANSWER_SECONDS)[0]
+    def _pending(self, rank: int) -> Question | None:
+        pending = bind(on_rank.shell.prompts.pending)
+        return self._connection.ask_ranks(pending, [rank], _ANSWER_SECONDS)[0]
+
+    def _answer(self, rank: int, question: Question, text: str | None) -> None:
+        answer = bind(on_rank.shell.prompts.answer, question.number, text)
+        self._connection.ask_ranks(answer, [rank], _ANSWER_SECONDS)

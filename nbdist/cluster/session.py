@@ -8,13 +8,15 @@ import threading
 from collections.abc import Mapping
 from typing import Any, Literal, overload
 
-from nbdist.cluster import interrupts, operations
+from nbdist.cluster import interrupts
 from nbdist.cluster.cluster import Cluster
 from nbdist.cluster.connection import HeadConnection
 from nbdist.cluster.dry_run import rehearse
 from nbdist.cluster.origin import order_early_agent
-from nbdist.display.views import View, open_view
+from nbdist.display.current_view import open_view
+from nbdist.display.views import View
 from nbdist.errors import ClusterError, OptionError
+from nbdist.head.api import on_head
 from nbdist.options import presets
 from nbdist.options.cell import CellOptions
 from nbdist.options.cluster import CLUSTER_OPTIONS, ClusterOptions, spell_options
@@ -60,17 +62,17 @@ def attach(cluster_id: str | None = None) -> Cluster:
                 f"This notebook has a cluster already, {running.id}.\n"
                 "End it with %nbdist stop before you attach to another."
             )
-        link, loser, unseen = kept.attach(running.id if running else cluster_id)
+        connection, loser, unseen = kept.attach(running.id if running else cluster_id)
         if running:
             running.hang_up()
-        _started.append(cluster := Cluster(link, ClusterOptions(keep=math.inf)))
+        _started.append(cluster := Cluster(connection, ClusterOptions(keep=math.inf)))
     status = cluster.status()
     cluster.options = status.options
     print(f"Attached to cluster {cluster.id}: {headline(status)}.")
     if loser:
         print(f"The kernel that drove it (process {loser}) no longer can.", file=sys.stderr)
     for operation in unseen:
-        progress = operations.look(link, operation, seen=0, seconds=0)
+        progress = connection.request(on_head.requests.watch, operation, seen=0, seconds=0)
         if progress.done:
             print("This ended while no kernel was attached:")
             with open_view() as view:
@@ -123,12 +125,10 @@ def _start_new(
     given: Mapping[str, Any], first_cell: CellOptions | None, view: View | None
 ) -> Cluster:
     options, cluster = presets.resolve(given), None
-    early_agent = order_early_agent(options)
+    prestart = order_early_agent(options)
     try:
         with interrupts.postponed():
-            _under_way.add(
-                cluster := Cluster(HeadConnection(early_agent=early_agent), ClusterOptions())
-            )
+            _under_way.add(cluster := Cluster(HeadConnection(prestart=prestart), ClusterOptions()))
         cluster.start_ranks(options, first_cell or CellOptions(), view)
         _started.append(cluster)
     except BaseException:

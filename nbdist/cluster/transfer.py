@@ -6,18 +6,23 @@ import contextlib
 import keyword
 import math
 import secrets
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Concatenate
 
-from nbdist.display.views import View, open_view
+from nbdist.cluster import operations
+from nbdist.cluster.connection import HeadConnection
+from nbdist.display.current_view import open_view
+from nbdist.display.views import View
 from nbdist.errors import ClusterError, OptionError, RankError, TransferError
+from nbdist.head.api import on_head
 from nbdist.options import values
-from nbdist.options.cell import check_ranks
+from nbdist.options.cell import CellOptions, check_ranks
+from nbdist.protocol.rpc import P, R, bind
+from nbdist.rank.api import on_rank
 from nbdist.text.ranges import LARGEST, name_ranks
 from nbdist.transfer.shared_memory import SharedBuffer
 
 if TYPE_CHECKING:
-    from nbdist.cluster.cluster import Cluster
     from nbdist.transfer.payload import Manifest
 
 read_rank = values.whole_number(0, LARGEST)
@@ -26,14 +31,14 @@ _WINDOW_BYTES = 32 * 2**20
 _READERS = 4
 
 
-def push(cluster: Cluster, variables: Mapping[str, Any]) -> None:
+def push(connection: HeadConnection, variables: Mapping[str, Any]) -> None:
     from nbdist.transfer import payload
 
     check_names(variables, "push")
     manifest, large = payload.pack(variables)
-    with _transfer(cluster, "push to") as transfer:
+    with _transfer(connection, "push to") as transfer:
         if parts := payload.apart(manifest):
-            transfer.ask("make_room", None, parts=parts)
+            transfer.ask(None, on_rank.transfer.make_room, parts)
             window = transfer.window_to(None)
             chunks = list(payload.chunks(parts, _WINDOW_BYTES if window else payload.CHUNK))
             for chunk in transfer.counting("Pushing", chunks):
@@ -41,23 +46,24 @@ def push(cluster: Cluster, variables: Mapping[str, Any]) -> None:
                 if window:
                     window.write(pieces)
                 data = None if window else b"".join(pieces)
-                transfer.ask("receive", None, chunk=chunk, data=data)
-        transfer.run("assign", None, manifest=manifest)
+                transfer.ask(None, on_rank.transfer.receive, chunk, data)
+        transfer.run(None, on_rank.transfer.assign, manifest)
 
 
-def pull(cluster: Cluster, names: Sequence[str], rank: int | None) -> list[Any]:
+def pull(connection: HeadConnection, names: Sequence[str], rank: int | None) -> list[Any]:
     """For each name, a list by rank or the one rank's value."""
     from nbdist.transfer import payload
 
     check_names(names, "pull")
     chosen = None if rank is None else (read_rank(rank, "--rank"),)
     if chosen:
-        check_ranks(chosen, cluster.world_size, "--rank")
-    with _transfer(cluster, "pull from") as transfer:
-        manifests = transfer.run("offer", chosen, names=names, gather=not chosen)
-        if chosen and manifests == [None]:
-            together = transfer.run("offer_together", None, names=names, giver=chosen[0])
-            manifests = [together[chosen[0]]]
+        check_ranks(chosen, len(connection.request(on_head.status.status).ranks), "--rank")
+    with _transfer(connection, "pull from") as transfer:
+        offers = transfer.run(chosen, on_rank.transfer.offer, names, gather=not chosen)
+        if chosen and offers == [None]:
+            together = transfer.run(None, on_rank.transfer.offer_together, names, giver=chosen[0])
+            offers = [together[chosen[0]]]
+        manifests = [offer for offer in offers if offer is not None]
         if parts := [part for manifest in manifests for part in payload.apart(manifest)]:
             payload.require_memory(parts, 1, "Pull less at a time, or one rank's with --rank.")
         numbered = zip(chosen or range(len(manifests)), manifests, strict=True)
@@ -73,10 +79,10 @@ def _fetch(transfer: _Transfer, rank: int, manifest: Manifest) -> dict[str, Any]
     window = transfer.window_to([rank]) if parts else None
     chunks = list(payload.chunks(parts, _WINDOW_BYTES if window else payload.CHUNK))
     for chunk in transfer.counting(f"Pulling from rank {rank}", chunks):
-        (data,) = transfer.ask("fetch", [rank], chunk=chunk)
+        (data,) = transfer.ask([rank], on_rank.transfer.fetch, chunk)
         if window:
             window.read_into(payload.pieces(large, chunk), _READERS)
-        else:
+        elif data is not None:
             payload.fill(payload.pieces(large, chunk), data)
     return payload.unpack(manifest, large)
 
@@ -93,29 +99,42 @@ def check_names(names: Collection[object], verb: str) -> None:
 
 
 class _Transfer:
-    def __init__(self, cluster: Cluster, view: View) -> None:
-        self._cluster = cluster
+    def __init__(self, connection: HeadConnection, view: View) -> None:
+        self._connection = connection
         self._view = view
         self._id = secrets.token_hex(8)
         self._window: SharedBuffer | None = None
         self.ranks_hold_parts = False
 
-    def run(self, step: str, ranks: Sequence[int] | None, **kwargs: Any) -> list[Any]:
+    def run(
+        self,
+        ranks: tuple[int, ...] | None,
+        step: Callable[Concatenate[str, P], R],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> list[R]:
         """A step that runs the user's pickling code, and so can be interrupted."""
-        function = f"nbdist.rank.transfer:{step}"
-        return self._cluster.call(
-            function, {"transfer": self._id, **kwargs}, self._view, ranks=ranks
-        )
+        call = bind(step, self._id, *args, **kwargs)
+        return operations.call_ranks(self._connection, call, self._view, CellOptions(ranks=ranks))
 
-    def ask(self, step: str, ranks: Sequence[int] | None, **kwargs: Any) -> list[Any]:
+    def ask(
+        self,
+        ranks: Sequence[int] | None,
+        step: Callable[Concatenate[str, P], R],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> list[R]:
         self.ranks_hold_parts = True
-        function = f"nbdist.rank.transfer:{step}"
-        return self._cluster.ask(function, {"transfer": self._id, **kwargs}, ranks, math.inf)
+        return self._connection.ask_ranks(bind(step, self._id, *args, **kwargs), ranks, math.inf)
 
     def window_to(self, ranks: Sequence[int] | None) -> SharedBuffer | None:
         """Memory shared with these ranks, if all of them are on this machine."""
         self._window = self._window or SharedBuffer.create(f"nbdist-{self._id}")
-        if self._window and all(self.ask("open_window", ranks, address=self._window.address)):
+        if self._window and all(
+            self.ask(ranks, on_rank.transfer.open_window, self._window.address)
+        ):
             return self._window
         return None
 
@@ -124,7 +143,7 @@ class _Transfer:
             self._window.close()
         if self.ranks_hold_parts:
             with contextlib.suppress(ClusterError):
-                self.ask("discard", None)
+                self.ask(None, on_rank.transfer.discard)
 
     def counting(self, title: str, chunks: Sequence[Any]) -> Iterator[Any]:
         for index, chunk in enumerate(chunks):
@@ -133,9 +152,9 @@ class _Transfer:
 
 
 @contextlib.contextmanager
-def _transfer(cluster: Cluster, verb: str) -> Iterator[_Transfer]:
+def _transfer(connection: HeadConnection, verb: str) -> Iterator[_Transfer]:
     with open_view() as view:
-        transfer = _Transfer(cluster, view)
+        transfer = _Transfer(connection, view)
         try:
             yield transfer
         except BaseException as error:

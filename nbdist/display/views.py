@@ -2,35 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
 
 from nbdist.output.transcript import Output, Shown
 from nbdist.protocol.status import Note, Progress
 
-if TYPE_CHECKING:
-    from nbdist.cluster.handle import Handle
-
 QUIET_SECONDS = 0.3  # what ends sooner is shown only once, when it has ended
-
-_redirected: ContextVar[View | None] = ContextVar("redirected", default=None)
 
 
 class View(ABC):
     """A context manager. One view may follow several operations, such as a start and a cell."""
 
     def __init__(self) -> None:
-        self.cluster: Handle | None = None  # whose operation it follows
+        self.interrupt: Callable[[], object] = lambda: None  # the operation that it follows
         self.operation = 0
         self.status = ""
         self.notes: list[Note] = []
         self.states: dict[int, str] = {}
+        self.hosts: Mapping[int, str] = {}
         self.began: dict[int, float] = {}  # the age at which each rank got its first state
         self.since: dict[int, float] = {}  # and its present one
         self.outputs: dict[int, Output] = {}
@@ -55,7 +47,7 @@ class View(ABC):
             if state != self.states.get(rank):
                 self.since[rank] = age
         self._looked = time.monotonic()
-        self.states = dict(progress.states)
+        self.states, self.hosts = dict(progress.states), progress.hosts
         for rank, output in progress.outputs.items():
             self.outputs[rank] = _with_pictures(output, self.outputs.get(rank, Output()))
         self.earlier.update(progress.earlier)
@@ -103,31 +95,3 @@ def _with_pictures(new: Output, old: Output) -> Output:
         for entries in (new.head, new.tail)
     )
     return dataclasses.replace(new, head=head, tail=tail)
-
-
-@contextlib.contextmanager
-def redirected(view: View) -> Iterator[None]:
-    """Have `open_view` give this view, in this thread."""
-    token = _redirected.set(view)
-    try:
-        yield
-    finally:
-        _redirected.reset(token)
-
-
-def open_view(owns_cell: bool = False, background: bool = False) -> View:
-    """The view for this front end. With `owns_cell`, nothing else has output in the cell.
-
-    With `background`, it takes its place in the calling cell at once. Any thread may then drive
-    it, and its record goes to that same place, with the error that ended it.
-    """
-    if view := _redirected.get():
-        return view
-    ipython = sys.modules.get("IPython")
-    if ipython and getattr(ipython.get_ipython(), "kernel", None):
-        from nbdist.display.notebook_view import NotebookView
-
-        return NotebookView(owns_cell, background)
-    from nbdist.display.terminal_view import TerminalView
-
-    return TerminalView(background)

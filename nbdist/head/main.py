@@ -9,44 +9,54 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+import logging
 import os
 import shutil
 import signal
-import traceback
+import sys
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from nbdist.errors import Error
-from nbdist.head import ownership
-from nbdist.head.requests import internal_error
+from nbdist.head import requests, resize
+from nbdist.head.head import Head
+from nbdist.head.ownership import Ownership
 from nbdist.head.server import Server
-from nbdist.head.state import Head
-from nbdist.protocol.rpc import Call, Reply, resolve
+from nbdist.head.state import HeadState, log
+from nbdist.protocol.rpc import Dispatcher
 from nbdist.system import processes
+from nbdist.system.tasks import on_failure
+from nbdist.version import __version__
+
+_PLEASE_REPORT = "It goes on. Please report this, with the output of %nbdist logs --head."
 
 
 def run(cluster_id: str, folder: str, kernel: int, token: str) -> None:
-    ownership.take_driver(token, kernel)
-    asyncio.run(_live(cluster_id, Path(folder)))
+    # Standard error is head.log, which `%nbdist logs --head` shows.
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    log.setLevel(logging.INFO)
+    log.info("nbdist %s on Python %s, process %d", __version__, sys.version.split()[0], os.getpid())
+    asyncio.run(_live(cluster_id, Path(folder), Ownership(token, kernel)))
 
 
-async def _live(cluster_id: str, folder: Path) -> NoReturn:
+async def _live(cluster_id: str, folder: Path, ownership: Ownership) -> NoReturn:
     """Exits from in here, because collecting a ZeroMQ context with open sockets would hang."""
-    head = Head(cluster_id, folder)
-    gate = Server()
+    head = Head(cluster_id, folder, ownership, resize.on_nodes_changed)
+    server = Server()
     status = 1
     try:
         try:
-            await _serve(head, gate)
+            await _serve(head, server)
         finally:
-            await ownership.release(head)
-            head.fault = "The cluster was stopped."
+            server.close()  # the kernel learns from our exit how we ended, and can start anew
+            ownership.release()
+            head.enter(HeadState.STOPPED, "The cluster was stopped.")
             head.drop_ranks()
             await head.nodes.release()
         status = 0
     except BaseException:
-        traceback.print_exc()
+        log.exception("The head has failed")
     finally:
         processes.kill_descendants()
         processes.reap_children()
@@ -55,31 +65,28 @@ async def _live(cluster_id: str, folder: Path) -> NoReturn:
         os._exit(status)
 
 
-async def _serve(head: Head, gate: Server) -> None:
+async def _serve(head: Head, server: Server) -> None:
+    """Until a signal comes, or the cluster is no longer wanted."""
+    leaving = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, head.leaving.set)
+        asyncio.get_running_loop().add_signal_handler(number, leaving.set)
+    on_failure(lambda fact: head.announce(f"In the head: {fact}. {_PLEASE_REPORT}", warning=True))
+    address = {"port": server.listen("127.0.0.1"), "keys": asdict(server.keys)}
     with contextlib.suppress(BrokenPipeError):  # the kernel has died already
-        print(json.dumps({"port": gate.listen("127.0.0.1"), "keys": asdict(gate.keys)}), flush=True)
+        print(json.dumps(address), flush=True)
     os.dup2(2, 1)
-    jobs = [head.leaving.wait(), ownership.until_unwanted(head), _answer_requests(head, gate)]
-    tasks = [head.nodes.receiving, *map(asyncio.ensure_future, jobs)]
-    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    jobs = [leaving.wait(), head.ownership.until_unwanted(head.is_busy), _receive(head, server)]
+    done, rest = await asyncio.wait(
+        list(map(asyncio.create_task, jobs)), return_when="FIRST_COMPLETED"
+    )
+    for task in rest:
+        task.cancel()
     done.pop().result()
 
 
-async def _answer_requests(head: Head, gate: Server) -> None:
-    async def answer(sender: bytes, request: tuple[str, Call]) -> None:
-        token, call = request
-        try:
-            ownership.admit(head, token, call.function)
-            gate.send(sender, Reply(call.id, await resolve(call.function)(head, **call.kwargs)))
-        except Error as error:
-            gate.send(sender, Reply(call.id, error=error))
-        except Exception as error:
-            gate.send(sender, Reply(call.id, error=internal_error(error)))
-
-    answering = set()
+async def _receive(head: Head, server: Server) -> None:
     while True:
-        task = asyncio.create_task(answer(*await gate.receive()))
-        answering.add(task)
-        task.add_done_callback(answering.discard)
+        sender, frames = await server.receive()
+        token = bytes(frames[0]).decode(errors="replace")
+        dispatcher = Dispatcher(partial(requests.serve, head, token))
+        head.tasks.start(dispatcher.answer_async(frames[-1], partial(server.send_bytes, sender)))

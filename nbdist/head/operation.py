@@ -17,8 +17,10 @@ T = TypeVar("T")
 
 
 class Operation:
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, unattended: bool = False) -> None:
         self.number = number
+        self.unattended = unattended  # the head began it by itself, and no kernel shows it
+        self.hosts: dict[int, str] = {}
         self.interrupts = 0
         self.earlier: dict[int, Output] = {}
         self.status = ""
@@ -28,7 +30,7 @@ class Operation:
         self._changed_at: dict[int, int] = {}  # the version in which each rank last spoke
         self._sent_at: dict[int, dict[str, int]] = {}  # by rank, each picture's first version
         self._version = 1
-        self._interrupted = asyncio.Event()
+        self._interrupted: asyncio.Future[None] | None = None
         self._finished = asyncio.Event()
         self._value: Any = None
         self._error: BaseException | None = None
@@ -70,20 +72,22 @@ class Operation:
 
     def interrupt(self) -> None:
         self.interrupts += 1
-        self._interrupted.set()
+        interrupted, self._interrupted = self._interrupted, None
+        if interrupted:
+            interrupted.set_result(None)
 
-    async def next_interrupt(self, seen: int = 0) -> None:
-        """Wait until there have been more interrupts than `seen`."""
-        while self.interrupts <= seen:
-            self._interrupted.clear()
-            await self._interrupted.wait()
+    def next_interrupt(self) -> asyncio.Future[None]:
+        """For `asyncio.wait`. All waiters share it, so none may cancel it."""
+        self._interrupted = self._interrupted or asyncio.Future()
+        return self._interrupted
 
     async def unless_interrupted(self, job: Awaitable[T], message: str) -> T:
-        """Wait for a job. An interrupt cancels it, and raises Interrupted with the message."""
+        """Wait for a job. Any interrupt cancels it, and raises Interrupted with the message."""
         working = asyncio.ensure_future(job)
-        interrupted = asyncio.ensure_future(self.next_interrupt())
         try:
-            await asyncio.wait([working, interrupted], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [working, self.next_interrupt()]
+            timeout = 0 if self.interrupts else None
+            await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
             if working.done():
                 return working.result()
             working.cancel()
@@ -91,7 +95,6 @@ class Operation:
             raise Interrupted(message)
         finally:
             working.cancel()
-            interrupted.cancel()
 
     def finish(self, value: Any = None, error: BaseException | None = None) -> None:
         self._value, self._error = value, error
@@ -124,6 +127,7 @@ class Operation:
             done=self.done,
             value=self._value,
             error=self._error,
+            hosts=self.hosts,
         )
 
     def _with_new_pictures(self, rank: int, seen: int, output: Output) -> Output:

@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import pickle
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nbdist.errors import ClusterError
-from nbdist.head import logs, replies
+from nbdist.head.logs import RankLogs
 from nbdist.head.nodes.agents import AgentHandle
 from nbdist.head.nodes.pool import NodePool
 from nbdist.head.operation import Operation
+from nbdist.head.pending import PendingCalls
+from nbdist.head.state import log
+from nbdist.node.api import on_agent
 from nbdist.output.events import Clear, Display, Text
 from nbdist.output.transcript import Output, Transcript
 from nbdist.placement.observed import Observed
 from nbdist.placement.plan import RankPlacement
-from nbdist.protocol.events import Answer, Began, Exited, RankEvent, State, ToRanks
-from nbdist.protocol.rpc import Call
+from nbdist.protocol import rpc
+from nbdist.protocol.events import RUNNING, Answer, Began, Exited, RankEvent, State, ToRanks
+from nbdist.protocol.rpc import Call, P, R
 from nbdist.protocol.run import Outcome, RunRequest
+from nbdist.rank.api import on_rank
 from nbdist.system import processes
 
 _CRASH = "Fatal Python error: "
@@ -36,8 +40,8 @@ class RankDied(ClusterError):
 class Assignment(NamedTuple):
     """A RunRequest that a rank has been sent."""
 
-    call_id: int
     operation: Operation
+    answer: asyncio.Future[Outcome]
 
 
 @dataclass(eq=False)
@@ -51,13 +55,14 @@ class Rank:
     observed: Observed | None = None
     exit_status: int | None = None
     out_of_memory: bool = False
-    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    ended: asyncio.Future[None] = field(default_factory=asyncio.Future)
     last_output: str = ""  # the end of all that it has printed
     crash_dump: str = ""  # what faulthandler has written
-    answers: dict[int, asyncio.Future[Any]] = field(default_factory=dict)
-    works: int = 0  # how many it has been sent
-    work: Assignment | None = None  # the one under way
+    calls: PendingCalls = field(default_factory=PendingCalls)
+    runs: int = 0  # how many it has been sent
+    run: Assignment | None = None  # the one under way
     began: bool = False
+    replaced: bool = False  # it came after the start, empty, and has not been refilled
     between_cells: Transcript | None = None
 
     @property
@@ -74,22 +79,25 @@ class Ranks:
     def __init__(self, folder: Path) -> None:
         self.all: list[Rank] = []  # by number
         self.failed_with: ClusterError | None = None  # what `fail_calls` was last given
-        self._folder = folder
+        self.logs = RankLogs(folder)
         self._by_slot: dict[int, Rank] = {}
         self._slots = itertools.count()
         self._ids = itertools.count()
 
-    async def fork(self, places: Sequence[tuple[int, AgentHandle, RankPlacement]]) -> list[Rank]:
+    async def fork(
+        self, places: Sequence[tuple[int, AgentHandle, RankPlacement]], replacing: bool = False
+    ) -> list[Rank]:
         """Start a process for each place, instead of any rank with that number."""
         new = [
-            Rank(number, next(self._slots), node, placement) for number, node, placement in places
+            Rank(number, next(self._slots), node, placement, replaced=replacing)
+            for number, node, placement in places
         ]
         numbered = {rank.number: rank for rank in (*self.all, *new)}
         self.all = [numbered[number] for number in sorted(numbered)]
         self._by_slot.update({rank.slot: rank for rank in new})
 
         async def fork_on(node: AgentHandle, ranks: list[Rank]) -> None:
-            pids = await self.nodes.call(node, "fork_ranks", slots=[rank.slot for rank in ranks])
+            pids = await self.nodes.call(node, on_agent.fork_ranks, [rank.slot for rank in ranks])
             for rank, pid in zip(ranks, pids, strict=True):
                 rank.pid = pid
 
@@ -97,44 +105,53 @@ class Ranks:
         return new
 
     def call(
-        self,
-        on: Iterable[Rank],
-        function: str,
-        kwargs: Mapping[str, Any] | None = None,
-        side: bool = False,
-    ) -> dict[Rank, asyncio.Future[Any]]:
-        """Call a function on each rank's main thread, in turn, or at once on its side thread."""
-        return self._send(on, Call(next(self._ids), function, kwargs or {}, side))
+        self, on: Iterable[Rank], function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> dict[Rank, asyncio.Future[R]]:
+        """Call a function of `on_rank` on each rank's main thread, once that is free."""
+        return self.send(on, rpc.bind(function, *args, **kwargs))
 
-    async def gather(
-        self,
-        on: Iterable[Rank],
-        function: str,
-        kwargs: Mapping[str, Any] | None = None,
-        side: bool = False,
-    ) -> list[Any]:
-        """Call, and wait for all the values or the first error."""
-        return await asyncio.gather(*self.call(on, function, kwargs, side).values())
+    def ask(
+        self, on: Iterable[Rank], function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> dict[Rank, asyncio.Future[R]]:
+        """Call a function on each rank's side thread, which answers during a cell too."""
+        return self.send(on, rpc.bind(function, *args, **kwargs), side=True)
 
-    def start_work(
-        self, on: Sequence[Rank], work: RunRequest, operation: Operation
+    def send(
+        self, on: Iterable[Rank], call: Call[R], side: bool = False
+    ) -> dict[Rank, asyncio.Future[R]]:
+        call_id = next(self._ids)
+        request = rpc.encode(call_id, call, side)
+        answers = {rank: rank.calls.expect(call_id) for rank in on}
+        for rank in answers:
+            if not rank.alive:
+                _fail_calls(rank, rank.death())
+        for node, ranks in _by_node(answers).items():
+            self.nodes.send(node, ToRanks(tuple(rank.slot for rank in ranks), request))
+        return answers
+
+    def start_run(
+        self, on: Sequence[Rank], request: RunRequest, operation: Operation
     ) -> dict[Rank, asyncio.Future[Outcome]]:
-        """Have the ranks run a RunRequest. What they say meanwhile goes to the operation."""
-        call = Call(next(self._ids), "nbdist.rank.execute:run", {"work": work})
+        """Have living ranks run a cell. What they say meanwhile goes to the operation."""
+        answers = self.call(on, on_rank.execute.run, request)
         for rank in on:
-            rank.works += 1
-            rank.work, rank.began = Assignment(call.id, operation), False
-            operation.set_state(rank.number, "running")
-        return self._send(on, call)
+            rank.runs += 1
+            rank.run, rank.began = Assignment(operation, answers[rank]), False
+            operation.hosts[rank.number] = rank.node.host
+            operation.set_state(rank.number, RUNNING)
+        return answers
 
     def interrupt(self, on: Iterable[Rank], even_if_forgotten: bool = False) -> None:
         """Raise KeyboardInterrupt in those that run something, or did until `fail_calls`."""
-        for node, ranks in _by_node(r for r in on if r.work or even_if_forgotten).items():
-            self.nodes.tell(node, "interrupt", works={rank.slot: rank.works for rank in ranks})
+        for node, ranks in _by_node(r for r in on if r.run or even_if_forgotten).items():
+            self.nodes.call(node, on_agent.interrupt, {rank.slot: rank.runs for rank in ranks})
 
-    async def kill(self, rank: Rank) -> None:
-        self.nodes.tell(rank.node, "kill", slot=rank.slot)
-        await rank.ended.wait()
+    def kill(self, on: Iterable[Rank]) -> dict[Rank, asyncio.Future[None]]:
+        """Gives the futures of their ends."""
+        for rank in (ends := {rank: rank.ended for rank in on}):
+            log.info("Killing rank %d", rank.number)
+            self.nodes.call(rank.node, on_agent.kill, rank.slot)
+        return ends
 
     def take_output_between_cells(self) -> dict[int, Output]:
         said = {r.number: r.between_cells.output() for r in self.all if r.between_cells}
@@ -159,28 +176,25 @@ class Ranks:
             return
         if isinstance(event, Answer):
             self._release_crash_dump(rank)
-            reply = pickle.loads(event.reply)
-            if rank.work and rank.work.call_id == reply.id:
-                failed = reply.error or reply.value.failure
-                interrupted = getattr(failed, "name", "") == "KeyboardInterrupt"
-                state = "interrupted" if interrupted else "failed" if failed else "done"
-                rank.work.operation.set_state(rank.number, state)
-                rank.work = None
-            replies.deliver(rank.answers, reply)
+            rank.calls.deliver(event.reply)
+            if (run := rank.run) and run.answer.done():
+                rank.run = None
+                run.operation.set_state(rank.number, _last_state(run.answer))
         elif isinstance(event, Began):
             rank.began = True
         elif isinstance(event, Exited):
             del self._by_slot[slot]
             rank.exit_status, rank.out_of_memory = event.status, event.out_of_memory
-            rank.ended.set()
+            rank.ended.set_result(None)
+            log.info("%s", rank.death())
             if rank.crash_dump:
-                logs.append(self._folder, rank.number, rank.crash_dump)
-            if rank.work:
-                rank.work.operation.set_state(rank.number, "died")
+                self.logs.append(rank.number, rank.crash_dump)
+            if rank.run:
+                rank.run.operation.set_state(rank.number, "died")
             _fail_calls(rank, rank.death())
         elif isinstance(event, State):
-            if rank.work:
-                rank.work.operation.set_state(rank.number, event.name)
+            if rank.run:
+                rank.run.operation.set_state(rank.number, event.name)
         elif isinstance(event, Text) and (rank.crash_dump or _CRASH in event.text):
             self._hold_crash_dump(rank, event)
         else:
@@ -189,11 +203,11 @@ class Ranks:
     def _take_output(self, rank: Rank, event: Text | Display | Clear) -> None:
         if isinstance(event, Text):
             rank.last_output = (rank.last_output + event.text[-4000:])[-4000:]
-            logs.append(self._folder, rank.number, event.text)
+            self.logs.append(rank.number, event.text)
         elif isinstance(event, Display) and not event.update:
-            logs.append(self._folder, rank.number, f"{event.data['text/plain']}\n")
-        if rank.work and rank.began:
-            rank.work.operation.add_output(rank.number, event)
+            self.logs.append(rank.number, f"{event.data['text/plain']}\n")
+        if rank.run and rank.began:
+            rank.run.operation.add_output(rank.number, event)
         else:
             rank.between_cells = rank.between_cells or Transcript(len(self.all))
             rank.between_cells.add(event)
@@ -213,16 +227,13 @@ class Ranks:
             text, rank.crash_dump = rank.crash_dump, ""
             self._take_output(rank, Text("stdout", text))
 
-    def _send(self, on: Iterable[Rank], call: Call) -> dict[Rank, asyncio.Future[Any]]:
-        answers = {rank: asyncio.get_running_loop().create_future() for rank in on}
-        for rank, answer in answers.items():
-            rank.answers[call.id] = answer
-            if not rank.alive:
-                _fail_calls(rank, rank.death())
-        pickled = pickle.dumps(call, protocol=5)
-        for node, ranks in _by_node(answers).items():
-            self.nodes.send(node, ToRanks(tuple(rank.slot for rank in ranks), pickled))
-        return answers
+
+def _last_state(answer: asyncio.Future[Outcome]) -> str:
+    if answer.exception():
+        return "failed"
+    if failure := answer.result().failure:
+        return "interrupted" if failure.name == "KeyboardInterrupt" else "failed"
+    return "done"
 
 
 def _by_node(ranks: Iterable[Rank]) -> dict[AgentHandle, list[Rank]]:
@@ -233,5 +244,5 @@ def _by_node(ranks: Iterable[Rank]) -> dict[AgentHandle, list[Rank]]:
 
 
 def _fail_calls(rank: Rank, error: ClusterError) -> None:
-    rank.work = None
-    replies.fail_all(rank.answers, error)
+    rank.run = None
+    rank.calls.fail_all(error)

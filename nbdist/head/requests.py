@@ -2,73 +2,76 @@
 
 from __future__ import annotations
 
-import asyncio
-import itertools
-import traceback
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from nbdist.errors import ClusterError, Error, Interrupted
-from nbdist.head import logs, ownership
+from nbdist.head import signatures
+from nbdist.head.head import Head
 from nbdist.head.operation import Operation
-from nbdist.head.state import Head
-from nbdist.protocol.rpc import resolve
+from nbdist.head.state import log
+from nbdist.head.waiting import gather_ranks
+from nbdist.protocol import cluster_record
+from nbdist.protocol.cluster_record import ClusterRecord
+from nbdist.protocol.rpc import Call, R, internal_error, name_of
 from nbdist.protocol.status import Progress
-
-_numbers = itertools.count(1)
-_performing: set[asyncio.Task[None]] = set()
+from nbdist.system.processes import birth_of
 
 
-async def begin(head: Head, function: str, kwargs: Mapping[str, Any], seconds: float) -> Progress:
-    """Queue `await function(head, operation, **kwargs)`, and take a first look at it."""
-    operation = Operation(next(_numbers))
-    head.operations[operation.number] = operation
-    task = asyncio.create_task(_perform(head, operation, function, kwargs))
-    _performing.add(task)
-    task.add_done_callback(_performing.discard)
+async def serve(head: Head, token: str, call: Call[Any]) -> Any:
+    """Only the kernel that drives the cluster may ask. Others may look, or take it over."""
+    if token != head.ownership.token and call.function not in (name_of(attach), name_of(describe)):
+        raise ClusterError(
+            f"Another kernel (process {head.ownership.pid}) has attached to cluster {head.id}, and "
+            f"drives it now.\nTo take it back: %nbdist attach {head.id}"
+        )
+    signatures.check(call, head)
+    return await call.run(head)
+
+
+async def begin(head: Head, call: Call[Any], seconds: float) -> Progress:
+    """Queue an operation, and take a first look at it."""
+    operation = head.new_operation()
+    head.tasks.start(_perform(head, operation, call))
     return await watch(head, operation.number, 0, seconds)
 
 
-async def _perform(
-    head: Head, operation: Operation, function: str, kwargs: Mapping[str, Any]
-) -> None:
+async def _perform(head: Head, operation: Operation, call: Call[Any]) -> None:
+    value, failure = None, None
+    began = time.monotonic()
     try:
-        if head.turn.locked():
-            operation.say("Waiting for the cell that the ranks are running")
-            await operation.unless_interrupted(head.turn.acquire(), "Interrupted. Nothing was run.")
-            operation.say("")
-        else:
-            await head.turn.acquire()
-        try:
-            value = await resolve(function)(head, operation, **kwargs)
-        finally:
-            head.turn.release()
-            if trouble := logs.take_trouble():
-                operation.note(trouble, warning=True)
-        operation.finish(value)
+        signatures.check(call, head, operation)
+        async with head.turn_of(operation):
+            log.info("Operation %d begins: %s", operation.number, call.function)
+            value = await call.run(head, operation)
     except (Error, Interrupted) as error:
-        operation.finish(error=error)
+        failure = error
     except Exception as error:
-        operation.finish(error=internal_error(error))
-
-
-def internal_error(error: Exception) -> ClusterError:
-    details = "".join(traceback.format_exception(error))
-    return ClusterError(f"nbdist has a bug. Please report it, with this:\n{details}")
+        failure = internal_error(error)
+    if trouble := head.ranks.logs.take_trouble():
+        operation.note(trouble, warning=True)
+    operation.finish(value, failure)
+    ended = type(failure).__name__ if failure else "done"  # its text may hold the user's data
+    log.info("Operation %d: %s after %.3f s", operation.number, ended, time.monotonic() - began)
 
 
 async def watch(head: Head, operation: int, seen: int, seconds: float) -> Progress:
     """An operation is forgotten once a live kernel has seen it end."""
+    if operation not in head.operations:
+        raise ClusterError(f"Cluster {head.id} has no operation {operation}.")
     progress = await head.operations[operation].watch(seen, seconds)
-    if progress.done and ownership.is_driven():
+    if progress.done and head.ownership.is_driven:
         head.operations.pop(operation, None)
     return progress
 
 
 async def interrupt(head: Head, operation: int | None = None) -> bool:
     """Interrupt one operation, or whichever runs. False if it has ended."""
-    for each in head.operations.values():
-        if not each.done and operation in (None, each.number):
+    for each in (*head.operations.values(), head.running):
+        if each and not each.done and operation in (None, each.number):
+            log.info("Operation %d is interrupted", each.number)
             each.interrupt()
             return True
     return False
@@ -79,9 +82,43 @@ async def has_ended(head: Head, operation: int) -> bool:
 
 
 async def ask_ranks(
-    head: Head, function: str, kwargs: Mapping[str, Any], ranks: Sequence[int] | None
-) -> list[Any]:
+    head: Head, call: Call[R], ranks: Sequence[int] | None, seconds: float
+) -> list[R]:
     """Call a function on the ranks' side threads, which answer during a cell too."""
-    head.require_sound()
+    head.require_healthy()
     chosen = head.ranks.all if ranks is None else [head.ranks.all[number] for number in ranks]
-    return await head.ranks.gather(chosen, function, kwargs, side=True)
+    return await gather_ranks(head.ranks.send(chosen, call, side=True), seconds, None)
+
+
+async def keep(head: Head, idle_limit: float, path: Path, record: ClusterRecord) -> None:
+    cluster_record.write(path, record)
+    head.ownership.idle_limit, head.ownership.record = idle_limit, path
+
+
+async def release(head: Head) -> None:
+    head.ownership.release()
+
+
+async def attach(head: Head, token: str, pid: int) -> tuple[int | None, list[int]]:
+    """Gives the live kernel that loses the cluster, and the operations that nobody saw end."""
+    if birth_of(pid) is None:  # the head would take it for a kernel that has ended, and end too
+        raise ClusterError(
+            f"The head of cluster {head.id} cannot see process {pid}.\n"
+            "Attach from the machine and the container in which the cluster was started."
+        )
+    owner = head.ownership
+    loser = owner.pid if owner.is_driven and owner.pid != pid else None
+    log.info("Process %d attaches", pid)
+    owner.hand_to(token, pid)
+    return loser, list(head.operations)
+
+
+async def describe(head: Head) -> dict[str, object]:
+    owner, busy = head.ownership, head.is_busy()
+    waiting = owner.idle_limit is not None and not owner.is_driven and not busy
+    return {
+        "ranks": len(head.ranks.all),
+        "state": "broken" if head.has_failed else "running" if busy else "idle",
+        "kernel_pid": owner.pid if owner.is_driven else None,
+        "ends_in_s": round(owner.idle_seconds_left) if waiting else None,
+    }

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Sequence
 
 from nbdist.errors import ClusterError, Error
+from nbdist.head.head import Head
 from nbdist.head.nodes.membership import Stage
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank
 from nbdist.head.recovery import heal
 from nbdist.head.startup import addresses, layout, start
-from nbdist.head.state import Head
+from nbdist.head.state import HeadState
+from nbdist.head.waiting import GivenUp
 from nbdist.options.cell import CellOptions
 from nbdist.protocol.status import Note
 from nbdist.system import processes
@@ -22,10 +23,8 @@ _REBUILD = (
     "Build again whatever depends on the world's size: DDP and FSDP wrappers, subgroups, device "
     "meshes and samplers"
 )
-_DEAF_SECONDS = 60.0  # then a rank that will not leave its cell is replaced
+_UNFINISHED = "The resize did not finish, so the ranks have no process group.\nRun %nbdist resize."
 _ATTEMPTS = 3
-
-_working: set[asyncio.Task[None]] = set()
 
 
 async def resize(head: Head, operation: Operation) -> str:
@@ -40,28 +39,29 @@ async def resize(head: Head, operation: Operation) -> str:
     if not nodes.membership.waiting and not nodes.membership.full:
         await nodes.launcher.replenish()
     await operation.unless_interrupted(_enough_nodes(head, operation), "Interrupted.")
-    if not nodes.membership.waiting and not head.outage:
+    if not nodes.membership.waiting and not head.is_degraded:
         return f"No node is waiting. {_size(head)}"
-    return await _reshape(head, operation, grow=True)
+    report = await _reshape(head, operation, grow=True)
+    head.require_healthy()
+    return report
 
 
-def on_change(head: Head, loss: str) -> None:
+def on_nodes_changed(head: Head, loss: str) -> None:
     """A member is lost, for this reason, or a node has come."""
-    state = head.nodes.membership
-    if head.fault:
+    membership = head.nodes.membership
+    if head.has_failed:
         return
-    if loss and not state.members:
+    if loss and not membership.members:
         head.report_fault(f"{loss}\nNo node with ranks is left.")
         return
     if loss:
-        earlier = head.outage.partition("\n")[0] + "\n" if head.outage else ""
-        head.outage = f"{earlier}{loss}\n{_prospect(head)}"
-        head.end_calls(ClusterError(head.outage))
-    elif state.phase is not Stage.SHORT:
+        earlier = head.reason.partition("\n")[0] + "\n" if head.is_degraded else ""
+        head.enter(HeadState.DEGRADED, f"{earlier}{loss}\n{_prospect(head)}")
+        head.end_calls(ClusterError(head.reason))
+    elif membership.phase is not Stage.SHORT:
         head.announce(head.nodes.who_waits(), now_or_never=True)
         return
-    _working.add(task := asyncio.create_task(_reshape_unasked(head, loss)))
-    task.add_done_callback(_working.discard)
+    head.tasks.start(_reshape_unasked(head, loss))
 
 
 def _prospect(head: Head) -> str:
@@ -78,7 +78,7 @@ def _prospect(head: Head) -> str:
 
 async def _enough_nodes(head: Head, operation: Operation) -> None:
     nodes = head.nodes
-    while not nodes.membership.can_run and not head.fault:
+    while not nodes.membership.can_run and not head.has_failed:
         queued = nodes.launcher.queued if nodes.launcher else ""
         operation.say(queued or f"Waiting for nodes. {nodes.attendance()}")
         await nodes.changed(0.2)
@@ -86,24 +86,32 @@ async def _enough_nodes(head: Head, operation: Operation) -> None:
 
 
 async def _reshape_unasked(head: Head, loss: str) -> None:
-    async with head.turn:
-        if not head.outage or head.fault:
+    async with head.turn_of(operation := Operation(0, unattended=True)):
+        if not head.is_degraded:
             return  # a restart or an earlier turn has seen to it
-        operation = Operation(0)
-        losing_patience = asyncio.get_running_loop().call_later(_DEAF_SECONDS, operation.interrupt)
         try:
-            grow = head.nodes.membership.phase is Stage.SHORT
-            report = await _reshape(head, operation, grow)
+            report = await _reshape(head, operation, head.nodes.membership.phase is Stage.SHORT)
+        except Error as error:
+            if not head.has_failed:
+                head.keep_for_next_cell(Note(str(error), warning=True))
+            return
+        if report:
             headline = loss.partition("\n")[0]
             head.keep_for_next_cell(Note(f"{headline}\n{report}".strip(), warning=True))
-        except Error as error:
-            if str(error) != head.outage and not head.fault:
-                head.keep_for_next_cell(Note(str(error), warning=True))
-        finally:
-            losing_patience.cancel()
 
 
 async def _reshape(head: Head, operation: Operation, grow: bool) -> str:
+    """Gives its report, or nothing if the head's state says why the world cannot run."""
+    try:
+        return await _attempt_reshape(head, operation, grow)
+    except GivenUp:
+        return ""
+    finally:
+        if head.state is HeadState.RESIZING:
+            head.enter(HeadState.DEGRADED, _UNFINISHED)
+
+
+async def _attempt_reshape(head: Head, operation: Operation, grow: bool) -> str:
     nodes = head.nodes
     before = {rank: rank.number for rank in head.ranks.all}
     holders: set[str] = set()
@@ -111,25 +119,27 @@ async def _reshape(head: Head, operation: Operation, grow: bool) -> str:
     while failures < _ATTEMPTS:
         if grow and nodes.membership.can_run:
             await _ready_newcomers(head, operation)
-        outage, head.outage = head.outage, ""  # from here on, one means another loss
+        shortage = head.reason if head.is_degraded else ""
+        head.enter(HeadState.RESIZING, "The world is getting its new size.")
         try:
             holders |= await _disband(head, operation)
             if not nodes.membership.can_run or (not grow and nodes.membership.phase is Stage.SHORT):
-                head.outage = outage or _prospect(head)
-                break
+                head.enter(HeadState.DEGRADED, shortage or _prospect(head))
+                return ""
             await _regroup(head, operation, grow)
+            head.enter(HeadState.READY, _size(head))
             return _report(head, before, holders)
+        except GivenUp:
+            raise
         except Error as error:
-            failures, cause = failures + (not head.outage), str(error)
-            if head.fault:
-                break
-            if not head.outage:  # perhaps a node has just died, which is soon known
+            if head.has_failed:
+                return ""
+            if not head.is_degraded:  # perhaps a node has just died, which is soon known
+                failures, cause = failures + 1, str(error)
                 head.ranks.fail_calls(ClusterError(cause))
                 await nodes.changed(2.0)
-    else:
-        head.report_fault(processes.with_log("The world could not be given its new size.", cause))
-    head.require_sound()
-    raise AssertionError("every way here sets a fault or an outage")
+    head.report_fault(processes.with_log("The world could not be given its new size.", cause))
+    return ""
 
 
 async def _ready_newcomers(head: Head, operation: Operation) -> None:
@@ -169,22 +179,22 @@ async def _regroup(head: Head, operation: Operation, grow: bool) -> None:
         while any(agents[0].plan is None for agents in nodes.group(nodes.membership.waiting)):
             await _ready_newcomers(head, operation)
         nodes.take_members()
-    seated = {rank.node for rank in head.ranks.all}
-    placements = layout.in_rank_order({n: n.plan for n in nodes.all if n not in seated and n.plan})
+    placed = {rank.node for rank in head.ranks.all}
+    placements = layout.in_rank_order({n: n.plan for n in nodes.all if n not in placed and n.plan})
     places = [(rank.number, rank.node, rank.placement) for rank in head.ranks.all if not rank.alive]
     places += [
         (number, *placement) for number, placement in enumerate(placements, len(head.ranks.all))
     ]
     operation.say("Joining the ranks in a new process group")
     await addresses.open_store(head)
-    heal.emptied.update(await head.ranks.fork(places))
+    await head.ranks.fork(places, replacing=True)
     new = [rank for rank in head.ranks.all if not rank.device]
-    await start.placement_ranks(head, new)
-    await start.number_ranks(head, head.ranks.all)
-    head.require_sound()
-    await start.create_group(head)
-    await start.observe(head, new)
-    head.require_sound()
+    await start.place_ranks(head, operation, new)
+    await start.number_ranks(head, operation, head.ranks.all)
+    head.require_healthy()
+    await start.create_group(head, operation)
+    await start.observe(head, operation, new)
+    head.require_healthy()
 
 
 def _report(head: Head, before: dict[Rank, int], holders: set[str]) -> str:

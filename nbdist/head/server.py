@@ -14,6 +14,7 @@ from zmq.utils.monitor import parse_monitor_message
 
 from nbdist.protocol.agent_config import Keys
 from nbdist.protocol.transport import endpoint
+from nbdist.system.tasks import BackgroundTasks
 
 
 class Server:
@@ -23,11 +24,12 @@ class Server:
         public, secret = zmq.curve_keypair()
         self.keys = Keys(server_public.decode(), public.decode(), secret.decode())
         self.addresses: list[tuple[str, int]] = []
-        # A context has one authenticator, so each gate has its own.
+        # A context has one authenticator, so each server has its own.
         self._context = zmq.asyncio.Context()
         self._authenticator = self._context.socket(zmq.REP)
         self._authenticator.bind("inproc://zeromq.zap.01")
-        self._admitting = asyncio.create_task(self._admit(z85.decode(public)))
+        self._tasks = BackgroundTasks()
+        self._admitting = self._tasks.start(self._admit(z85.decode(public)))
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.curve_server = True
         self._socket.curve_secretkey = server_secret
@@ -35,7 +37,7 @@ class Server:
         self._socket.rcvhwm = 16
         self._socket.linger = 0
         self._socket.router_mandatory = True  # so that `send` can tell who is gone
-        self._watching = asyncio.create_task(
+        self._watching = self._tasks.start(
             self._watch(self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL))
         )
 
@@ -54,18 +56,21 @@ class Server:
         self._socket.unbind(endpoint(*address))
         await asyncio.sleep(0.005)  # ZeroMQ's own thread closes the port
 
-    async def receive(self) -> tuple[bytes, Any]:
-        """The next message, and who sent it."""
+    async def receive(self) -> tuple[bytes, list[memoryview]]:
+        """Who sent the next message, and its frames."""
         await asyncio.sleep(0)  # a busy socket must not starve the other tasks
-        sender, payload = await self._socket.recv_multipart(copy=False)
-        return sender.bytes, pickle.loads(payload.buffer)
+        sender, *frames = await self._socket.recv_multipart(copy=False)
+        return sender.bytes, [frame.buffer for frame in frames]
 
     def send(self, receiver: bytes, message: Any) -> bool:
         """False if the receiver is not connected."""
+        return self.send_bytes(receiver, pickle.dumps(message, protocol=5))
+
+    def send_bytes(self, receiver: bytes, payload: bytes) -> bool:
         if self._socket.closed:
             return False
-        frames = [receiver, pickle.dumps(message, protocol=5)]
-        sent = asyncio.ensure_future(self._socket.send_multipart(frames, zmq.DONTWAIT, copy=False))
+        sending = self._socket.send_multipart([receiver, payload], zmq.DONTWAIT, copy=False)
+        sent = asyncio.ensure_future(sending)
         return not (sent.done() and sent.exception())
 
     def close(self) -> None:

@@ -1,22 +1,27 @@
-"""The cluster's status, and the ports on which it listens."""
+"""The cluster's status: its ranks, what they use, and the ports on which it listens."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import os
 import socket
 
+from nbdist.errors import Error
+from nbdist.head.head import Head
 from nbdist.head.nodes.agents import AgentHandle
 from nbdist.head.ranks import Rank
-from nbdist.head.state import Head
+from nbdist.node.api import on_agent
 from nbdist.options.launching import meeting
 from nbdist.options.parser import flag_of
-from nbdist.protocol.status import ClusterStatus, Listening, NodeStatus, RankStatus
-from nbdist.system import ports as sockets
-from nbdist.system.ports import OpenPort
+from nbdist.placement.machine import Gpu
+from nbdist.protocol.events import RUNNING
+from nbdist.protocol.status import ClusterStatus, Listening, NodeStatus, RankStatus, Usage
+from nbdist.system.ports import OpenPort, open_ports
 
 _ANSWER_SECONDS = 3.0
+_USAGE_SECONDS = 2.0  # one silent node must not hold up the others' figures
 _SLURM = ("srun", "salloc")
 
 
@@ -46,14 +51,33 @@ async def status(head: Head, detailed: bool = False) -> ClusterStatus:
             if rank.node in nodes.all
         ),
         logs=str(head.folder),
-        fault=head.fault,
+        fault=head.reason if head.has_failed else "",
         launcher=launcher.name if launcher else "",
         jobs=jobs,
         waiting=tuple(agents[0].host for agents in waiting),
-        outage=head.outage,
+        outage=head.reason if head.is_degraded else "",
         news=tuple(note.text for note in head.news),
         listening=listening,
     )
+
+
+async def usage(head: Head) -> dict[int, Usage]:
+    """By rank. The agents answer, so a busy rank delays nothing."""
+    found: dict[int, Usage] = {}
+
+    async def ask(node: AgentHandle) -> None:
+        ranks = {r.pid: r for r in head.ranks.all if r.node is node and r.pid and r.alive}
+        gpus: dict[int | None, Gpu] = dict(
+            enumerate(node.machine.visible_gpus if node.machine else ())
+        )
+        of_process = {pid: gpus.get(rank.placement.gpu) for pid, rank in ranks.items()}
+        answer = head.nodes.call(node, on_agent.read_usage, of_process)
+        with contextlib.suppress(Error, asyncio.TimeoutError):
+            used = await asyncio.wait_for(answer, _USAGE_SECONDS)
+            found.update({ranks[each.pid].number: each for each in used})
+
+    await asyncio.gather(*map(ask, head.nodes.all))
+    return found
 
 
 def _node_status(agents: list[AgentHandle]) -> NodeStatus | None:
@@ -70,16 +94,16 @@ def _node_status(agents: list[AgentHandle]) -> NodeStatus | None:
 def _state(rank: Rank) -> str:
     if not rank.alive:
         return "dead"
-    return (rank.work.operation.state(rank.number) or "running") if rank.work else "idle"
+    return (rank.run.operation.state(rank.number) or RUNNING) if rank.run else "idle"
 
 
 async def _listening(head: Head) -> tuple[Listening, ...]:
     """Read from the sockets that are really open, so that no port can be left out."""
     agents = list(head.nodes.agents.linked.values())
-    asked = {node: head.nodes.call(node, "open_ports") for node in agents}
+    asked = {node: head.nodes.call(node, on_agent.open_ports) for node in agents}
     here = socket.gethostname()
     below = {node.pid for node in agents if node.host == here}
-    found = [_of_head(head, port) for port in await asyncio.to_thread(sockets.open_ports, below)]
+    found = [_of_head(head, port) for port in await asyncio.to_thread(open_ports, below)]
     if asked:
         await asyncio.wait(asked.values(), timeout=_ANSWER_SECONDS)
     for node, answer in asked.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 import shutil
 import socket
 
@@ -9,7 +10,6 @@ from nbdist.errors import OptionError, StartError
 from nbdist.launch.launcher import Launcher
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.launching import named_launcher
-from nbdist.protocol.rpc import resolve
 from nbdist.protocol.status import KernelOrigin
 
 _CLASSES = {
@@ -47,7 +47,7 @@ def choose(options: ClusterOptions, origin: KernelOrigin, current: str = "") -> 
 
 def launcher_class(name: str, origin: KernelOrigin) -> type[Launcher]:
     name = "local in a job" if name == "local" and _in_job(origin) else name
-    found = resolve(f"nbdist.launch.{_CLASSES[name]}")
+    found = pkgutil.resolve_name(f"nbdist.launch.{_CLASSES[name]}")
     assert isinstance(found, type)
     return found
 

@@ -11,28 +11,30 @@ import socket
 import sys
 import traceback
 from collections import deque
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from typing import Any, NoReturn
 
-from nbdist.errors import ClusterError, Error
+from nbdist.errors import Error
 from nbdist.hardware.discovery import read_machine
 from nbdist.node import boot, forkserver
 from nbdist.node.forkserver_link import ForkserverLink
 from nbdist.node.head_link import Dismissed, HeadLink
 from nbdist.node.rank_link import RankLink
-from nbdist.placement.machine import Machine
+from nbdist.placement.machine import Gpu, Machine
 from nbdist.protocol.agent_config import AgentConfig, ForkserverConfig
-from nbdist.protocol.events import FromRanks, NodeFault, RankEvent, Runtime, ToRanks
+from nbdist.protocol.events import AgentError, FromRanks, NodeFault, RankEvent, Runtime, ToRanks
 from nbdist.protocol.handshake import WELCOME, LauncherTask
-from nbdist.protocol.rpc import Call, Reply, resolve
+from nbdist.protocol.rpc import Dispatcher
+from nbdist.protocol.status import Usage
 from nbdist.system import network, ports, processes
+from nbdist.system.tasks import BackgroundTasks, on_failure, reporting
 
 _FAREWELL_SECONDS = 1.5  # for the ranks' exit handlers
 _OWN_END_SECONDS = 0.3
 
 
 class Agent:
-    """The head calls the public methods by name."""
+    """The head calls the public methods, through `api.on_agent`."""
 
     def __init__(
         self, ticket: AgentConfig, started: boot.StartedForkserver, head: HeadLink
@@ -46,7 +48,8 @@ class Agent:
         self._forking = 0
         self._outbox: deque[Any] = deque()
         self._posted = asyncio.Event()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = BackgroundTasks()
+        self._dispatcher = Dispatcher(lambda call: call.run(self))
         self._head = head
         self._probe: socket.socket | None = None
 
@@ -89,7 +92,7 @@ class Agent:
         if self._probe:
             self._probe.close()
 
-    async def knock(self, host: str, port: int, seconds: float) -> str:
+    async def probe_connect(self, host: str, port: int, seconds: float) -> str:
         """Why this node cannot connect there, or nothing."""
         return (await network.probe_connect(host, port, seconds)).failure
 
@@ -100,9 +103,11 @@ class Agent:
         """The store's process id, and where this node's processes listen."""
         return self._store, await asyncio.to_thread(ports.open_ports)
 
-    async def call(self, function: str, kwargs: dict[str, Any]) -> Any:
-        """Call `module:function` on this node, in a thread, since it may wait for a driver."""
-        return await asyncio.to_thread(resolve(function), **kwargs)
+    async def read_usage(self, gpus: Mapping[int, Gpu | None]) -> list[Usage]:
+        """What the processes with these ids use. In a thread, since it may wait for a driver."""
+        from nbdist.node import usage
+
+        return await asyncio.to_thread(usage.read, gpus)
 
     async def fork_ranks(self, slots: list[int]) -> list[int]:
         """Start a rank in each slot, and give their process ids."""
@@ -137,6 +142,7 @@ class Agent:
 
     async def _serve(self, task: LauncherTask | None) -> None:
         """RunRequest until the head or the launcher tells us to leave, or is gone."""
+        on_failure(lambda fact: self._post(AgentError(fact)))
         leaving = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
@@ -163,28 +169,22 @@ class Agent:
     async def _receive(self) -> None:
         while True:
             message = await self._head.receive()
-            if message == WELCOME:
-                if self._ticket.launcher == "external":
-                    print(f"{socket.gethostname()} joined {self._ticket.cluster}.", flush=True)
-            elif isinstance(message, ToRanks):
-                for slot in message.slots:
-                    if slot in self._ranks:
-                        self._ranks[slot].send(message.call)
-            else:
-                task = asyncio.create_task(self._answer(message))
-                self._tasks.add(task)
-                task.add_done_callback(self._tasks.discard)
-                await asyncio.sleep(0)  # it begins before the next message, which keeps their order
+            with reporting("A message from the head was dropped"):
+                await self._handle(message)
 
-    async def _answer(self, call: Call) -> None:
-        try:
-            self._post(Reply(call.id, await getattr(self, call.function)(**call.kwargs)))
-        except Error as error:
-            self._post(Reply(call.id, error=error))
-        except Exception as error:
-            traceback.print_exc()
-            failure = ClusterError(f"The agent on {socket.gethostname()} failed: {error}")
-            self._post(Reply(call.id, error=failure))
+    async def _handle(self, message: object) -> None:
+        match message:
+            case ToRanks(slots, bytes(request)):
+                for slot in slots:
+                    if slot in self._ranks:
+                        self._ranks[slot].send(request)
+            case bytes():
+                self._tasks.start(self._dispatcher.answer_async(message, self._post))
+                await asyncio.sleep(0)  # it begins before the next message, which keeps their order
+            case _ if message != WELCOME:
+                raise TypeError(f"Not a message for an agent: {type(message).__name__}")
+            case _ if self._ticket.launcher == "external":
+                print(f"{socket.gethostname()} joined {self._ticket.cluster}.", flush=True)
 
     async def _send(self) -> None:
         while True:

@@ -19,6 +19,7 @@ from nbdist.protocol.agent_config import AgentConfig
 from nbdist.protocol.handshake import SILENCE_SECONDS, Handshake, LauncherTask, heartbeat_identity
 from nbdist.system import network
 from nbdist.system.environment import SOCKET_NAMES
+from nbdist.system.tasks import reporting
 from nbdist.version import __version__
 
 _HEAD_SILENCE_SECONDS = 15
@@ -76,7 +77,11 @@ class HeadLink:
 
     async def receive(self) -> Any:
         """The next message. Raises Dismissed, or ClusterError, if that tells the agent to go."""
-        message = pickle.loads((await self._socket.recv(copy=False)).buffer)
+        while True:
+            frame = await self._socket.recv(copy=False)
+            with reporting("A message from the head could not be read"):
+                message = pickle.loads(frame.buffer)
+                break
         if isinstance(message, dict) and "leave" in message:
             raise (ClusterError if message["failed"] else Dismissed)(message["leave"])
         return message

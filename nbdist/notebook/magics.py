@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.getipython import get_ipython
 
 from nbdist.cluster import session
-from nbdist.display.views import open_view
+from nbdist.display.current_view import open_view
 from nbdist.errors import OptionError
 from nbdist.notebook import hints, routing, running_cell
 from nbdist.notebook.commands import COMMANDS

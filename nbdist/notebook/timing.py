@@ -6,7 +6,7 @@ from IPython.display import display
 
 from nbdist.cluster import session
 from nbdist.cluster.timing import measure
-from nbdist.display.views import open_view
+from nbdist.display.current_view import open_view
 from nbdist.errors import OptionError
 from nbdist.timings.command import Command
 from nbdist.timings.stored import Timings

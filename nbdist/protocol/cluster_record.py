@@ -18,7 +18,6 @@ from nbdist.protocol.agent_config import Keys
 from nbdist.system.processes import birth_of
 
 FORMAT = 1
-TOUCH_SECONDS = 60  # how often a head touches its record
 _ABANDONED_SECONDS = 3600  # on a shared home, how another machine's dead head is recognised
 
 

@@ -13,7 +13,7 @@ from nbdist.output.events import Clear, Display, Text
 @dataclass(frozen=True)
 class ToRanks:
     slots: tuple[int, ...]
-    call: bytes  # a pickled Call, which the agent passes on unread
+    request: bytes  # which the agent passes on unread
 
 
 # From an agent to the head.
@@ -31,6 +31,13 @@ class NodeFault:
     process: str
     status: int | None
     log: str
+
+
+@dataclass(frozen=True)
+class AgentError:
+    """Something has failed in an agent, which goes on."""
+
+    fact: str
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,7 @@ class Began:
     """The rank has started on a RunRequest, and can be interrupted."""
 
 
-READING_INPUT, DEBUGGING = "waiting for input", "debugging"
+RUNNING, READING_INPUT, DEBUGGING = "running", "waiting for input", "debugging"
 
 
 @dataclass(frozen=True)
@@ -81,7 +88,23 @@ class Exited:
 
 @dataclass(frozen=True)
 class Answer:
-    reply: bytes  # a pickled Reply, which the agent passes on unread
+    reply: bytes  # which the agent passes on unread
 
 
 RankEvent = Began | Text | Display | Clear | State | Exited | Answer
+
+
+def check(event: object) -> RankEvent:
+    """Refuse an event with a field of the wrong type, before that gets into anything lasting."""
+    match event:
+        case (
+            Began()
+            | Text("stdout" | "stderr", str())
+            | Display({"text/plain": _}, dict(), str() | None, bool())
+            | Clear(bool())
+            | State(str())
+            | Exited(int(), bool())
+            | Answer(bytes())
+        ):
+            return event
+    raise TypeError(f"Not a well-formed event: {type(event).__name__}")

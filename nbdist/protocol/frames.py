@@ -3,23 +3,26 @@
 Descriptors 1 and 2 of a rank are one pipe, which the agent reads. So nothing is lost when the rank
 crashes, C code that holds the GIL cannot block on it, and all output keeps its order. Plain bytes
 are standard output. Python's stderr and events such as displays travel between them in frames,
-each small enough to be written atomically.
+each small enough to be written atomically. Events are JSON, so no class of the user's gets out.
 """
 
 from __future__ import annotations
 
 import codecs
+import json
 import os
-import pickle
 import select
 import struct
+from collections.abc import Callable
+from typing import Any
 
-from nbdist.output.events import Text
-from nbdist.protocol.events import RankEvent
+from nbdist.output.events import Clear, Display, Text
+from nbdist.protocol.events import Began, RankEvent, State, check
 
 STDERR, EVENT_PART, EVENT_END, EVENT_START = range(4)
 
 _HEADER = struct.Struct("!BH")  # kind, length
+_EVENTS = {kind.__name__: kind for kind in (Began, Display, Clear, State)}
 
 
 def marker(pid: int) -> bytes:
@@ -27,8 +30,17 @@ def marker(pid: int) -> bytes:
     return b"\xffnb%08x" % pid
 
 
+def _read_event(data: bytearray) -> RankEvent:
+    try:
+        kind, fields = json.loads(data)
+        return check(_EVENTS[kind](**fields))
+    except (KeyError, RecursionError, TypeError, ValueError) as error:
+        return Text("stderr", f"nbdist has dropped an output that it cannot read: {error!r}\n")
+
+
 class FrameWriter:
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, make_plain: Callable[[Any], Any] = str) -> None:
+        self._make_plain = make_plain
         self._descriptor = descriptor
         self._marker = marker(os.getpid())
         self._room = select.PIPE_BUF - len(self._marker) - _HEADER.size
@@ -38,7 +50,7 @@ class FrameWriter:
             self._write(STDERR, data[start : start + self._room])
 
     def write_event(self, event: RankEvent) -> None:
-        data = pickle.dumps(event)
+        data = json.dumps([type(event).__name__, vars(event)], default=self._make_plain).encode()
         starts = range(0, len(data), self._room)
         # The opening frame discards any event that an interrupt left half written.
         frames = self._frame(EVENT_START, b"")
@@ -107,7 +119,7 @@ class FrameReader:
         else:
             self._event += payload
             if kind == EVENT_END:
-                events.append(pickle.loads(self._event))
+                events.append(_read_event(self._event))
                 self._event.clear()
 
     def _add_text(

@@ -46,6 +46,7 @@ class Progress:
     done: bool = False
     value: Any = None
     error: BaseException | None = None
+    hosts: Mapping[int, str] = field(default_factory=dict)  # by rank
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,18 @@
-"""Messages on the private sockets between an agent, its template and its ranks."""
+"""How messages travel: with their length on a node's private sockets, and by ZeroMQ to the head."""
 
 from __future__ import annotations
 
 import pickle
 import socket
 import struct
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import zmq
+if TYPE_CHECKING:
+    import zmq
 
-from nbdist.protocol.agent_config import Keys
+    from nbdist.protocol.agent_config import Keys
 
 LENGTH = struct.Struct("!Q")
-
-
-def send(connection: socket.socket, message: Any) -> None:
-    for part in with_length(pickle.dumps(message, protocol=5)):
-        connection.sendall(part)
 
 
 def with_length(payload: bytes) -> tuple[bytes, ...]:
@@ -25,10 +21,23 @@ def with_length(payload: bytes) -> tuple[bytes, ...]:
     return (header + payload,) if len(payload) < 65536 else (header, payload)
 
 
-def receive(connection: socket.socket) -> Any:
+def send_bytes(connection: socket.socket, payload: bytes) -> None:
+    for part in with_length(payload):
+        connection.sendall(part)
+
+
+def receive_bytes(connection: socket.socket) -> bytearray:
     """The next message. Raises EOFError once the other side has gone."""
     (length,) = LENGTH.unpack(_read(connection, LENGTH.size))
-    return pickle.loads(_read(connection, length))
+    return _read(connection, length)
+
+
+def send(connection: socket.socket, message: Any) -> None:
+    send_bytes(connection, pickle.dumps(message))
+
+
+def receive(connection: socket.socket) -> Any:
+    return pickle.loads(receive_bytes(connection))
 
 
 def _read(connection: socket.socket, count: int) -> bytearray:
@@ -49,10 +58,11 @@ def endpoint(address: str, port: int | str) -> str:
     return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
 
 
-def connect(socket: zmq.Socket[Any], address: str, port: int, keys: Keys) -> None:
-    socket.curve_serverkey = keys.server_public.encode()
-    socket.curve_publickey = keys.public.encode()
-    socket.curve_secretkey = keys.secret.encode()
-    socket.linger = 0
-    socket.ipv6 = ":" in address
-    socket.connect(endpoint(address, port))
+def connect(client: zmq.Socket[Any], address: str, port: int, keys: Keys) -> None:
+    """To the head, encrypted with CURVE."""
+    client.curve_serverkey = keys.server_public.encode()
+    client.curve_publickey = keys.public.encode()
+    client.curve_secretkey = keys.secret.encode()
+    client.linger = 0
+    client.ipv6 = ":" in address
+    client.connect(endpoint(address, port))

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbdist.protocol.events import Began
-from nbdist.protocol.rpc import resolve
 from nbdist.protocol.run import Outcome, RunRequest
 from nbdist.rank.shell import import_path, interpreter, output, tracebacks
 
@@ -26,33 +25,31 @@ _postponing: Callable[[], bool] | None = None
 _reminder: threading.Timer | None = None
 
 
-def run(work: RunRequest) -> Outcome:
+def run(request: RunRequest) -> Outcome:
     global _interrupt_waits
     _interrupt_waits = False
     output.send(Began())
-    import_path.extend(work.import_path)
+    import_path.extend(request.import_path)
     value = failure = None
     torch = sys.modules["torch"]
     had_grad = torch.is_grad_enabled()
     with contextlib.ExitStack() as hooks:
-        reports = {
-            name: hooks.enter_context(resolve(name)(**kw)) for name, kw in work.hooks.items()
-        }
+        yielded = {hook.function: hooks.enter_context(hook.run()) for hook in request.hooks}
         try:
             with _interruptible():
-                if work.function:
-                    value, error = resolve(work.function)(**work.kwargs), None
+                if request.call:
+                    value, error = request.call.run(), None
                 else:
-                    error = interpreter.current().run_numbered_cell(work.code, work.number)
+                    error = interpreter.current().run_numbered_cell(request.code, request.number)
         except BaseException as raised:
             error = raised
         if error is not None and not _is_clean_exit(error):
-            failure = tracebacks.describe(error, tracebacks.cell_name(work.number))
+            failure = tracebacks.describe(error, tracebacks.cell_name(request.number))
             if _cut_a_change_of_grad_mode(error):
                 torch.set_grad_enabled(had_grad)
             _release_frames(error)
         del error
-    return Outcome(value, failure, reports)
+    return Outcome(value, failure, yielded)
 
 
 def _is_clean_exit(error: BaseException) -> bool:
@@ -133,6 +130,6 @@ def _interruptible() -> Iterator[None]:
     finally:
         _in_users_code = False
         _stop_postponing()
-        # A handler that a library left behind would make the next cell deaf.
+        # A handler that a library left behind would make the next cell ignore interrupts.
         if signal.getsignal(signal.SIGINT) is not _on_interrupt:
             signal.signal(signal.SIGINT, _on_interrupt)

@@ -8,7 +8,6 @@ import contextlib
 import gc
 import io
 import os
-import pickle
 import select
 import socket
 import sys
@@ -16,9 +15,9 @@ import threading
 from collections import deque
 from typing import NoReturn
 
-from nbdist.errors import ClusterError, Error
+from nbdist.errors import ClusterError
 from nbdist.protocol import transport
-from nbdist.protocol.rpc import Call, Reply, resolve
+from nbdist.protocol.rpc import Call, Dispatcher, is_for_side_thread
 from nbdist.rank import execute, setup
 from nbdist.rank.shell import debugger, import_path, interpreter, output, patches, prompts
 from nbdist.rank.shell.tracebacks import format_exception
@@ -47,7 +46,8 @@ class _Rank:
     def __init__(self, agent: socket.socket) -> None:
         self._agent = agent
         self._sending = threading.Lock()
-        self._calls: deque[Call] = deque()
+        self._dispatcher = Dispatcher(Call.run, lambda error: ClusterError(format_exception(error)))
+        self._calls: deque[bytearray] = deque()
         self._loop = asyncio.new_event_loop()
         self._idle = False
         self._pid = os.getpid()
@@ -58,7 +58,7 @@ class _Rank:
         interpreter.current().use_loop(self._loop)
         while True:
             while self._calls:
-                self._answer(self._calls[0])
+                self._dispatcher.answer(self._calls[0], self._send_after_output)
                 self._calls.popleft()
             # Between cells the loop serves ipyparallel and the user's tasks. A cell runs outside
             # it, so that asyncio.run works as it does in a script.
@@ -74,9 +74,9 @@ class _Rank:
             while True:
                 while self._calls and not self._readable():
                     output.flush()
-                call = transport.receive(self._agent)
-                if call.side:
-                    self._answer(call)
+                call = transport.receive_bytes(self._agent)
+                if is_for_side_thread(call):
+                    self._dispatcher.answer(call, self._send)
                 else:
                     self._calls.append(call)
                     if self._idle:
@@ -94,23 +94,15 @@ class _Rank:
         if self._idle:
             self._loop.stop()
 
-    def _answer(self, call: Call) -> None:
-        try:
-            reply = Reply(call.id, resolve(call.function)(**call.kwargs))
-        except Error as error:
-            reply = Reply(call.id, error=error)
-        except BaseException as error:
-            reply = Reply(call.id, error=ClusterError(format_exception(error)))
+    def _send_after_output(self, reply: bytes) -> None:
         if os.getpid() != self._pid:
             os._exit(0)  # the cell forked, and this is the child
-        if not call.side:
-            output.flush()
+        output.flush()
+        self._send(reply)
+
+    def _send(self, reply: bytes) -> None:
         with self._sending, contextlib.suppress(OSError):
-            try:
-                transport.send(self._agent, reply)
-            except (pickle.PicklingError, TypeError, AttributeError) as error:
-                failure = ClusterError(f"The result of {call.function} cannot be sent: {error}")
-                transport.send(self._agent, Reply(call.id, error=failure))
+            transport.send_bytes(self._agent, reply)
 
 
 def _leave() -> NoReturn:

@@ -1,4 +1,3 @@
-import pickle
 import stat
 from pathlib import Path
 
@@ -6,13 +5,14 @@ import psutil
 import zmq
 
 from nbdist import ipyparallel_adapter
+from nbdist.head.api import on_head
 from nbdist.protocol import transport
 from nbdist.protocol.agent_config import Keys
-from nbdist.protocol.rpc import Call
+from nbdist.protocol.rpc import bind_request, encode
 
 
 def processes_of(cluster):
-    head = psutil.Process(cluster._head.process.pid)
+    head = psutil.Process(cluster.connection.process.pid)
     return [head, *head.children(recursive=True)]
 
 
@@ -31,7 +31,7 @@ def test_a_local_cluster_listens_on_loopback_only_and_shows_no_secret(cluster):
     folder = Path(cluster.status().logs)
     [controller] = folder.glob("controller-*")
     secrets = [
-        cluster._head.process.keys.secret,
+        cluster.connection.process.keys.secret,
         ipyparallel_adapter.read_connections(controller)[0]["curve_serverkey"],
     ]
     cluster.run("import os; environ = dict(os.environ)")
@@ -43,7 +43,7 @@ def test_a_local_cluster_listens_on_loopback_only_and_shows_no_secret(cluster):
 
 
 def test_a_client_without_the_keys_is_turned_away(cluster):
-    port, keys = cluster._head.process.port, cluster._head.process.keys
+    port, keys = cluster.connection.process.port, cluster.connection.process.keys
     public, secret = (key.decode() for key in zmq.curve_keypair())
 
     def answered(keys):
@@ -59,7 +59,7 @@ def test_a_client_without_the_keys_is_turned_away(cluster):
                     transport.connect(socket, "127.0.0.1", port, keys)
                 else:
                     socket.connect(f"tcp://127.0.0.1:{port}")
-                socket.send(pickle.dumps(("", Call(0, "nbdist.head.ownership:describe", {}))))
+                socket.send_multipart([b"", encode(0, bind_request(on_head.requests.describe))])
                 ready = zmq.select([socket, monitor], [], [], 60)[0]
                 socket.disable_monitor()
                 assert ready

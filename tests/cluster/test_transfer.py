@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import nbdist
-from nbdist.display.views import View, redirected
+from nbdist.display.current_view import redirected
+from nbdist.display.views import View
 
 DTYPES = [
     getattr(torch, name)

@@ -101,7 +101,7 @@ def test_many_values_do_not_become_many_messages(kernel):
 
 BACKGROUND = """
 import threading, nbdist
-from nbdist.display.views import open_view
+from nbdist.display.current_view import open_view
 from nbdist.options.cell import CellOptions
 view = open_view(background=True)
 def work():

@@ -8,6 +8,7 @@ import pytest
 from fake_nvidia import install_nvml
 
 import nbdist
+from nbdist.head.api import on_head
 from nbdist.node.usage import read
 from nbdist.placement.machine import Gpu
 from nbdist.protocol.status import GpuUsage
@@ -57,7 +58,7 @@ def test_an_amd_gpu_is_read_from_sysfs(tmp_path):
 @pytest.mark.gpu
 def test_a_real_gpu_shows_the_memory_that_its_rank_takes():
     with nbdist.start(nproc=1, device="cuda") as cluster:
-        before = cluster.request("nbdist.head.usage:sample")[0].gpu
+        before = cluster.connection.request(on_head.status.usage)[0].gpu
         cluster.run("held = torch.ones(2**28, device=device)")
-        after = cluster.request("nbdist.head.usage:sample")[0].gpu
+        after = cluster.connection.request(on_head.status.usage)[0].gpu
     assert before.memory + 2**29 < after.memory <= after.capacity

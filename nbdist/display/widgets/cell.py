@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 
 from nbdist.display.front_end import FrontEnd
 from nbdist.display.views import View
 from nbdist.display.widgets.channel import WidgetChannel
-from nbdist.errors import Error
 from nbdist.output.folding import Folded
 
 _REPEAT_SECONDS, _REPEAT_BYTES_PER_SECOND = 30.0, 20_000
@@ -17,7 +15,6 @@ _REPEAT_SECONDS, _REPEAT_BYTES_PER_SECOND = 30.0, 20_000
 class CellWidget(WidgetChannel):
     def __init__(self, front_end: FrontEnd) -> None:
         super().__init__(["cell.js"], front_end)
-        self._hosts: dict[int, str] = {}
         # A page that has missed a message cannot ask a busy kernel, so all is sent again now and
         # then. Outside JupyterLab that begins early, since the script may load late.
         self._repeat_at = _REPEAT_SECONDS if front_end is FrontEnd.LAB else 0.0
@@ -26,14 +23,10 @@ class CellWidget(WidgetChannel):
         """Gives the size of what it sent."""
         if repeats := view.age > self._repeat_at:
             self.start_over()
-        if view.cluster and not view.states.keys() <= self._hosts.keys():
-            self._hosts = dict.fromkeys(view.states, "")
-            with contextlib.suppress(Error):  # the cell itself reports a cluster that is gone
-                self._hosts.update({each.rank: each.host for each in view.cluster.status().ranks})
         ranks = [
             {
                 "rank": rank,
-                "host": self._hosts.get(rank, ""),
+                "host": view.hosts.get(rank, ""),
                 "state": state,
                 "began": round(view.began[rank], 1),
                 "since": round(view.since[rank], 1),

@@ -125,7 +125,7 @@ def describe_stacks(stacks: Mapping[int, Sequence[Frame] | None]) -> str:
     return "\n".join(f"{label(ranks)} {text}" for text, ranks in blocks.items())
 
 
-def describe_deaf(ranks: Sequence[int]) -> str:
+def describe_unresponsive(ranks: Sequence[int]) -> str:
     return (
         f"{subject(ranks)} {agree(ranks, 'has', 'have')} not stopped: a loop in C ignores the "
         "interrupt, and so does code that catches KeyboardInterrupt. An optimizer step holds it "

@@ -5,24 +5,22 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any
 
 from nbdist.errors import Failure
 from nbdist.head.hangs import messages
 from nbdist.head.hangs.gpu_queues import States
 from nbdist.head.hangs.verdict import FINISHED, Verdict, judge, waits_of
+from nbdist.head.head import Head
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank
-from nbdist.head.state import Head
+from nbdist.head.waiting import Answers, outcomes_of, wait_for_ranks
+from nbdist.protocol.events import RUNNING
 from nbdist.protocol.hang_state import CellCounts, Phase, RankState
 from nbdist.protocol.run import Outcome
+from nbdist.rank.api import on_rank
 from nbdist.text.ranges import name_ranks
-
-T = TypeVar("T")
-
-WATCH_HOOK = "nbdist.rank.hangs.probe:watching"
 
 _CALM_S = 0.65  # two such rounds and a heal must fit in two seconds
 _ALERT_S = 0.06  # between probes after a rank has ended or begun to wait
@@ -33,16 +31,8 @@ _SILENCE_S = 3.0
 _WORTH_SAYING_S = 1.0
 
 
-def outcomes_of(answers: Mapping[Rank, asyncio.Future[T]]) -> dict[Rank, T]:
-    """The answers that have come."""
-    done = ((rank, answer) for rank, answer in answers.items() if answer.done())
-    return {rank: answer.result() for rank, answer in done if not answer.exception()}
-
-
 class HangMonitor:
-    def __init__(
-        self, head: Head, operation: Operation, answers: Mapping[Rank, asyncio.Future[Outcome]]
-    ) -> None:
+    def __init__(self, head: Head, operation: Operation, answers: Answers[Outcome]) -> None:
         self.answers = answers
         self._head = head
         self._operation = operation
@@ -50,6 +40,7 @@ class HangMonitor:
         self._waiting_since: dict[int, tuple[object, float]] = {}
         self._heard: dict[int, tuple[RankState, float]] = {}
         self._said = ""
+        self._shown_waiting: dict[int, str] = {}
         self._of_excluded: list[CellCounts] = []
         self._last_states: dict[int, RankState] = {}
         self._alert_rounds = 0
@@ -79,13 +70,15 @@ class HangMonitor:
 
     async def _leftovers(self) -> Verdict | None:
         """When all have ended: wait for their GPUs, and judge what only some of them began."""
-        if not any(each.communicated or each.broken or each.unfinished for each in self._tallies()):
+        if not any(
+            each.communicated or each.broken or each.unfinished for each in self._cell_counts()
+        ):
             return None
         excluded = [rank for rank in self._head.ranks.all if rank not in self.answers]
-        counted = self._head.ranks.call(excluded, "nbdist.rank.hangs.probe:tally", side=True)
+        counted = self._head.ranks.ask(excluded, on_rank.hangs.probe.tally)
         await self._wait_for_all(counted)
         self._of_excluded = list(outcomes_of(counted).values())
-        if not _suspicious(self._tallies()):
+        if not _suspicious(self._cell_counts()):
             return None
         # However long it takes: without the answers, the next cell might add up the wrong tensors.
         before: States = {}
@@ -109,10 +102,10 @@ class HangMonitor:
 
     def level_group_counts(self) -> None:
         """torch names groups by a counter, which `new_group` under --ranks puts out of step."""
-        counts = {tally.group_count for tally in self._tallies()} - {0}
+        counts = {each.group_count for each in self._cell_counts()} - {0}
         if len(counts) > 1:
-            function = "nbdist.rank.recovery.heal:skip_group_names"
-            self._head.ranks.call(self._head.ranks.all, function, {"count": max(counts)})
+            ranks = self._head.ranks
+            ranks.call(ranks.all, on_rank.recovery.heal.skip_group_names, max(counts))
 
     def has_lost_a_rank(self) -> bool:
         """Whether a rank has died, has lost its GPU or a communicator, or will give no outcome."""
@@ -128,25 +121,25 @@ class HangMonitor:
         return {rank: each.nccl_error for rank, each in self._reports() if each.nccl_error}
 
     def _reports(self) -> list[tuple[int, CellCounts | RankState]]:
-        tallies = ((r.number, o.reports[WATCH_HOOK]) for r, o in outcomes_of(self.answers).items())
-        return [*tallies, *self._last_states.items()]
+        counted = ((r.number, _counts_of(o)) for r, o in outcomes_of(self.answers).items())
+        return [*counted, *self._last_states.items()]
 
     def failures(self) -> dict[int, Failure]:
         outcomes = outcomes_of(self.answers)
         return {rank.number: each.failure for rank, each in outcomes.items() if each.failure}
 
     def communicated(self) -> bool:
-        return any(tally.communicated for tally in self._tallies())
+        return any(each.communicated for each in self._cell_counts())
 
     def used_gloo(self) -> bool:
-        return any(tally.on_gloo for tally in self._tallies())
+        return any(each.on_gloo for each in self._cell_counts())
 
     def left_open(self) -> bool:
         outcomes = outcomes_of(self.answers).values()
-        return any(outcome.reports[WATCH_HOOK].left_open for outcome in outcomes)
+        return any(_counts_of(outcome).left_open for outcome in outcomes)
 
     def any_broken(self) -> bool:
-        return any(tally.broken for tally in self._tallies())
+        return any(each.broken for each in self._cell_counts())
 
     def clear_status(self) -> None:
         self._show_waits({})
@@ -161,9 +154,9 @@ class HangMonitor:
             verdict, before = judge(before, after) or verdict, after
         return verdict
 
-    def _tallies(self) -> list[CellCounts]:
+    def _cell_counts(self) -> list[CellCounts]:
         outcomes = outcomes_of(self.answers).values()
-        return [*(outcome.reports[WATCH_HOOK] for outcome in outcomes), *self._of_excluded]
+        return [*(_counts_of(outcome) for outcome in outcomes), *self._of_excluded]
 
     def _note_end(self, _: object) -> None:
         if not self._news.done():
@@ -185,22 +178,20 @@ class HangMonitor:
         ranks = self._head.ranks.all
         ended = outcomes_of(self.answers)  # before asking, so that no answer is older than the end
         free = [rank for rank in ranks if rank not in self._probes or self._probes[rank].done()]
-        asked = self._head.ranks.call(free, "nbdist.rank.hangs.probe:probe", side=True)
+        asked = self._head.ranks.ask(free, on_rank.hangs.probe.probe)
         self._probes.update(asked)
         if seconds is None:
             await self._wait_for_all(asked)
-        elif asked:
-            answered = asyncio.gather(*asked.values(), return_exceptions=True)
-            either = [answered, self._all_ended]
-            await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        else:
+            await wait_for_ranks(asked, seconds, None, unless=self._all_ended)
         states = {rank.number: RankState(rank.number) for rank in ranks}
         for rank, answer in asked.items():
             if rank.alive and answer.done() and (error := answer.exception()):
                 reason = str(error).strip().splitlines()[-1]
-                return self._go_blind(f"probing rank {rank.number} failed ({reason})")
+                return self._give_up_watching(f"probing rank {rank.number} failed ({reason})")
         for rank, state in outcomes_of(asked).items():
             if state.blind:
-                return self._go_blind(state.blind)
+                return self._give_up_watching(state.blind)
             if state.gpu_error or state.nccl_error:
                 self._last_states[rank.number] = state
             if state.idle and rank not in self.answers:
@@ -210,15 +201,15 @@ class HangMonitor:
             states[rank.number] = state
         return states
 
-    def _go_blind(self, reason: str) -> dict[int, RankState]:
+    def _give_up_watching(self, reason: str) -> dict[int, RankState]:
         if not self.has_lost_a_rank():
             self._operation.note(f"Hangs go unnoticed: {reason}.", warning=True)
         return {}
 
-    async def _wait_for_all(self, asked: Mapping[Rank, asyncio.Future[T]]) -> None:
-        while late := [rank for rank, answer in asked.items() if not answer.done()]:
-            if (await asyncio.wait([asked[rank] for rank in late], timeout=_WORTH_SAYING_S))[1]:
-                self._operation.say(f"Waiting for {name_ranks(r.number for r in late)} to answer")
+    async def _wait_for_all(self, asked: Answers[Any]) -> None:
+        """An interrupt or --timeout cancels this, with all of `until_over`."""
+        while late := await wait_for_ranks(asked, _WORTH_SAYING_S, None):
+            self._operation.say(f"Waiting for {name_ranks(r.number for r in late)} to answer")
 
     def _show_waits(self, states: States) -> None:
         now = time.monotonic()
@@ -237,7 +228,7 @@ class HangMonitor:
             since[rank] = earlier if earlier and earlier[0] == identity else (identity, now)
         self._waiting_since = since
         seconds = {rank: now - at for rank, (_, at) in since.items() if now - at >= _WORTH_SAYING_S}
-        for number in (each.number for each in self.answers if each.work):
+        for number in (each.number for each in self.answers if each.run):
             self._show_state(number, states[number] if number in seconds else None)
         text = messages.describe_waits(states, seconds)
         if text != self._said:
@@ -248,9 +239,14 @@ class HangMonitor:
         if waiting:
             waits, launch = waits_of(waiting)
             call = (launch or waiting).call or waits[0].name
-            self._operation.set_state(rank, f"waiting in {call}")
-        elif (self._operation.state(rank) or "").startswith("waiting in"):
-            self._operation.set_state(rank, "running")
+            self._shown_waiting[rank] = f"waiting in {call}"
+            self._operation.set_state(rank, self._shown_waiting[rank])
+        elif self._operation.state(rank) == self._shown_waiting.pop(rank, RUNNING):  # not a prompt
+            self._operation.set_state(rank, RUNNING)
+
+
+def _counts_of(outcome: Outcome) -> CellCounts:
+    return outcome.report_of(on_rank.hangs.probe.watching)
 
 
 def _is_blocked(state: RankState) -> bool:
@@ -270,10 +266,10 @@ def _after(state: RankState, failure: Failure | None) -> RankState:
     return replace(state, phase=Phase.RAISED, error=failure.name, where=where)
 
 
-def _suspicious(tallies: list[CellCounts]) -> bool:
+def _suspicious(counted: list[CellCounts]) -> bool:
     counts = defaultdict(set)
-    for tally in tallies:
-        for channel, count in tally.begun.items():
+    for each in counted:
+        for channel, count in each.begun.items():
             counts[channel].add(count)
     uneven = any(len(each) > 1 for each in counts.values())
-    return uneven or any(tally.unfinished or tally.broken for tally in tallies)
+    return uneven or any(each.unfinished or each.broken for each in counted)

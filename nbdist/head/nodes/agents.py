@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-from collections.abc import Callable, Mapping
+import pickle
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Concatenate
 
 from nbdist.errors import ClusterError
-from nbdist.head import replies
+from nbdist.head.pending import PendingCalls
 from nbdist.head.server import Server
 from nbdist.placement.machine import Machine
 from nbdist.placement.plan import Plan
-from nbdist.protocol import handshake
-from nbdist.protocol.events import FromRanks, NodeFault, RankEvent, Runtime
+from nbdist.protocol import handshake, rpc
+from nbdist.protocol.events import AgentError, FromRanks, NodeFault, RankEvent, Runtime, check
 from nbdist.protocol.handshake import Handshake
-from nbdist.protocol.rpc import Call, Reply
+from nbdist.protocol.rpc import P, R
 from nbdist.system import processes
+from nbdist.system.tasks import BackgroundTasks, reporting
 
 _PULSE_SECONDS = 0.25
 
@@ -34,7 +36,7 @@ class AgentHandle:
     address: str = "127.0.0.1"  # where other nodes reach it
     interface: str = ""  # the one with that address, if known
     gone: str = ""  # why it takes no more calls
-    answers: dict[int, asyncio.Future[Any]] = field(default_factory=dict)
+    calls: PendingCalls = field(default_factory=PendingCalls)
     # Set by each start.
     machine: Machine | None = None
     runtime: Runtime | None = None
@@ -56,6 +58,7 @@ class Handlers:
     fault: Callable[[AgentHandle, str], None]  # a process that its ranks depend on has ended
     silence: Callable[[AgentHandle], None]
     intruder: Callable[[str], None]
+    warning: Callable[[str], None]
 
 
 class Agents:
@@ -64,38 +67,40 @@ class Agents:
         self.linked: dict[bytes, AgentHandle] = {}
         self._handlers = handlers
         self._ids = itertools.count()
-        self._feeling: set[asyncio.Task[None]] = set()
-        self.receiving = asyncio.create_task(self._receive())
+        self._tasks = BackgroundTasks()
+        self._tasks.start(self._receive())
 
     def welcome(self, node: AgentHandle) -> None:
         self.linked[node.identity] = node
         self.gate.send(node.identity, handshake.WELCOME)
         if node.remote:
-            self._feeling.add(task := asyncio.create_task(self._feel_pulse(node)))
-            task.add_done_callback(self._feeling.discard)
+            self._tasks.start(self._feel_pulse(node))
 
     def dismiss(self, node: AgentHandle, reason: str, failed: bool) -> None:
         """Send an agent away. Whatever it says from now on is ignored."""
         self.linked.pop(node.identity, None)
         self.gate.send(node.identity, handshake.dismissal(reason, failed))
         node.gone = node.gone or reason
-        replies.fail_all(node.answers, ClusterError(node.gone))
+        node.calls.fail_all(ClusterError(node.gone))
 
     def has_pulse(self, node: AgentHandle) -> bool:
         return node.remote and self.gate.send(handshake.heartbeat_identity(node.identity), None)
 
-    def call(self, node: AgentHandle, method: str, **kwargs: Any) -> asyncio.Future[Any]:
-        """Call a method of an agent."""
-        call = Call(next(self._ids), method, kwargs)
-        answer = node.answers[call.id] = asyncio.get_running_loop().create_future()
+    def call(
+        self,
+        node: AgentHandle,
+        method: Callable[Concatenate[Any, P], Awaitable[R]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> asyncio.Future[R]:
+        """Call a method of `on_agent`. The answer need not be awaited."""
+        call_id = next(self._ids)
+        answer = node.calls.expect(call_id)
         if node.gone:
-            replies.fail_all(node.answers, ClusterError(node.gone))
-        self.send(node, call)
+            node.calls.fail_all(ClusterError(node.gone))
+        self.send(node, rpc.encode(call_id, rpc.bind_request(method, *args, **kwargs)))
         return answer
-
-    def tell(self, node: AgentHandle, method: str, **kwargs: Any) -> None:
-        """Call a method of an agent, without waiting for it."""
-        self.send(node, Call(next(self._ids), method, kwargs))
 
     def send(self, node: AgentHandle, message: Any) -> None:
         if not node.gone:
@@ -110,17 +115,27 @@ class Agents:
 
     async def _receive(self) -> None:
         while True:
-            sender, message = await self.gate.receive()
-            node = self.linked.get(sender)
-            if node is None:
-                if isinstance(message, dict):
+            sender, frames = await self.gate.receive()
+            with reporting("A message from an agent was dropped"):
+                (frame,) = frames
+                message = pickle.loads(frame)
+                if node := self.linked.get(sender):
+                    self._handle(node, message)
+                elif isinstance(message, dict):
                     self._handlers.handshake(sender, message)
-            elif isinstance(message, FromRanks):
-                for slot, event in message.events:
-                    self._handlers.event(slot, event)
-            elif isinstance(message, Reply):
-                replies.deliver(node.answers, message)
-            elif isinstance(message, NodeFault):
-                ended = processes.describe_exit(message.status)
-                fact = f"The {message.process} on {node.host} {ended}."
-                self._handlers.fault(node, processes.with_log(fact, message.log))
+
+    def _handle(self, node: AgentHandle, message: object) -> None:
+        match message:
+            case FromRanks(events):
+                for each in events:
+                    with reporting(f"An event of a rank on {node.host} was dropped"):
+                        self._handlers.event(each[0], check(each[1]))
+            case bytes():
+                node.calls.deliver(message)
+            case NodeFault(str(process), int() | None as status, str(log)):
+                fact = f"The {process} on {node.host} {processes.describe_exit(status)}."
+                self._handlers.fault(node, processes.with_log(fact, log))
+            case AgentError(str(fact)):
+                self._handlers.warning(f"In the agent on {node.host}: {fact}. It goes on.")
+            case _:
+                raise TypeError(f"Not a message for the head: {type(message).__name__}")

@@ -54,10 +54,16 @@ class NodePool:
         self._launched_with: object = None
         self._changed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
-        handlers = Handlers(self._admit, on_event, self._fault, self._silent, self._intruder)
+        handlers = Handlers(
+            self._admit,
+            on_event,
+            self._fault,
+            self._silent,
+            self._intruder,
+            lambda text: listener.announce(text, warning=True),
+        )
         self.agents = agents = Agents(handlers)
-        self.call, self.tell, self.send = agents.call, agents.tell, agents.send
-        self.receiving = agents.receiving
+        self.call, self.send = agents.call, agents.send
         self.announce = listener.announce
 
     @property

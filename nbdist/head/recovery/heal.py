@@ -5,55 +5,52 @@ from __future__ import annotations
 import asyncio
 import re
 import time
-import weakref
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from nbdist.errors import ClusterError, Failure, fault_error
 from nbdist.head.hangs import gpu_queues, messages
-from nbdist.head.hangs.monitor import outcomes_of
+from nbdist.head.head import Head
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank
 from nbdist.head.recovery import deaths, gpu_failures, replicas
 from nbdist.head.startup import start
-from nbdist.head.state import Head
+from nbdist.head.state import log
+from nbdist.head.waiting import Answers, GivenUp, T, gather_ranks, outcomes_of, wait_for_ranks
 from nbdist.protocol.hang_state import RankState
 from nbdist.protocol.recovery import GroupPlan, Holdings, Rescued, StepFate
+from nbdist.protocol.rpc import Call, bind
+from nbdist.rank.api import on_rank
 from nbdist.system import processes
 from nbdist.text.ranges import name_ranks
-
-Answers = Mapping[Rank, asyncio.Future[Any]]
 
 _FREE_EVERY_S = 0.03
 _PATIENCE_S = 1.0  # before a rank that has not stopped is reported
 _DOUBLE_TAP_S = 0.4  # an interrupt this soon after the first is a slip, and must cost nothing
 _DRAIN_S = 2.0  # for kernels that can still finish, before they are aborted too
 _ANSWER_S = 0.5
+_UNATTENDED_S = 60.0  # with no user to ask, a rank that will not stop is then replaced
 _ATTEMPTS = 6
 _ERRORS_IN_PLACE = 2
 _REBUILD_S = 300.0  # NCCL takes minutes to connect a large cluster
 
-emptied: weakref.WeakSet[Rank] = weakref.WeakSet()  # replaced, and not yet refilled
-
-
-class _BeginAgain(ClusterError):
-    """The user has interrupted an attempt."""
+_FREE_REGARDLESS = bind(on_rank.recovery.abort.free, regardless=True)
 
 
 async def heal_on_demand(head: Head, operation: Operation) -> str:
-    head.require_sound()
+    head.require_healthy()
     dead = [rank for rank in head.ranks.all if not rank.alive]
     return "\n".join(filter(None, [deaths.describe(dead), await heal(head, operation)]))
 
 
 async def bring_back(
-    head: Head, operation: Operation, answers: Answers, headline: str = ""
+    head: Head, operation: Operation, answers: Answers[Any], headline: str = ""
 ) -> list[Rank]:
     """Interrupt the ranks and end their waits. Gives those that the user had killed instead."""
     head.ranks.interrupt(answers)
     await _halt_gpus(head, head.ranks.all)
-    return await _wait_for(head, operation, answers, headline, {})
+    return await _see_through(head, operation, answers, headline, bind(on_rank.recovery.abort.free))
 
 
 async def heal(
@@ -63,14 +60,17 @@ async def heal(
 
     `failures` are those of the cell that has led to this.
     """
+    log.info("Healing")
     before, failures = list(head.ranks.all), failures or {}
     await _halt_gpus(head, before)
     rescued: dict[int, Rescued] = {}
     stale, holdings = await _renew_groups(head, operation, rescued)
-    head.ranks.call(head.ranks.all, "nbdist.rank.recovery.heal:drop_handles")
+    head.ranks.call(head.ranks.all, on_rank.recovery.heal.drop_handles)
     rescued = await _restore(head, operation, rescued)
 
-    kept = sorted((rank for rank in head.ranks.all if rank in before), key=emptied.__contains__)
+    kept = sorted(
+        (rank for rank in head.ranks.all if rank in before), key=lambda rank: rank.replaced
+    )
     survivors = [rank.number for rank in kept]
     suspects = {r: each.suspect for r, each in holdings.items() if each.suspect and r in survivors}
     damage = [messages.describe_suspects(suspects)]
@@ -82,13 +82,12 @@ async def heal(
     bad_gradients = bool(suspects) or _left_from(failures, "/torch/autograd/")
     distrusted = [rank for rank, each in suspects.items() if each.step is not StepFate.NONE_RAN]
     settled = await settle(head, operation, mid_step, True, bool(new), bad_gradients, distrusted)
-    lost = {"names": list(dict.fromkeys(name for each in rescued.values() for name in each.lost))}
-    asked = head.ranks.call(
-        kept[:1] if rescued else [], "nbdist.rank.recovery.refill:among_variables", lost
+    lost = list(dict.fromkeys(name for each in rescued.values() for name in each.lost))
+    found = head.ranks.call(
+        kept[:1] if rescued else [], on_rank.recovery.refill.among_variables, lost
     )
-    await _wait_for(head, operation, asked, "")
-    at_hand: list[str] = next(iter(outcomes_of(asked).values()), [])
-    intact, others_emptied = not (suspects or late), any(rank in emptied for rank in kept)
+    at_hand = next(iter((await _values_of(head, operation, found)).values()), [])
+    intact, others_emptied = not (suspects or late), any(rank.replaced for rank in kept)
     report = messages.describe_heal(new, survivors, stale, rescued, at_hand, intact, others_emptied)
     lines = [gpu_failures.describe(rescued, failures), report, *damage, settled]
     return "\n".join(filter(None, lines))
@@ -110,17 +109,14 @@ async def disband(head: Head, operation: Operation, ranks: Sequence[Rank]) -> li
     """
     head.ranks.interrupt(ranks, even_if_forgotten=True)
     await _halt_gpus(head, ranks)
-    idle = head.ranks.call(
-        ranks, "nbdist.rank.recovery.abort:unmute"
-    )  # answered once a cell has ended
-    await _wait_for(head, operation, idle, "", {"regardless": True})
-    await _wait_for(
-        head, operation, head.ranks.call(ranks, "nbdist.rank.recovery.heal:release"), ""
+    idle = head.ranks.call(ranks, on_rank.recovery.abort.unmute)  # answered once a cell has ended
+    await _see_through(head, operation, idle, "", _FREE_REGARDLESS)
+    await _see_through(head, operation, head.ranks.call(ranks, on_rank.recovery.heal.release))
+    head.ranks.call(ranks, on_rank.recovery.heal.drop_handles)
+    names = head.ranks.call(ranks, on_rank.recovery.models.tied_to_groups)
+    return sorted(
+        {name for each in (await _values_of(head, operation, names)).values() for name in each}
     )
-    head.ranks.call(ranks, "nbdist.rank.recovery.heal:drop_handles")
-    names = head.ranks.call(ranks, "nbdist.rank.recovery.models:tied_to_groups")
-    await _wait_for(head, operation, names, "")
-    return sorted({name for each in outcomes_of(names).values() for name in each})
 
 
 async def settle(
@@ -133,22 +129,22 @@ async def settle(
     distrusted: Collection[int] = (),
 ) -> str:
     """Make models ready for their next step. Says which replicas have drifted apart."""
-    surveys = await _ask_survivors(head, operation, "nbdist.rank.recovery.models:survey", {})
+    ranks = head.ranks
+    surveys = await _values_of(
+        head, operation, ranks.call(ranks.all, on_rank.recovery.models.survey)
+    )
     abandon, start_over = replicas.to_reset(surveys, mid_step)
     if newcomers:  # whatever they build or are given has a new reducer, which the others must match
         start_over = {key for survey in surveys.values() for key in survey.buckets}
-    kwargs = {"abandon": abandon, "start_over": start_over, "mid_step": mid_step, "healed": healed}
-    reasons = set(
-        (
-            await _ask_survivors(head, operation, "nbdist.rank.recovery.models:reset", kwargs)
-        ).values()
-    ) - {""}
+    reset = ranks.call(
+        ranks.all, on_rank.recovery.models.reset, abandon, start_over, mid_step, healed
+    )
+    reasons = set((await _values_of(head, operation, reset)).values()) - {""}
     lines = [f"Build your DDP and FSDP models again: {reason}." for reason in sorted(reasons)]
     lost = (mid_step or healed) and any(each.accumulating for each in surveys.values())
     if bad_gradients or lost:  # on all ranks, or their next sums would differ
-        had = await _ask_survivors(
-            head, operation, "nbdist.rank.recovery.safe_steps:drop_gradients", {}
-        )
+        dropping = ranks.call(ranks.all, on_rank.recovery.safe_steps.drop_gradients)
+        had = await _values_of(head, operation, dropping)
         lines += [messages.GRADIENTS_DROPPED] * bool(lost or any(had.values()))
     return "\n".join(filter(None, [*lines, replicas.describe_drift(surveys, distrusted)]))
 
@@ -173,18 +169,14 @@ async def _halt_gpus(head: Head, ranks: Sequence[Rank]) -> None:
     deadline, settled = time.monotonic() + _DRAIN_S, 0
     while settled < 2 and time.monotonic() < deadline:  # twice, as a host may be a launch behind
         states = {rank.number: RankState(rank.number) for rank in ranks}
-        states |= await _ask_at_once(head, asked, "nbdist.rank.hangs.probe:queue")
+        queues = head.ranks.ask(asked, on_rank.hangs.probe.queue)
+        await wait_for_ranks(queues, _ANSWER_S, None)
+        states |= {rank.number: state for rank, state in outcomes_of(queues).items()}
         if not any(state.queue for state in states.values()):
             break
         settled = 0 if gpu_queues.can_advance(states) else settled + 1
         await asyncio.sleep(_FREE_EVERY_S)
-    await _ask_at_once(head, asked, "nbdist.rank.hangs.nccl:halt")
-
-
-async def _ask_at_once(head: Head, ranks: Sequence[Rank], function: str) -> dict[int, Any]:
-    answers = head.ranks.call(ranks, function, side=True)
-    await asyncio.wait(answers.values(), timeout=_ANSWER_S)
-    return {rank.number: value for rank, value in outcomes_of(answers).items()}
+    await wait_for_ranks(head.ranks.ask(asked, on_rank.hangs.nccl.halt), _ANSWER_S, None)
 
 
 async def _renew_groups(
@@ -203,27 +195,28 @@ async def _renew_groups(
             if retired := await _retire(head, operation, released):
                 rescued |= retired
                 errors.clear()  # a GPU that fails late makes an attempt fail
-            await _replace_dead(head)
+            await _replace_dead(head, operation)
             if len(errors) < _ERRORS_IN_PLACE:
                 return await _rebuild(head, operation, holdings), holdings
-            head.ranks.call(head.ranks.all, "nbdist.rank.recovery.heal:drop_handles")
+            head.ranks.call(head.ranks.all, on_rank.recovery.heal.drop_handles)
             await _rebuild(head, operation, {})
             return errors[0].strip().splitlines()[-1].rstrip("."), holdings
         except ClusterError as error:
-            head.require_sound()
+            head.require_healthy()
             if error is head.ranks.failed_with:
                 raise
-            if all(rank.alive for rank in head.ranks.all) and not isinstance(error, _BeginAgain):
+            if all(rank.alive for rank in head.ranks.all) and not isinstance(error, GivenUp):
                 errors.append(str(error))
             last = str(error)
+            log.warning("An attempt to heal has failed: %s", last)
     head.report_fault(processes.with_log("The process groups could not be rebuilt.", last))
-    raise fault_error(head.fault)
+    raise fault_error(head.reason)
 
 
 async def _release(head: Head, operation: Operation) -> dict[int, Holdings]:
     living = [rank for rank in head.ranks.all if rank.alive]
-    answers = head.ranks.call(living, "nbdist.rank.recovery.heal:release")
-    await _wait_for(head, operation, answers, "")
+    answers = head.ranks.call(living, on_rank.recovery.heal.release)
+    await _see_through(head, operation, answers)
     return {rank.number: answer.result() for rank, answer in answers.items() if rank.alive}
 
 
@@ -232,11 +225,9 @@ async def _retire(
 ) -> dict[int, Rescued]:
     """End the ranks that have lost their GPU, once they have saved what they hold on the CPU."""
     ranks = [head.ranks.all[number] for number, each in holdings.items() if each.gpu_error]
-    answers = head.ranks.call(ranks, "nbdist.rank.recovery.rescue:save")
-    await _wait_for(head, operation, answers, "")
-    await asyncio.gather(*(head.ranks.kill(rank) for rank in ranks if rank.alive))
-    saved = outcomes_of(answers)
-    return {r.number: saved.get(r) or Rescued(holdings[r.number].gpu_error) for r in ranks}
+    saved = await _values_of(head, operation, head.ranks.call(ranks, on_rank.recovery.rescue.save))
+    await _kill(head, operation, ranks)
+    return {r.number: saved.get(r.number) or Rescued(holdings[r.number].gpu_error) for r in ranks}
 
 
 async def _restore(
@@ -245,104 +236,107 @@ async def _restore(
     """Load what was saved into the ranks that have taken these numbers. Gives what they have."""
     files = {number: each.file for number, each in rescued.items() if each.file}
     ranks = [head.ranks.all[number] for number in files]
-    answers = head.ranks.call(ranks, "nbdist.rank.recovery.rescue:load", {"files": files})
-    await _wait_for(head, operation, answers, "")
-    loaded = {rank.number for rank in outcomes_of(answers)}
+    answers = head.ranks.call(ranks, on_rank.recovery.rescue.load, files)
+    loaded = await _values_of(head, operation, answers)
     return {
         number: each if number in loaded else Rescued(each.error, lost=(*each.kept, *each.lost))
         for number, each in rescued.items()
     }
 
 
-async def _replace_dead(head: Head) -> None:
+async def _replace_dead(head: Head, operation: Operation) -> None:
     places = [(rank.number, rank.node, rank.placement) for rank in head.ranks.all if not rank.alive]
-    if places:
-        new = await head.ranks.fork(places)
-        emptied.update(new)
-        await start.placement_ranks(head, new)
-        await start.number_ranks(head, new)
-        await start.observe(head, new)
+    if not places:
+        return
+    new = await head.ranks.fork(places, replacing=True)
+    try:
+        await start.place_ranks(head, operation, new)
+        await start.number_ranks(head, operation, new)
+        await start.observe(head, operation, new)
+    except ClusterError:
+        head.require_healthy()
+        await _kill(
+            head, operation, new
+        )  # half set up and still empty: the next attempt forks anew
+        raise
 
 
 async def _rebuild(head: Head, operation: Operation, holdings: Mapping[int, Holdings]) -> str:
     """Gives the reason why old handles are dead, if they are."""
     foreign = next((each.foreign for each in holdings.values() if each.foreign), "")
-    plans = [] if foreign else common_plans(holdings)
     head.generation += 1
-    kwargs = {
-        "plans": plans,
-        "group_count": max((each.group_count for each in holdings.values()), default=0),
-        "generation": head.generation,
-        "backend": head.backend,
-    }
-    answers = head.ranks.call(head.ranks.all, "nbdist.rank.recovery.heal:rebuild", kwargs)
-    seen, began = operation.interrupts, time.monotonic()
-    while not all(answer.done() for answer in answers.values()):
-        await asyncio.wait(answers.values(), timeout=0.2, return_when=asyncio.FIRST_EXCEPTION)
-        error = next(filter(None, (a.exception() for a in answers.values() if a.done())), None)
-        if time.monotonic() - began < _PATIENCE_S:
-            seen = operation.interrupts
-        else:
-            operation.say("Rebuilding the process groups. Interrupt to begin that again")
-        if not error and time.monotonic() - began > _REBUILD_S:
-            error = ClusterError(f"The ranks did not connect within {_REBUILD_S:g} s.")
-        if error or operation.interrupts > seen:
-            await _wait_for(head, operation, answers, "", {"regardless": True})
-            raise error or _BeginAgain("It was interrupted.")
+    answers = head.ranks.call(
+        head.ranks.all,
+        on_rank.recovery.heal.rebuild,
+        plans=[] if foreign else common_plans(holdings),
+        group_count=max((each.group_count for each in holdings.values()), default=0),
+        generation=head.generation,
+        backend=head.backend,
+    )
+    status = "Rebuilding the process groups. Interrupt to begin that again"
+    try:
+        reasons = await gather_ranks(answers, _REBUILD_S, operation, status, _PATIENCE_S)
+    except ClusterError:
+        await _see_through(head, operation, answers, "", _FREE_REGARDLESS)
+        raise
     operation.say("")
-    reasons = [answer.result() for answer in answers.values()]
     return next(filter(None, [foreign, *reasons]), "")
 
 
-async def _wait_for(
+async def _see_through(
     head: Head,
     operation: Operation,
-    answers: Answers,
-    headline: str,
-    freeing: Mapping[str, bool] | None = None,
+    answers: Answers[Any],
+    headline: str = "",
+    free: Call[None] | None = None,
 ) -> list[Rank]:
     """Wait for ranks that should answer soon. Report those that don't, and kill them if asked.
 
-    With `freeing`, the arguments for `freeing.free`, their waits are ended meanwhile.
+    No deadline kills a rank while a user can decide, since that would lose its variables. With
+    `free`, their waits are ended meanwhile. Gives those that were killed.
     """
     began, seen = time.monotonic(), operation.interrupts
-    patience = _PATIENCE_S if freeing is not None else 5 * _PATIENCE_S  # our own steps take time
-    being_freed: dict[Rank, asyncio.Future[Any]] = {}
+    patience = _PATIENCE_S if free else 5 * _PATIENCE_S  # our own steps take time
+    being_freed: dict[Rank, asyncio.Future[None]] = {}
     killed: list[Rank] = []
     reported: list[Rank] = []
-    while late := [rank for rank, answer in answers.items() if not answer.done()]:
+    waited = 0.0
+    while late := await wait_for_ranks(
+        answers, _FREE_EVERY_S if waited < _PATIENCE_S else 0.2, operation
+    ):
         waited = time.monotonic() - began
-        pause = _FREE_EVERY_S if waited < _PATIENCE_S else 0.2
-        if not (await asyncio.wait([answers[rank] for rank in late], timeout=pause))[1]:
-            break
-        late = [rank for rank in late if not answers[rank].done()]
-        if freeing is not None:
+        if free:
             due = [rank for rank in late if rank not in being_freed or being_freed[rank].done()]
-            being_freed.update(
-                head.ranks.call(due, "nbdist.rank.recovery.abort:free", freeing, side=True)
-            )
+            being_freed.update(head.ranks.send(due, free, side=True))
         if waited < _DOUBLE_TAP_S:
             seen = operation.interrupts
         elif waited > patience and late != reported:
             reported = late
-            deaf = [rank.number for rank in late]
-            operation.say(f"Waiting for {name_ranks(deaf)} to stop")
-            lines = [headline, messages.describe_deaf(deaf)]
+            numbers = [rank.number for rank in late]
+            operation.say(f"Waiting for {name_ranks(numbers)} to stop")
+            lines = [headline, messages.describe_unresponsive(numbers)]
             operation.note("\n".join(filter(None, lines)), warning=True)
-        elif reported and operation.interrupts > seen:
+        elif operation.unattended and operation.interrupts:  # nobody has seen what it would cost
+            raise GivenUp("It was interrupted.")
+        elif (reported and operation.interrupts > seen) or (
+            operation.unattended and waited > _UNATTENDED_S
+        ):
             killed += late
-            await asyncio.gather(*map(head.ranks.kill, late))
+            await _kill(head, operation, late)
     if being_freed:  # one that came late would cut the new groups
-        killed += await _wait_for(head, operation, being_freed, headline)
+        killed += await _see_through(head, operation, being_freed, headline)
     operation.say("")
-    head.require_sound()
+    head.require_healthy()
     return killed
 
 
-async def _ask_survivors(
-    head: Head, operation: Operation, function: str, kwargs: Mapping[str, Any]
-) -> dict[int, Any]:
-    """A rank that dies now is for the next cell to report."""
-    answers = head.ranks.call(head.ranks.all, function, kwargs)
-    await _wait_for(head, operation, answers, "")
+async def _values_of(head: Head, operation: Operation, answers: Answers[T]) -> dict[int, T]:
+    """By rank. One that dies now is for the next cell to report."""
+    await _see_through(head, operation, answers)
     return {rank.number: value for rank, value in outcomes_of(answers).items()}
+
+
+async def _kill(head: Head, operation: Operation, ranks: Sequence[Rank]) -> None:
+    """A process that is held inside a driver can outlast SIGKILL, and then cannot be replaced."""
+    status = "Waiting for killed ranks to end. Interrupt to give up"
+    await gather_ranks(head.ranks.kill(ranks), _REBUILD_S, operation, status, 5 * _PATIENCE_S)

@@ -7,9 +7,11 @@ import socket
 from collections.abc import Sequence
 
 from nbdist.errors import StartError
+from nbdist.head.head import Head
 from nbdist.head.nodes.agents import AgentHandle
 from nbdist.head.nodes.pool import NodePool
-from nbdist.head.state import Head
+from nbdist.head.state import HeadState
+from nbdist.node.api import on_agent
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.launching import meeting
 from nbdist.options.parser import flag_of
@@ -17,29 +19,29 @@ from nbdist.protocol.handshake import Handshake
 from nbdist.system import network
 from nbdist.system.network import Address
 
-_MOST_WITNESSES = 4  # the nodes that try each node's address
-_KNOCK_SECONDS = 3.0
+_MOST_CLIENTS = 4  # the nodes that try each node's address
+_CONNECT_SECONDS = 3.0
 
 
 def candidates(
-    hello: Handshake, hellos: Sequence[Handshake], options: ClusterOptions
+    handshake: Handshake, handshakes: Sequence[Handshake], options: ClusterOptions
 ) -> list[Address]:
     """A node's addresses that others might reach, the likeliest first. Pure."""
-    if named := network.on_interface(hello.addresses, options.interface):
+    if named := network.on_interface(handshake.addresses, options.interface):
         return named
-    others = [each for each in hellos if each.machine != hello.machine]
+    others = [each for each in handshakes if each.machine != handshake.machine]
     if not others and not options.elastic:
-        return [each for each in hello.addresses if each.loopback]
+        return [each for each in handshake.addresses if each.loopback]
     # Docker's bridge has the same address on every machine.
     elsewhere = {each.ip for other in others for each in other.addresses}
 
     def merit(address: Address) -> tuple[object, ...]:
         shared = all(any(a.network == address.network for a in o.addresses) for o in others)
         speed = address.speed if others else 0
-        toward_head = address.ip == hello.own_ip
+        toward_head = address.ip == handshake.own_ip
         return address.loopback, ":" in address.ip, not shared, -speed, not toward_head
 
-    return sorted((each for each in hello.addresses if each.ip not in elsewhere), key=merit)
+    return sorted((each for each in handshake.addresses if each.ip not in elsewhere), key=merit)
 
 
 async def choose_addresses(
@@ -48,7 +50,7 @@ async def choose_addresses(
     """Give each node an address that the others have really reached."""
     by_host = {node.handshake.machine: node for node in reversed(agents)}
     _check_interfaces(list(by_host.values()), options)
-    hellos = [node.handshake for node in by_host.values()]
+    handshakes = [node.handshake for node in by_host.values()]
 
     async def choose(index: int, node: AgentHandle) -> None:
         ring = [*by_host.values()][index + 1 :] + [*by_host.values()][:index]
@@ -56,9 +58,9 @@ async def choose_addresses(
         # NCCL keeps to the interface that it began with, so one that is in use stays if it can.
         in_use = node.interface and node.address
         for address in sorted(
-            candidates(node.handshake, hellos, options), key=lambda a: a.ip != in_use
+            candidates(node.handshake, handshakes, options), key=lambda a: a.ip != in_use
         ):
-            failure = ring and await _try_address(nodes, node, address.ip, ring[:_MOST_WITNESSES])
+            failure = ring and await _try_address(nodes, node, address.ip, ring[:_MOST_CLIENTS])
             if not failure:
                 for agent in (
                     each for each in agents if each.handshake.machine == node.handshake.machine
@@ -91,27 +93,29 @@ def _check_interfaces(hosts: Sequence[AgentHandle], options: ClusterOptions) -> 
 
 
 async def _try_address(
-    nodes: NodePool, node: AgentHandle, ip: str, witnesses: Sequence[AgentHandle]
+    nodes: NodePool, node: AgentHandle, ip: str, clients: Sequence[AgentHandle]
 ) -> str:
     try:
-        port = await nodes.call(node, "open_probe", address=ip)
-        return await _knock(nodes, witnesses, ip, port, node.host)
+        port = await nodes.call(node, on_agent.open_probe, address=ip)
+        return await _probe_connect(nodes, clients, ip, port, node.host)
     except StartError as error:
         return str(error)
     finally:
-        nodes.tell(node, "close_probe")
+        nodes.call(node, on_agent.close_probe)
 
 
-async def _knock(
-    nodes: NodePool, witnesses: Sequence[AgentHandle], host: str, port: int, whom: str
+async def _probe_connect(
+    nodes: NodePool, clients: Sequence[AgentHandle], host: str, port: int, whom: str
 ) -> str:
     """Which node could not connect, or nothing."""
-    kwargs = {"host": host, "port": port, "seconds": _KNOCK_SECONDS}
-    answers = await asyncio.gather(*(nodes.call(each, "knock", **kwargs) for each in witnesses))
+    asked = (
+        nodes.call(each, on_agent.probe_connect, host, port, _CONNECT_SECONDS) for each in clients
+    )
+    answers = await asyncio.gather(*asked)
     where = network.spell(host, port)
     failures = (
         f"{node.host} could not reach {whom} at {where}: {failure}."
-        for node, failure in zip(witnesses, answers, strict=True)
+        for node, failure in zip(clients, answers, strict=True)
         if failure
     )
     return next(failures, "")
@@ -122,7 +126,7 @@ async def put_store_owner_first(nodes: NodePool, options: ClusterOptions) -> Non
     met, machines = meeting(options), nodes.machines
     if not met.store_host or met.static or any(m[0].handshake.place is not None for m in machines):
         return
-    asked = (nodes.call(m[0], "own_address", name=met.store_host, flag="") for m in machines)
+    asked = (nodes.call(m[0], on_agent.own_address, name=met.store_host, flag="") for m in machines)
     answers = await asyncio.gather(*asked, return_exceptions=True)
     owners = [m for m, answer in zip(machines, answers, strict=True) if isinstance(answer, str)]
     nodes.arrange(owners[:1] + [each for each in machines if each not in owners[:1]])
@@ -140,16 +144,16 @@ async def open_store(head: Head) -> None:
             ip = await _store_address(head, first, met.store_host, flag_of(met.store_options[0]))
             host = met.store_host
         except StartError:
-            if head.starting:
+            if head.state is HeadState.STARTING:
                 raise
             head.announce(f"The node at {met.store_host} is gone, so MASTER_ADDR is now {ip}.")
         if others and network.is_loopback_alias(host, ip):
             host = ip = first.address
             head.announce(f"On {first.host}, {met.store_host} is loopback, so MASTER_ADDR is {ip}.")
-    await asyncio.gather(*(nodes.call(node, "close_store") for node in nodes.all))
-    port = await nodes.call(first, "open_store", address=ip, port=met.store_port, flag=flag)
+    await asyncio.gather(*(nodes.call(node, on_agent.close_store) for node in nodes.all))
+    port = await nodes.call(first, on_agent.open_store, address=ip, port=met.store_port, flag=flag)
     head.store = (host, port)
-    if failure := await _knock(nodes, others, host, port, f"the store on {first.host}"):
+    if failure := await _probe_connect(nodes, others, host, port, f"the store on {first.host}"):
         raise StartError(
             f"{failure}\nName an address and a port that all nodes can reach, with "
             f"{flag or '--master-addr and --master-port'}."
@@ -158,7 +162,7 @@ async def open_store(head: Head) -> None:
 
 async def _store_address(head: Head, first: AgentHandle, host: str, flag: str) -> str:
     try:
-        return str(await head.nodes.call(first, "own_address", name=host, flag=flag))
+        return await head.nodes.call(first, on_agent.own_address, name=host, flag=flag)
     except StartError as error:
         hint = "The ranks' store runs on node 0."
         if flag == "--rdzv-endpoint" and first.host != socket.gethostname():

@@ -8,13 +8,16 @@ from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 
 from nbdist.errors import ClusterError, Error, OptionError, StartError
+from nbdist.head.head import Head
 from nbdist.head.nodes.agents import AgentHandle
 from nbdist.head.nodes.membership import Stage
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank, RankDied
 from nbdist.head.startup import addresses, backends, layout, shared_gpus
 from nbdist.head.startup.addresses import open_store
-from nbdist.head.state import Head
+from nbdist.head.state import HeadState, log
+from nbdist.head.waiting import Answers, T, gather_ranks
+from nbdist.node.api import on_agent
 from nbdist.options.cell import CellOptions
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.launching import SLURM_OPTIONS
@@ -22,14 +25,17 @@ from nbdist.placement.layout import differences
 from nbdist.placement.plan import Plan
 from nbdist.protocol.agent_config import ForkserverConfig
 from nbdist.protocol.status import KernelOrigin
+from nbdist.rank.api import on_rank
 from nbdist.system import processes
 from nbdist.system.environment import torchrun_environment
 from nbdist.system.nccl_settings import check_for_sharing, only_interface
 from nbdist.text.ranges import name_ranks
+from nbdist.text.units import count
 
 # A change in one of these may bring other nodes or another torch.
 _GROUNDS = ("python", "setup", "env", "preload", "launcher", "nnodes", "hosts", *SLURM_OPTIONS)
-_TICK_SECONDS = 0.25
+_TICK_SECONDS = 0.1
+_PATIENCE_SECONDS = 10.0  # a rank takes seconds to get its GPU
 
 
 async def start(
@@ -47,22 +53,21 @@ async def start(
     if head.ranks.all and head.nodes.all and same:
         lay_out(head.nodes.machines, options, first_cell)  # a refusal here keeps the variables
     head.drop_ranks()
-    head.clear_fault()
-    head.recipe = ForkserverConfig(
+    head.enter(HeadState.STARTING, "The ranks are starting.")
+    head.forkserver_config = ForkserverConfig(
         origin.folder, dict(options.env), list(options.preload), import_path
     )
-    head.starting = True
     try:
         steps = partial(_start, head, operation, options, origin, first_cell)
         job = _in_time(head, operation, options, steps)
         await operation.unless_interrupted(job, "The start was interrupted.")
     except BaseException as error:
         head.drop_ranks()
-        head.fault = "The last restart did not finish."
+        log.warning("The start has failed: %s", error)
+        head.enter(HeadState.FAILED, "The last restart did not finish.")
         head.nodes.failure = str(error) if isinstance(error, Error) else "The start was given up."
         raise
-    finally:
-        head.starting = False
+    head.enter(HeadState.READY, f"{count(len(head.ranks.all), 'rank')} with {head.backend}.")
 
 
 async def _in_time(
@@ -72,23 +77,21 @@ async def _in_time(
     steps: Callable[[], Coroutine[None, None, None]],
 ) -> None:
     starting = asyncio.create_task(steps())
-    faulted = asyncio.create_task(head.faulted.wait())
     spent = 0.0
     try:
-        while not (starting.done() or head.fault):
+        while not (starting.done() or head.has_failed):
             if spent >= options.start_timeout:
                 raise StartError(
                     f"The start was given up after {options.start_timeout:g} s, at this step: "
                     f"{operation.status}.\nIf that step is just slow here, raise --start-timeout."
                 )
             tick = min(_TICK_SECONDS, options.start_timeout - spent)
-            await asyncio.wait([starting, faulted], timeout=tick, return_when="FIRST_COMPLETED")
+            await asyncio.wait([starting], timeout=tick)
             spent += tick if _clock_runs(head, options) else 0
-        if head.fault:
-            raise StartError(head.fault)
+        if head.has_failed:
+            raise StartError(head.reason)
         starting.result()
     finally:
-        faulted.cancel()
         starting.cancel()
         await asyncio.gather(starting, return_exceptions=True)  # it may have a job to cancel
 
@@ -110,8 +113,9 @@ async def _start(
 ) -> None:
     nodes = head.nodes
     if not nodes.spoiled:
-        await asyncio.gather(*(nodes.call(n, "clear") for n in nodes.all), return_exceptions=True)
-    await nodes.provide(options, origin, head.recipe, operation.say)
+        cleared = (nodes.call(node, on_agent.clear) for node in nodes.all)
+        await asyncio.gather(*cleared, return_exceptions=True)
+    await nodes.provide(options, origin, head.forkserver_config, operation.say)
     operation.say(f"Importing {', '.join(['torch', *options.preload])}")
     await asyncio.gather(
         prepare(head, nodes.all), addresses.choose_addresses(nodes, options, nodes.all)
@@ -132,11 +136,11 @@ async def _start(
         [(number, *placement) for number, placement in enumerate(placements)]
     )
     try:
-        await placement_ranks(head, ranks)
-        await number_ranks(head, ranks)
+        await place_ranks(head, operation, ranks)
+        await number_ranks(head, operation, ranks)
         operation.say(f"Joining {len(placements)} ranks in a process group")
-        await create_group(head)
-        await observe(head, ranks)
+        await create_group(head, operation)
+        await observe(head, operation, ranks)
         for rank in ranks:
             assert rank.observed
             for warning in differences(rank.number, rank.placement, rank.observed):
@@ -153,7 +157,7 @@ async def _start(
 
 async def prepare(head: Head, nodes: Sequence[AgentHandle]) -> None:
     """Have these agents import torch, and learn what they have."""
-    asked = (head.nodes.call(node, "prepare", recipe=head.recipe) for node in nodes)
+    asked = (head.nodes.call(node, on_agent.prepare, head.forkserver_config) for node in nodes)
     for node, (machine, runtime) in zip(nodes, await asyncio.gather(*asked), strict=True):
         node.machine, node.runtime = machine, runtime
 
@@ -181,28 +185,36 @@ def adopt_plan(head: Head, operation: Operation, node: AgentHandle, planned: Pla
         operation.note(warning, warning=True)
 
 
-async def placement_ranks(head: Head, ranks: Sequence[Rank]) -> None:
+async def _gather(head: Head, operation: Operation, answers: Answers[T]) -> list[T]:
+    if head.state is HeadState.STARTING:  # `start` sees to interrupts, and to the deadline first
+        return await gather_ranks(answers, 2 * head.options.start_timeout, None)
+    status = "Setting up the ranks. Interrupt to give that up"
+    return await gather_ranks(
+        answers, head.options.start_timeout, operation, status, _PATIENCE_SECONDS
+    )
+
+
+async def place_ranks(head: Head, operation: Operation, ranks: Sequence[Rank]) -> None:
     """Give newly forked ranks their cores and devices."""
+    answers: dict[Rank, asyncio.Future[str]] = {}
+    for rank in ranks:
+        answers |= head.ranks.call(
+            [rank], on_rank.setup.apply_placement, rank.placement, head.options.threads
+        )
+    for rank, device in zip(ranks, await _gather(head, operation, answers), strict=True):
+        rank.device = device
 
-    async def placement(rank: Rank) -> None:
-        kwargs = {"placement": rank.placement, "threads": head.options.threads}
-        [rank.device] = await head.ranks.gather([rank], "nbdist.rank.setup:apply_placement", kwargs)
 
-    await asyncio.gather(*map(placement, ranks))
-
-
-async def number_ranks(head: Head, ranks: Sequence[Rank]) -> None:
+async def number_ranks(head: Head, operation: Operation, ranks: Sequence[Rank]) -> None:
     """Tell ranks their numbers, the size of the world and where the store is."""
-    sizes = [
-        sum(len(n.plan.placements) for n in agents if n.plan) for agents in head.nodes.machines
-    ]
-
-    async def number(rank: Rank) -> None:
+    sizes = [sum(len(n.plan.placements) for n in each if n.plan) for each in head.nodes.machines]
+    answers: dict[Rank, asyncio.Future[None]] = {}
+    for rank in ranks:
         environ = _environment(head, rank, sizes)
-        kwargs = {"environ": environ, "device": rank.device, "backend": head.backend}
-        await head.ranks.gather([rank], "nbdist.rank.setup:assign_rank", kwargs)
-
-    await asyncio.gather(*map(number, ranks))
+        answers |= head.ranks.call(
+            [rank], on_rank.setup.assign_rank, environ, rank.device, head.backend
+        )
+    await _gather(head, operation, answers)
 
 
 def _environment(head: Head, rank: Rank, node_sizes: Sequence[int]) -> dict[str, str]:
@@ -233,24 +245,28 @@ def _environment(head: Head, rank: Rank, node_sizes: Sequence[int]) -> dict[str,
     )
 
 
-async def create_group(head: Head) -> None:
+async def create_group(head: Head, operation: Operation) -> None:
     head.generation += 1
     if head.backend != "none":
-        kwargs = {"backend": head.backend, "generation": head.generation}
-        await head.ranks.gather(head.ranks.all, "nbdist.rank.c10d.groups:create", kwargs)
+        answers = head.ranks.call(
+            head.ranks.all, on_rank.c10d.groups.create, head.backend, head.generation
+        )
+        await _gather(head, operation, answers)
 
 
 async def _pass_on_warnings(head: Head, operation: Operation, ranks: Sequence[Rank]) -> None:
     """Show each once, and name the ranks if it does not hold for all."""
-    answers = await head.ranks.gather(ranks, "nbdist.rank.c10d.groups:start_warnings")
+    answers = await _gather(
+        head, operation, head.ranks.call(ranks, on_rank.c10d.groups.start_warnings)
+    )
     for text in dict.fromkeys(text for answer in answers for text in answer):
         some = [rank.number for rank, answer in zip(ranks, answers, strict=True) if text in answer]
         where = f"On {name_ranks(some)}: " if len(some) < len(ranks) else ""
         operation.note(where + text, warning=True)
 
 
-async def observe(head: Head, ranks: Sequence[Rank]) -> None:
+async def observe(head: Head, operation: Operation, ranks: Sequence[Rank]) -> None:
     """Learn where the ranks really sit."""
-    seen = await head.ranks.gather(ranks, "nbdist.rank.pinning:observe")
+    seen = await _gather(head, operation, head.ranks.call(ranks, on_rank.pinning.observe))
     for rank, observed in zip(ranks, seen, strict=True):
         rank.observed = observed

@@ -8,11 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbdist.errors import OptionError
+from nbdist.head.head import Head
 from nbdist.head.operation import Operation
-from nbdist.head.state import Head
 from nbdist.head.timings.preflight import examine
-from nbdist.head.timings.steps import Budget, step
+from nbdist.head.timings.steps import Budget, run_step
 from nbdist.options.cell import check_ranks
+from nbdist.rank.api import on_rank
 from nbdist.timings.collectives import CollectivesResult
 from nbdist.timings.links import crowded
 from nbdist.timings.options import CollectiveOptions
@@ -25,14 +26,14 @@ _FLOAT = 4
 
 
 async def run(head: Head, operation: Operation, options: CollectiveOptions) -> CollectivesResult:
-    setting = await examine(head, operation, "collectives")
-    backends = setting.backends(options.backend, head.backend)
-    members = tuple(sorted(options.ranks or range(len(setting.sites))))
-    check_ranks(members, len(setting.sites), "--ranks")
+    env = await examine(head, operation, "collectives")
+    backends = env.backends(options.backend, head.backend)
+    members = tuple(sorted(options.ranks or range(len(env.locations))))
+    check_ranks(members, len(env.locations), "--ranks")
     if len(members) < 2:
         raise OptionError("--ranks names one rank, and a collective needs two.\nAdd another.")
-    asked = options.sizes or (_SIZES_ON_GPUS if setting.has_fast_links else _SIZES)
-    setting.check_room([members], max(asked), _BUFFERS, backends)
+    asked = options.sizes or (_SIZES_ON_GPUS if env.has_fast_links else _SIZES)
+    env.check_room([members], max(asked), _BUFFERS, backends)
     # Every operation gets the same sizes, each of which splits evenly among the ranks.
     unit = _FLOAT * len(members)
     sizes = sorted({max(unit, size // unit * unit) for size in asked})
@@ -44,20 +45,30 @@ async def run(head: Head, operation: Operation, options: CollectiveOptions) -> C
     for done, (backend, op) in enumerate(visits):
         operation.say(f"Timing {op} over {backend}: {done + 1} of {len(visits)}")
         with budgets[backend].share() as seconds:
-            kwargs: dict[str, Any] = {"op": op, "sizes": sizes, "seconds": seconds}
-            by_rank = await step(head, operation, members, backend, "collective:measure", **kwargs)
+            by_rank = await run_step(
+                head,
+                operation,
+                members,
+                backend,
+                "",
+                on_rank.timings.collective.measure,
+                op,
+                sizes,
+                seconds,
+            )
+        measured = [each for each in by_rank if not isinstance(each, str)]
         for place, size in enumerate(sizes):
             if isinstance(by_rank[0], str):
                 rows.append(CollectiveRow(backend, op, len(members), size, unsupported=by_rank[0]))
             else:
-                rows.append(_row(backend, op, size, place == 0, [each[place] for each in by_rank]))
+                rows.append(_row(backend, op, size, place == 0, [each[place] for each in measured]))
     return CollectivesResult(
         rows=tuple(sorted(rows, key=lambda row: backends.index(row.backend))),
         seconds=time.monotonic() - began,
         members=members,
-        crowded=tuple(crowded([setting.sites[rank] for rank in members])),
+        crowded=tuple(crowded([env.locations[rank] for rank in members])),
         rounded=bool(options.sizes) and sizes != list(asked),
-        **setting.described(),
+        **env.described(),
     )
 
 

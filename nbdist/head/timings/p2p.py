@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from nbdist.head.head import Head
 from nbdist.head.operation import Operation
-from nbdist.head.state import Head
 from nbdist.head.timings.preflight import BenchmarkEnv, examine
-from nbdist.head.timings.steps import Budget, step
+from nbdist.head.timings.steps import Budget, run_step
+from nbdist.rank.api import on_rank
 from nbdist.timings import sampling, suspects
 from nbdist.timings.links import link_between, share_a_core
 from nbdist.timings.options import P2POptions
@@ -33,20 +34,20 @@ _BUFFERS = 3  # one each way, and room to compare them
 
 
 async def run(head: Head, operation: Operation, options: P2POptions) -> P2PResult:
-    setting = await examine(head, operation, "p2p")
-    backends = setting.backends(options.backend, head.backend)
-    ranks = len(setting.sites)
+    env = await examine(head, operation, "p2p")
+    backends = env.backends(options.backend, head.backend)
+    ranks = len(env.locations)
     if options.pairs:
         pairs = sampling.named_pairs(options.pairs, ranks)
     else:
         most = max(_FEW_PAIRS, int(options.seconds * _PAIRS_PER_SECOND))
-        pairs = sampling.sample(setting.sites, backends, most)
+        pairs = sampling.sample(env.locations, backends, most)
     usual = _SIZES_FOR_FEW_PAIRS if len(pairs) <= _FEW_PAIRS else _SIZES
-    sizes = options.sizes or (*usual, *[_SIZE_FOR_GPUS] * setting.has_fast_links)
-    setting.check_room(pairs, max(sizes), _BUFFERS, backends)
+    sizes = options.sizes or (*usual, *[_SIZE_FOR_GPUS] * env.has_fast_links)
+    env.check_room(pairs, max(sizes), _BUFFERS, backends)
 
     began = time.monotonic()
-    timing = _Timing(head, operation, setting, options)
+    timing = _PairTimer(head, operation, env, options)
     await timing.sweep(pairs, backends, sizes)
     slow, unsettled = await timing.retry_suspects(
         time.monotonic() + options.seconds * _RETRIAL_SHARE
@@ -57,19 +58,19 @@ async def run(head: Head, operation: Operation, options: P2POptions) -> P2PResul
         sampled=not options.pairs and len(pairs) < ranks * (ranks - 1),
         slow_links=tuple(slow),
         unsettled=unsettled,
-        **setting.described(),
+        **env.described(),
     )
 
 
-class _Timing:
+class _PairTimer:
     def __init__(
-        self, head: Head, operation: Operation, setting: BenchmarkEnv, options: P2POptions
+        self, head: Head, operation: Operation, env: BenchmarkEnv, options: P2POptions
     ) -> None:
         self.rows: dict[tuple[str, int, int, int], PairRow] = {}
         self._head = head
         self._operation = operation
-        self._sites = setting.sites
-        self._fast = setting.has_fast_links
+        self._locations = env.locations
+        self._fast = env.has_fast_links
         self._options = options
 
     async def sweep(
@@ -83,7 +84,7 @@ class _Timing:
             self._operation.say(f"Timing {src} → {dst} over {backend}: {done + 1} of {len(visits)}")
             with budgets[backend].share(most) as seconds:
                 measured = await self._visit(backend, src, dst, sizes, seconds=seconds)
-            ends = self._sites[src], self._sites[dst]
+            ends = self._locations[src], self._locations[dst]
             link, shared = link_between(*ends, backend), share_a_core(*ends)
             for fields in measured:
                 row = PairRow(backend, src, dst, link=link, shared_core=shared, **fields)
@@ -127,20 +128,22 @@ class _Timing:
         return replace(self.rows[row.key], remeasured=True, **steady)
 
     async def _visit(
-        self, backend: str, src: int, dst: int, sizes: Sequence[int], **kwargs: Any
+        self, backend: str, src: int, dst: int, sizes: Sequence[int], seconds: float, only: str = ""
     ) -> list[dict[str, Any]]:
         in_flight = _FAST_WINDOW_BYTES if backend == "nccl" and self._fast else _WINDOW_BYTES
         windows = {size: self._options.window or _window(in_flight, size) for size in sizes}
-        values = await step(
+        values = await run_step(
             self._head,
             self._operation,
             (src, dst),
             backend,
-            "pair:measure",
-            windows=windows,
-            **kwargs,
+            "",
+            on_rank.timings.pair.measure,
+            windows,
+            seconds,
+            only,
         )
-        return list(values[0])
+        return values[0]
 
 
 def _window(in_flight: int, size: int) -> int:

@@ -9,10 +9,12 @@ from datetime import datetime, timezone
 from typing import Any
 
 from nbdist.errors import OptionError, RankError
+from nbdist.head.head import Head
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank
 from nbdist.head.recovery import deaths, heal
-from nbdist.head.state import Head
+from nbdist.head.waiting import gather_ranks
+from nbdist.rank.api import on_rank
 from nbdist.text import units
 from nbdist.timings.links import RankLocation
 
@@ -21,23 +23,23 @@ _USABLE = 0.8  # of the free memory: the backends need some too
 
 @dataclass(frozen=True)
 class BenchmarkEnv:
-    sites: list[RankLocation]
+    locations: list[RankLocation]
     surveys: list[dict[str, Any]]
 
     @property
     def on_gpus(self) -> bool:
-        return self.sites[0].device != "cpu"
+        return self.locations[0].device != "cpu"
 
     @property
     def has_fast_links(self) -> bool:
         """Whether NCCL may be quick enough to need, and to bear, very large messages."""
-        return self.on_gpus and not self.sites[0].sockets_only
+        return self.on_gpus and not self.locations[0].sockets_only
 
     def described(self) -> dict[str, Any]:
         """The fields that every kind of result has."""
         return {
             "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            "machine": tuple(self.sites),
+            "machine": tuple(self.locations),
             "software": self.surveys[0]["software"],
         }
 
@@ -62,15 +64,15 @@ class BenchmarkEnv:
         """Refuse a size unless each group's ranks can hold that many buffers of it at once."""
         needs: list[tuple[str, int, int]] = []  # where, how many buffers, and the free bytes
         for group in groups:
-            per_node = Counter(self.sites[rank].node for rank in group)
-            per_gpu = Counter(_gpu_of(self.sites[rank]) for rank in group)
+            per_node = Counter(self.locations[rank].node for rank in group)
+            per_gpu = Counter(_gpu_of(self.locations[rank]) for rank in group)
             for rank in group:
-                site, free = self.sites[rank], self.surveys[rank]["free"]
+                location, free = self.locations[rank], self.surveys[rank]["free"]
                 if self.on_gpus:
-                    on_it = buffers * per_gpu[_gpu_of(site)]
-                    needs.append((f"{site.device} of {site.host}", on_it, free["cuda"]))
+                    on_it = buffers * per_gpu[_gpu_of(location)]
+                    needs.append((f"{location.device} of {location.host}", on_it, free["cuda"]))
                 if "gloo" in backends:
-                    needs.append((site.host, buffers * per_node[site.node], free["cpu"]))
+                    needs.append((location.host, buffers * per_node[location.node], free["cpu"]))
         where, count, room = min(needs, key=lambda need: need[2] / need[1])
         largest = int(room * _USABLE / count)
         if size > largest:
@@ -81,12 +83,12 @@ class BenchmarkEnv:
             )
 
 
-def _gpu_of(site: RankLocation) -> tuple[int, str]:
-    return site.node, site.pci
+def _gpu_of(location: RankLocation) -> tuple[int, str]:
+    return location.node, location.pci
 
 
 async def examine(head: Head, operation: Operation, command: str) -> BenchmarkEnv:
-    head.require_sound()
+    head.require_healthy()
     head.remind(operation)
     ranks = head.ranks.all
     if dead := [rank for rank in ranks if not rank.alive]:
@@ -97,15 +99,18 @@ async def examine(head: Head, operation: Operation, command: str) -> BenchmarkEn
             f"{command} needs two ranks or more, and the cluster has one.\nUse --nproc 2."
         )
     operation.say("Looking at the ranks")
-    surveying = head.ranks.gather(ranks, "nbdist.rank.timings.survey:survey")
+    surveying = gather_ranks(
+        head.ranks.call(ranks, on_rank.timings.survey.survey), head.options.start_timeout, None
+    )
     surveys = await operation.unless_interrupted(surveying, "Interrupted. Nothing was timed.")
-    sites = [
-        _site(rank, survey, head.sockets_only) for rank, survey in zip(ranks, surveys, strict=True)
+    locations = [
+        _locate(rank, survey, head.sockets_only)
+        for rank, survey in zip(ranks, surveys, strict=True)
     ]
-    return BenchmarkEnv(sites, surveys)
+    return BenchmarkEnv(locations, surveys)
 
 
-def _site(rank: Rank, survey: Mapping[str, Any], sockets_only: bool) -> RankLocation:
+def _locate(rank: Rank, survey: Mapping[str, Any], sockets_only: bool) -> RankLocation:
     machine = rank.node.machine
     assert machine and rank.node.plan
     cpus = survey["cpus"] or machine.allowed_cpus

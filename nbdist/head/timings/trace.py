@@ -2,54 +2,57 @@
 
 from __future__ import annotations
 
-import asyncio
 import dataclasses
 from collections import defaultdict
 
 from nbdist.errors import ClusterError
 from nbdist.head import cell
-from nbdist.head.hangs.monitor import outcomes_of
+from nbdist.head.head import Head
 from nbdist.head.operation import Operation
-from nbdist.head.state import Head
-from nbdist.head.timings.steps import step
+from nbdist.head.state import HeadState
+from nbdist.head.timings.steps import run_step
+from nbdist.head.waiting import outcomes_of, wait_for_ranks
 from nbdist.options.cell import CellOptions
+from nbdist.protocol.rpc import bind
 from nbdist.protocol.run import Outcome, RunRequest
+from nbdist.rank.api import on_rank
+from nbdist.text.ranges import name_ranks
 from nbdist.timings.links import NO_LINK
 from nbdist.timings.recording import ClockReading, aligned
 from nbdist.timings.trace import Trace
 
-_TRACER = "nbdist.rank.timings.tracer"
+_COLLECT_SECONDS = 60.0
 _SPANS_PER_RANK = 10_000
 _SPANS_IN_ALL = 200_000
 _NO_CLOCKS = (
     "The nodes' clocks could not be compared over gloo, so each rank's starts with its cell."
 )
 
-_latest: dict[int, Trace] = {}  # by the number of its operation
-
 
 async def run(
-    head: Head, operation: Operation, work: RunRequest, options: CellOptions
+    head: Head, operation: Operation, request: RunRequest, options: CellOptions
 ) -> dict[int, Outcome]:
     """As `cell.run`. The trace is kept for `latest`, also when the cell fails or is interrupted."""
-    head.require_sound()
+    head.require_healthy()
     options.check_against(len(head.ranks.all))
-    for number in list(_latest)[:-1]:  # one stays, for a background cell that has yet to show it
-        del _latest[number]
+    for number in list(head.traces)[
+        :-1
+    ]:  # one stays, for a background cell that has yet to show it
+        del head.traces[number]
     clocks = _Clocks()
     await clocks.compare(head, operation)
     most_spans = max(200, min(_SPANS_PER_RANK, _SPANS_IN_ALL // len(head.ranks.all)))
-    hooks = {**work.hooks, f"{_TRACER}:tracing": {"most_spans": most_spans}}
+    hooks = (*request.hooks, bind(on_rank.timings.tracer.tracing, most_spans))
     try:
-        return await cell.run(head, operation, dataclasses.replace(work, hooks=hooks), options)
+        return await cell.run(head, operation, dataclasses.replace(request, hooks=hooks), options)
     finally:
-        if not head.fault:
+        if head.state is HeadState.READY:  # else the ranks may still be in the cell
             await _collect(head, operation, clocks)
 
 
 async def latest(head: Head, operation: int | None = None) -> Trace | None:
     """The last trace. With `operation`, only if that one made it."""
-    return _latest.get(max(_latest, default=0) if operation is None else operation)
+    return head.traces.get(max(head.traces, default=0) if operation is None else operation)
 
 
 class _Clocks:
@@ -67,7 +70,9 @@ class _Clocks:
             for rank in others:
                 operation.say("Comparing the nodes' clocks")
                 members = (rank.number, reference.number)
-                reading, _ = await step(head, operation, members, "gloo", "clocks:compare", "cpu")
+                reading, _ = await run_step(
+                    head, operation, members, "gloo", "cpu", on_rank.timings.clocks.compare
+                )
                 self.readings[rank.node.rank].append(reading)
         except ClusterError as error:
             self.failure = str(error)
@@ -76,8 +81,10 @@ class _Clocks:
 
 
 async def _collect(head: Head, operation: Operation, clocks: _Clocks) -> None:
-    answers = head.ranks.call(head.ranks.all, f"{_TRACER}:collect")
-    await asyncio.wait(answers.values())
+    answers = head.ranks.call(head.ranks.all, on_rank.timings.tracer.collect)
+    if late := await wait_for_ranks(answers, _COLLECT_SECONDS, operation):
+        missing = name_ranks(rank.number for rank in late)
+        operation.note(f"The trace lacks {missing}, whose part had not come.", warning=True)
     recorded = {rank: each for rank, each in outcomes_of(answers).items() if each}
     if not recorded:
         return
@@ -95,7 +102,7 @@ async def _collect(head: Head, operation: Operation, clocks: _Clocks) -> None:
     errors = sorted(max(each.error for each in node) for node in clocks.readings.values())
     caveats = [_NO_CLOCKS] * unread
     caveats += [NO_LINK] * any(rank.placement.gpu_ranks > 1 for rank in head.ranks.all)
-    _latest[operation.number] = Trace(
+    head.traces[operation.number] = Trace(
         recordings,
         hosts={rank.number: rank.node.host for rank in recorded},
         clock_error_s=sum(errors[-2:]) if errors and not unread else None,

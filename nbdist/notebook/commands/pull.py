@@ -16,7 +16,7 @@ OPTIONS = (Option("rank", transfer.read_rank, "Take this rank's value, not a lis
 
 def run(shell: InteractiveShell, argv: list[str]) -> Any:
     given, names = read_arguments(argv, OPTIONS, words=len(argv))
-    pulled = transfer.pull(session.require(), names, given.get("rank"))
+    pulled = transfer.pull(session.require().connection, names, given.get("rank"))
     shell.user_ns.update(zip(names, pulled, strict=True))
     # Otherwise the value would be displayed, and a large one kept for good in Out.
     if running_cell.assigns_magic():

@@ -52,7 +52,7 @@ class Readings:
         }
         self._draw_topology(status)
         try:
-            used: dict[int, Usage] = self.cluster.request("nbdist.head.usage:sample")
+            used: dict[int, Usage] = self.cluster.request("nbdist.head.status:usage")
         except Error:
             return
         figures = {rank: _figures(now, self._used.get(rank)) for rank, now in used.items()}

@@ -6,8 +6,9 @@ import contextlib
 import threading
 from collections.abc import Callable
 
+from nbdist.display.current_view import redirected
 from nbdist.display.text import labelled, without_colours
-from nbdist.display.views import View, redirected
+from nbdist.display.views import View
 from nbdist.errors import Error, Interrupted
 from nbdist.output.folding import fold_bounded
 from nbdist.protocol.status import Progress
@@ -35,10 +36,10 @@ class PanelTask(View):
 
     def update(self, progress: Progress, logs: str) -> None:
         super().update(progress, logs)
-        if self.cluster and not progress.done and self._cancels_passed_on < self._cancels:
+        if not progress.done and self._cancels_passed_on < self._cancels:
             self._cancels_passed_on += 1
             with contextlib.suppress(Error):  # the next look reports a head that is gone
-                self.cluster.request("nbdist.head.requests:interrupt", operation=progress.operation)
+                self.interrupt()
 
     def show_live(self) -> None:
         """The board reads its state."""

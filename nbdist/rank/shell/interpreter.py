@@ -10,7 +10,6 @@ import asyncio
 import atexit
 import bdb
 import contextlib
-import json
 import re
 import sys
 from collections.abc import Coroutine
@@ -22,7 +21,6 @@ from ipykernel.zmqshell import ZMQDisplayPublisher, ZMQInteractiveShell
 from IPython.core.compilerop import CachingCompiler
 from IPython.core.error import UsageError
 from IPython.core.profiledir import ProfileDir
-from jupyter_client.jsonutil import json_default
 from traitlets import Type
 from traitlets.config import Config
 
@@ -56,7 +54,7 @@ class _Publisher(ZMQDisplayPublisher):
         if current().serving_engine:
             super().clear_output(wait)
         else:
-            output.send(Clear(wait))
+            output.send(Clear(bool(wait)))
 
 
 class _ValueHook(ZMQShellDisplayHook):
@@ -74,13 +72,11 @@ class _ValueHook(ZMQShellDisplayHook):
                 _send_display(data, metadata)
 
 
-def _send_display(
-    data: Any, metadata: Any, display_id: str | None = None, update: bool = False
-) -> None:
-    # Through JSON, so that no class from a cell or from numpy has to be unpickled elsewhere.
-    data, metadata = json.loads(json.dumps([data, metadata or {}], default=json_default))
-    data.setdefault("text/plain", f"<{', '.join(data)}>")
-    output.send(Display(data, metadata, display_id, update))
+def _send_display(data: Any, metadata: Any, display_id: Any = None, update: Any = False) -> None:
+    if "text/plain" not in data:
+        data = {**data, "text/plain": f"<{', '.join(map(str, data))}>"}
+    named = None if display_id is None else str(display_id)
+    output.send(Display(dict(data), dict(metadata or {}), named, bool(update)))
 
 
 class RankShell(ZMQInteractiveShell):

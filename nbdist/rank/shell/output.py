@@ -1,4 +1,4 @@
-"""Sends all that a rank says down its pipe. `node.frames` has the format."""
+"""Sends all that a rank says down its pipe. `protocol.frames` has the format."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import os
 import sys
 import threading
 from typing import Any
+
+from jupyter_client.jsonutil import json_default
 
 from nbdist.output.events import Display
 from nbdist.protocol.events import RankEvent
@@ -23,7 +25,7 @@ _pipe: _Pipe
 
 class _Pipe:
     def __init__(self, descriptor: int) -> None:
-        self.frames = FrameWriter(descriptor)
+        self.frames = FrameWriter(descriptor, json_default)
         self.lock = threading.RLock()
         self.pid = os.getpid()
         self.stdout = _text_stream(io.FileIO(1, "w", closefd=False), line_buffering=True)

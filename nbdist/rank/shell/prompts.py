@@ -10,7 +10,7 @@ import queue
 import threading
 from typing import Any
 
-from nbdist.protocol.events import READING_INPUT, Question, State
+from nbdist.protocol.events import READING_INPUT, RUNNING, Question, State
 from nbdist.rank.shell import output
 
 _numbers = itertools.count()
@@ -26,7 +26,7 @@ def install() -> None:
         return ask(READING_INPUT, str(prompt))
 
     def read_secret(prompt: str = "Password: ", stream: Any = None, **_: Any) -> str:
-        return ask(READING_INPUT, prompt, secret=True)
+        return ask(READING_INPUT, str(prompt), secret=True)
 
     builtins.input = read
     getpass.getpass = read_secret
@@ -43,7 +43,7 @@ def ask(state: str, prompt: str, preface: str = "", secret: bool = False) -> str
         text = answers.get()
     finally:
         _waiting = None
-        output.send(State("running"))
+        output.send(State(RUNNING))
     if text is None:
         raise EOFError("Nobody can be asked: the cell runs in the background or without a user.")
     return text

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import re
 import traceback
+from pathlib import Path
 
 import IPython
 
-import nbdist
 from nbdist.errors import Error, Failure
 from nbdist.rank import shared_gpu
 
-_OURS = os.path.dirname(nbdist.__file__) + os.sep
+_OURS = f"{Path(__file__).parents[2]}{os.sep}"
 _MACHINERY = (_OURS, os.path.dirname(IPython.__file__) + os.sep, "<frozen importlib")
 _LONGEST_MESSAGE = 20_000
 

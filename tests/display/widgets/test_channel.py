@@ -21,7 +21,7 @@ def test_the_widgets_of_ended_cells_leave_nothing_in_the_kernel(warm_kernel):
 import gc, comm, ipywidgets
 from unittest.mock import patch
 from nbdist.display import notebook_view
-from nbdist.reports import Progress
+from nbdist.protocol.status import Progress
 
 def alive():
     gc.collect()

@@ -229,17 +229,15 @@ def test_the_strip_of_many_ranks_fits_a_phone_and_works_by_keyboard(notebook):
     # So many ranks do not fit a test machine, so this feeds the view what the head would.
     cell = notebook.begin(f"""
 import os, time
-from types import SimpleNamespace as Stub
-from nbdist.display.views import open_view
-from nbdist.reports import Progress
-from nbdist.transcript import Line, Output
-hosts = [Stub(rank=r, host={HOSTILE!r} + str(r // 8)) for r in range(128)]
+from nbdist.display.current_view import open_view
+from nbdist.protocol.status import Progress
+from nbdist.output.transcript import Line, Output
+hosts = {{r: {HOSTILE!r} + str(r // 8) for r in range(128)}}
 states = {{r: "running" if r == 9 else "waiting in all_reduce" for r in range(128)}}
 outputs = {{r: Output((Line("stdout", f"I am {{r}}"),)) for r in range(128)}}
 with open_view() as view:
-    view.cluster = Stub(status=lambda: Stub(ranks=hosts))
     while not os.path.exists("many"):
-        view.update(Progress(1, 1, states=states, outputs=outputs), "")
+        view.update(Progress(1, 1, states=states, outputs=outputs, hosts=hosts), "")
         time.sleep(0.05)""")
     expect(cell.get_by_role("group", name=HOSTILE)).to_have_count(16)
     expect(cell.locator(".nbdist-summary")).to_contain_text("ranks 0-8,10-127")

@@ -6,8 +6,8 @@ import pytest
 from hanging import CONNECT, HEALED, TRAINING, assert_sums_are_right, failure, pids
 
 import nbdist
+from nbdist.display.current_view import redirected
 from nbdist.display.terminal_view import TerminalView
-from nbdist.display.views import redirected
 
 pytestmark = pytest.mark.gpu
 

@@ -438,7 +438,7 @@ def test_the_advice_spares_a_rank_that_was_replaced_earlier(cluster):
 
 DIES_AFTER_GIVING_ITS_ADDRESS = """
 import os, time
-from nbdist.rank import ledger
+from nbdist.rank.c10d import counters as ledger
 
 class Fatal(dist.Store):
     def set(self, key, value): store.set(key, value)

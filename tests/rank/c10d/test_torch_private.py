@@ -13,8 +13,8 @@ import pytest
 from hanging import HEALED, TRAINING, assert_sums_are_right, pids
 
 import nbdist
+from nbdist.display.current_view import redirected
 from nbdist.display.terminal_view import TerminalView
-from nbdist.display.views import redirected
 
 NOTE = "has changed a private name that nbdist needs"
 

@@ -1,0 +1,101 @@
+"""Runs a cluster's cells, in the foreground and in the background."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+
+from nbdist.cluster import interrupts, operations
+from nbdist.cluster.connection import HeadConnection
+from nbdist.cluster.job import Job
+from nbdist.cluster.origin import import_path
+from nbdist.cluster.result import Result
+from nbdist.display.current_view import open_view
+from nbdist.display.views import View
+from nbdist.errors import ClusterError, RankError
+from nbdist.head.api import on_head
+from nbdist.options.cell import CellOptions
+from nbdist.protocol.rpc import Call, bind_operation
+from nbdist.protocol.run import RunRequest
+from nbdist.protocol.status import Progress
+
+
+class CellRunner:
+    def __init__(self, connection: HeadConnection) -> None:
+        self.connection = connection
+        self.failed_ranks: tuple[int, ...] = ()  # those that raised in the last cell
+        self._jobs: list[Job] = []
+
+    def run(self, code: str, options: CellOptions, view: View | None) -> Result:
+        with (
+            contextlib.nullcontext(view) if view else open_view() as shown,
+            self._concluding(shown, options.trace),
+        ):
+            return _result(operations.see_through(self.connection, _call(code, options), shown))
+
+    def begin(self, code: str, options: CellOptions) -> Job:
+        with interrupts.postponed():
+            progress = self.connection.request(on_head.requests.begin, _call(code, options), 0)
+            return self.follow_in_background(progress, options.trace)
+
+    def follow_in_background(self, progress: Progress, traced: bool) -> Job:
+        """Show an operation in the calling cell, while the kernel goes on to others."""
+        view, connection = open_view(background=True), self.connection
+
+        def see_through() -> Result:
+            with view, self._concluding(view, traced):
+                return _result(
+                    operations.follow(connection, progress, view, interrupts.Interrupts())
+                )
+
+        interrupt = partial(connection.request, on_head.requests.interrupt, progress.operation)
+        self._jobs = [job for job in self._jobs if not job.done or job.failed]
+        self._jobs.append(Job(interrupt, see_through))
+        return self._jobs[-1]
+
+    def wait(self) -> None:
+        while job := next(iter(self._jobs), None):
+            try:
+                job.wait()
+            finally:
+                if job.done:  # a restart in another thread may have dropped it already
+                    self._jobs = [each for each in self._jobs if each is not job]
+
+    def interrupt(self) -> bool:
+        running = [job for job in self._jobs if not job.done]
+        for job in reversed(running):
+            job.interrupt()
+        return bool(running) or self.connection.request(on_head.requests.interrupt)
+
+    def drop_jobs(self) -> None:
+        jobs, self._jobs = self._jobs, []
+        for job in reversed(jobs):
+            with contextlib.suppress(ClusterError):  # its head is gone, which ends it too
+                job.interrupt()
+
+    @contextlib.contextmanager
+    def _concluding(self, view: View, traced: bool) -> Iterator[None]:
+        """Note who failed, and have the view show the cell's trace, however the cell ends."""
+        try:
+            yield
+            self.failed_ranks = ()
+        except RankError as error:
+            self.failed_ranks = error.ranks
+            raise
+        finally:
+            with contextlib.suppress(ClusterError):  # the cell's error says that the head is gone
+                if traced and (
+                    trace := self.connection.request(on_head.timings.trace.latest, view.operation)
+                ):
+                    view.exhibits.append(trace.bundle())
+
+
+def _call(code: str, options: CellOptions) -> Call[object]:
+    run = on_head.timings.trace.run if options.trace else on_head.cell.run
+    return bind_operation(run, RunRequest(code=code, import_path=import_path()), options)
+
+
+def _result(done: Progress) -> Result:
+    ranks = done.value if isinstance(done.value, dict) else done.outputs
+    return Result(tuple(ranks), done.outputs)

@@ -1,0 +1,28 @@
+"""The modules whose functions a kernel calls in the head, as in `on_head.status.status`.
+
+mypy sees the real functions. At run time these are only names, so the kernel imports none of them.
+"""
+
+from typing import TYPE_CHECKING
+
+from nbdist.protocol.rpc import RemoteName
+
+__all__ = ["on_head"]
+
+if TYPE_CHECKING:
+    import nbdist.head.cell
+    import nbdist.head.hangs.stacks
+    import nbdist.head.ipyparallel_engines
+    import nbdist.head.recovery.heal
+    import nbdist.head.refill_sync
+    import nbdist.head.requests
+    import nbdist.head.resize
+    import nbdist.head.startup.start
+    import nbdist.head.status
+    import nbdist.head.timings.collectives
+    import nbdist.head.timings.p2p
+    import nbdist.head.timings.trace
+
+    on_head = nbdist.head
+else:
+    on_head = RemoteName("nbdist.head")

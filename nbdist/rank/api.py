@@ -1,0 +1,42 @@
+"""The modules whose functions other processes call on a rank, as in `on_rank.setup.assign_rank`.
+
+mypy sees the real functions. At run time these are only names, so the caller imports no torch.
+"""
+
+from typing import TYPE_CHECKING
+
+from nbdist.protocol.rpc import RemoteName
+
+__all__ = ["on_rank"]
+
+if TYPE_CHECKING:
+    import nbdist.rank.c10d.check
+    import nbdist.rank.c10d.groups
+    import nbdist.rank.execute
+    import nbdist.rank.hangs.nccl
+    import nbdist.rank.hangs.probe
+    import nbdist.rank.hangs.stacks
+    import nbdist.rank.pinning
+    import nbdist.rank.recovery.abort
+    import nbdist.rank.recovery.heal
+    import nbdist.rank.recovery.models
+    import nbdist.rank.recovery.refill
+    import nbdist.rank.recovery.rescue
+    import nbdist.rank.recovery.safe_steps
+    import nbdist.rank.recovery.sync
+    import nbdist.rank.setup
+    import nbdist.rank.shell.debugger
+    import nbdist.rank.shell.introspection
+    import nbdist.rank.shell.ipyparallel_engine
+    import nbdist.rank.shell.prompts
+    import nbdist.rank.timings.benchmark_group
+    import nbdist.rank.timings.clocks
+    import nbdist.rank.timings.collective
+    import nbdist.rank.timings.pair
+    import nbdist.rank.timings.survey
+    import nbdist.rank.timings.tracer
+    import nbdist.rank.transfer
+
+    on_rank = nbdist.rank
+else:
+    on_rank = RemoteName("nbdist.rank")
