@@ -37,31 +37,37 @@ def run(cluster_id: str, folder: str, kernel: int, token: str) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     log.setLevel(logging.INFO)
     log.info("nbdist %s on Python %s, process %d", __version__, sys.version.split()[0], os.getpid())
-    asyncio.run(_live(cluster_id, Path(folder), Ownership(token, kernel)))
+    try:
+        asyncio.new_event_loop().run_until_complete(
+            _live(cluster_id, Path(folder), Ownership(token, kernel))
+        )
+    except BaseException:
+        log.exception("The head has failed")  # the folder stays, so that the kernel can show this
+        _exit(1)
 
 
 async def _live(cluster_id: str, folder: Path, ownership: Ownership) -> NoReturn:
-    """Exits from in here, because collecting a ZeroMQ context with open sockets would hang."""
     head = Head(cluster_id, folder, ownership, resize.on_nodes_changed)
     server = Server()
-    status = 1
     try:
-        try:
-            await _serve(head, server)
-        finally:
-            server.close()  # the kernel learns from our exit how we ended, and can start anew
-            ownership.release()
-            head.enter(HeadState.STOPPED, "The cluster was stopped.")
-            head.drop_ranks()
-            await head.nodes.release()
-        status = 0
-    except BaseException:
-        log.exception("The head has failed")
+        await _serve(head, server)
     finally:
+        server.close()  # the kernel learns from our exit how we ended, and can start anew
+        ownership.release()
+        head.enter(HeadState.STOPPED, "The cluster was stopped.")
+        head.drop_ranks()
+        await head.nodes.release()
+    _exit(0, folder)
+
+
+def _exit(status: int, remove: Path | None = None) -> NoReturn:
+    """At once, because collecting a ZeroMQ context with open sockets would hang."""
+    try:
         processes.kill_descendants()
         processes.reap_children()
-        if not status:  # otherwise the kernel shows our log first
-            shutil.rmtree(folder, ignore_errors=True)
+        if remove:
+            shutil.rmtree(remove, ignore_errors=True)
+    finally:
         os._exit(status)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import pkgutil
@@ -19,9 +20,9 @@ def check(call: Call[Any], *first: object) -> None:
     try:
         signature = _signature(call.function)
         for name, value in signature.bind(*first, *call.args, **call.kwargs).arguments.items():
-            if not _fits(value, signature.parameters[name].annotation):
+            if not fits(value, signature.parameters[name].annotation):
                 raise TypeError(f"{name} cannot be this {type(value).__name__}")
-    except (AttributeError, ImportError, TypeError, ValueError) as error:
+    except (AttributeError, ImportError, NameError, TypeError, ValueError) as error:
         raise ClusterError(f"The head has refused a call of {call.function}: {error}.") from None
 
 
@@ -33,12 +34,23 @@ def _signature(name: str) -> inspect.Signature:
     return inspect.signature(function, eval_str=True)
 
 
-def _fits(value: object, hint: Any) -> bool:
-    kind, inner = typing.get_origin(hint) or hint, typing.get_args(hint)
-    if kind in (typing.Union, types.UnionType):
-        return any(_fits(value, each) for each in inner)
-    if kind in (list, Sequence):
-        return isinstance(value, list | tuple) and all(_fits(each, inner[0]) for each in value)
+@functools.cache
+def _fields(kind: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(kind)
+    return {each.name: hints[each.name] for each in dataclasses.fields(kind)}
+
+
+def fits(value: Any, hint: Any) -> bool:
+    kind, inner = typing.get_origin(hint) or hint or types.NoneType, typing.get_args(hint)
     if kind in (Any, inspect.Parameter.empty):
         return True
-    return isinstance(value, (int, float) if kind is float else kind or types.NoneType)
+    if kind in (typing.Union, types.UnionType):
+        return any(fits(value, each) for each in inner)
+    if kind in (list, tuple, Sequence):
+        return isinstance(value, list | tuple) and all(
+            any(fits(item, each) for each in inner if each is not ...) for item in value
+        )
+    if not isinstance(value, (int, float) if kind is float else kind):
+        return False
+    fields = _fields(kind) if dataclasses.is_dataclass(kind) else {}
+    return all(fits(getattr(value, name), each) for name, each in fields.items())

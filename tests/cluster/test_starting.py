@@ -129,3 +129,18 @@ def test_ranks_get_all_that_torchrun_would_tell_them(cluster, tmp_path):
     sizes = {name for name in told if name.endswith(("RANK", "SIZE", "NAME", "RESTARTS"))}
     assert len(sizes) >= 10
     assert {name: ours[name] for name in sizes} == {name: theirs[name] for name in sizes}
+
+
+def test_only_the_block_that_started_a_cluster_stops_it(new_kernel):
+    new_kernel.run(
+        """
+import nbdist
+with nbdist.start(nproc=1, device="cpu") as cluster:
+    with nbdist.start(), cluster:
+        pass
+    nbdist.start().run("pass")
+assert cluster.stopped"""
+    )
+    new_kernel.run("%%distributed --nproc 1 --device cpu\nkept = 1")
+    new_kernel.run("with nbdist.start():\n    with nbdist.start():\n        pass")
+    assert new_kernel.run("%%distributed\nkept").text == "[rank 0] 1\n"
