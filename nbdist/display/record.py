@@ -72,16 +72,16 @@ def as_one_output(parts: Sequence[str | Mapping[int, Output]], logs: str) -> dic
     return data
 
 
-def with_exhibits(data: dict[str, str], exhibits: Sequence[Mapping[str, str]]) -> dict[str, str]:
+def with_exhibits(data: dict[str, str], extras: Sequence[Mapping[str, str]]) -> dict[str, str]:
     """One display's data, with these after it."""
-    if not exhibits:
+    if not extras:
         return data
     markup = (
         data.get("text/html") or f"<pre>{html.escape(without_colours(data['text/plain']))}</pre>"
     )
     return {
-        "text/plain": "\n".join(each["text/plain"] for each in (data, *exhibits)).lstrip("\n"),
-        "text/html": markup + "".join(each["text/html"] for each in exhibits),
+        "text/plain": "\n".join(each["text/plain"] for each in (data, *extras)).lstrip("\n"),
+        "text/html": markup + "".join(each["text/html"] for each in extras),
     }
 
 

@@ -17,10 +17,9 @@ def headline(status: ClusterStatus) -> str:
     ranks, nodes = len(status.ranks), len(status.nodes)
     group = "no process group" if status.backend == "none" else f"backend {status.backend}"
     where = f" on {nodes} nodes" if nodes > 1 else ""
-    if any(rank.placement.gpu_ranks > 1 for rank in status.ranks):
-        gpus = sum(
-            1 / rank.placement.gpu_ranks for rank in status.ranks if rank.placement.gpu is not None
-        )
+    placements = [rank.placement for rank in status.ranks]
+    if any(each.gpu_ranks > 1 for each in placements):
+        gpus = sum(1 / each.gpu_ranks for each in placements if each.gpu is not None)
         where = f" sharing {count(round(gpus), 'GPU')}{where}"
     return f"{ranks} rank{'s' * (ranks != 1)}{where}, {group}"
 

@@ -7,6 +7,7 @@ import re
 
 from nbdist.output.folding import Folded, Gap
 from nbdist.text.ranges import label
+from nbdist.text.units import count
 
 
 def text_of(folded: Folded, logs: str) -> str:
@@ -15,8 +16,7 @@ def text_of(folded: Folded, logs: str) -> str:
         return folded.item.text
     rank = folded.ranks[0] if len(folded.ranks) == 1 else "*"
     where = os.path.join(logs, f"rank-{rank}.log")
-    lines = f"{folded.item.lines:,} line{'s' * (folded.item.lines != 1)}"
-    return f"… {lines} left out. The whole output is in {where}"
+    return f"… {count(folded.item.lines, 'line')} left out. The whole output is in {where}"
 
 
 def labelled(folded: Folded, logs: str) -> str:

@@ -4,115 +4,79 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Sequence
-from html import escape
-from typing import TYPE_CHECKING
 
+from nbdist.display.node_groups import NodeGroup
 from nbdist.placement.layout import NodeLayout
 from nbdist.placement.machine import Cpus, Gpu, Machine, NumaNode
 from nbdist.text.ranges import format_ranges
+from nbdist.text.svg import COLOURS, DARK_INK, GREY, LETTER, MARGIN, WIDTH, Canvas, blend
 
-if TYPE_CHECKING:
-    from nbdist.display.topology import Sheet
-
-_WIDTH, _MARGIN, _GAP, _PAD = 864, 14, 10, 9
+_GAP, _PAD = 10, 9
 _CORE, _STEP, _CACHE_GAP = 20, 22, 7  # a square, the distance to the next, and more between caches
 _CHIP_WIDTH, _CHIP_HEIGHT = 176, 22
-_LINE, _LETTER = 17, 7.3  # of the monospaced font
-_LETTERS = int((_WIDTH - 2 * _MARGIN) / _LETTER)
+_LINE = 17
+_LETTERS = int((WIDTH - 2 * MARGIN) / LETTER)
 # Light enough for dark numbers in both themes. The numbers, not the colours, tell ranks apart.
-_RANK_COLOURS = (
-    "#7eb6f0", "#f5b25f", "#7ecf9a", "#f29a9a", "#c0a6ee", "#e6d661", "#72d2d8", "#eea5d3",
-)  # fmt: skip
-# The picture has a ground of its own, so it reads well even if the page's theme is the other one.
-_STYLE = """
-.nbdist-map text{font:12px ui-monospace,Menlo,Consolas,'DejaVu Sans Mono',monospace;fill:#1f2328}
-.nbdist-map .ground{fill:#fff}.nbdist-map .card{fill:#f3f5f7;stroke:#d0d7de}
-.nbdist-map .empty{fill:none;stroke:#8c959f}.nbdist-map .quiet{fill:#59636e}
-.nbdist-map .warning{fill:#a04100}
-@media (prefers-color-scheme:dark){
-.nbdist-map text{fill:#e6edf3}.nbdist-map .ground{fill:#14171b}
-.nbdist-map .card{fill:#21262d;stroke:#3d444d}.nbdist-map .quiet{fill:#9fa8b2}
-.nbdist-map .warning{fill:#f0a35c}}
-.nbdist-map .bold{font-weight:700}
-.nbdist-map .on-rank{fill:#14171b;font-size:11px}
-"""
+_RANK_COLOURS = [blend(colour, "#ffffff", 0.35) for colour in COLOURS]
 
 
-def draw(caption: str, sheets: Sequence[Sheet], messages: Sequence[str], description: str) -> str:
-    page = _Page()
-    page.paragraph(caption, "quiet")
-    for sheet in sheets:
-        page.y += 4
-        page.paragraph(sheet.title, "bold")
-        page.y += 6
-        _cards(page, sheet.layout)
-        _legend(page, sheet.layout)
-        _table(page, sheet)
-        for remark in sheet.remarks:
-            page.paragraph(remark, "quiet")
-    for message in messages:
-        page.y += 4
-        page.paragraph(message, "warning" if message.startswith("Warning") else "quiet")
-    height = page.y + _MARGIN
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" class="nbdist-map" role="img" width="{_WIDTH}" '
-        f'height="{height}" viewBox="0 0 {_WIDTH} {height}"><desc>{description}</desc>'
-        f'<style>{_STYLE}</style><rect class="ground" width="100%" height="100%" rx="6"/>'
-        f"{''.join(page.shapes)}</svg>"
-    )
+def draw(
+    caption: str,
+    groups: Sequence[NodeGroup],
+    warnings: Sequence[str],
+    notes: Sequence[str],
+    description: str,
+) -> str:
+    canvas = Canvas()
+    y = _paragraph(canvas, MARGIN - 4, caption)
+    for group in groups:
+        y = _paragraph(canvas, y + 4, group.title, "ink bold")
+        y = _cards(canvas, y + 6, group.layout)
+        y = _paragraph(canvas, y - 6, _legend(group.layout))
+        y = _table(canvas, y + 6, group.table)
+        y = _paragraph(canvas, y, "\n".join(group.remarks))
+    for messages, paint in ((warnings, "warning"), (notes, "quiet")):
+        for message in messages:
+            y = _paragraph(canvas, y + 4, message, paint)
+    return canvas.svg(y, description)
 
 
-class _Page:
-    def __init__(self) -> None:
-        self.shapes: list[str] = []
-        self.y: float = _MARGIN - 4  # how far down it is filled
-
-    def box(self, x: float, y: float, width: float, height: float, look: str) -> None:
-        """`look` is a class or a colour."""
-        paint = f'fill="{look}"' if look.startswith("#") else f'class="{look}"'
-        self.shapes.append(
-            f'<rect x="{x:g}" y="{y:g}" width="{width:g}" height="{height:g}" rx="3" {paint}/>'
-        )
-
-    def text(self, x: float, y: float, text: str, look: str = "", anchor: str = "start") -> None:
-        self.shapes.append(
-            f'<text x="{x:g}" y="{y:g}" class="{look}" text-anchor="{anchor}">{escape(text)}</text>'
-        )
-
-    def paragraph(self, text: str, look: str) -> None:
-        for line in text.splitlines():
-            for part in textwrap.wrap(line, _LETTERS, break_on_hyphens=False):
-                self.y += _LINE
-                self.text(_MARGIN, self.y - 4, part, look)
+def _paragraph(canvas: Canvas, y: float, text: str, paint: str = "quiet") -> float:
+    """Like the others that draw below `y`, it gives the bottom."""
+    for line in text.splitlines():
+        for part in textwrap.wrap(line, _LETTERS, break_on_hyphens=False):
+            y += _LINE
+            canvas.text(MARGIN, y - 4, part, paint)
+    return y
 
 
-def _cards(page: _Page, layout: NodeLayout) -> None:
+def _cards(canvas: Canvas, y: float, layout: NodeLayout) -> float:
     nodes = [node for node in layout.machine.numa if node.cpus]
     columns = min(len(nodes), 4 if len(nodes) != 6 else 3) or 1
-    width = (_WIDTH - 2 * _MARGIN + _GAP) / columns - _GAP
+    width = (WIDTH - 2 * MARGIN + _GAP) / columns - _GAP
     for first in range(0, len(nodes), columns):
         row = nodes[first : first + columns]
-        lefts = [_MARGIN + column * (width + _GAP) for column in range(len(row))]
-        contents = _Page()
+        lefts = [MARGIN + column * (width + _GAP) for column in range(len(row))]
+        contents = Canvas()
         bottom = max(
-            _card_contents(contents, layout, node, left + _PAD, page.y + _PAD, width - 2 * _PAD)
+            _card_contents(contents, layout, node, left + _PAD, y + _PAD, width - 2 * _PAD)
             for node, left in zip(row, lefts, strict=True)
         )
         for left in lefts:
-            page.box(left, page.y, width, bottom + _PAD - page.y, "card")
-        page.shapes += contents.shapes
-        page.y = bottom + _PAD + _GAP
+            canvas.box(left, y, width, bottom + _PAD - y, "card rule", rx=3)
+        canvas.shapes += contents.shapes
+        y = bottom + _PAD + _GAP
+    return y
 
 
 def _card_contents(
-    page: _Page, layout: NodeLayout, node: NumaNode, left: float, top: float, width: float
+    canvas: Canvas, layout: NodeLayout, node: NumaNode, left: float, top: float, width: float
 ) -> float:
-    """Gives the bottom of what it drew."""
     name = f"NUMA {node.id}"
-    page.text(left, top + 10, name, "bold")
-    room = int(width / _LETTER) - len(name) - 1
+    canvas.text(left, top + 10, name, "ink bold")
+    room = int(width / LETTER) - len(name) - 1
     cpus = format_ranges(node.cpus)
-    page.text(left + width, top + 10, _shortened(cpus, room), "quiet", "end")
+    canvas.text(left + width, top + 10, _shortened(cpus, room), "quiet", "end")
     x, y = 0.0, top + 18
     for group in _by_cache(layout.machine, node):
         if x and x + len(group) * _STEP > width + 2:
@@ -120,7 +84,7 @@ def _card_contents(
         for core in group:
             if x + _CORE > width:
                 x, y = 0, y + _STEP
-            _core(page, layout, core, left + x, y)
+            _core(canvas, layout, core, left + x, y)
             x += _STEP
         x += _CACHE_GAP
     bottom = y + _CORE
@@ -129,50 +93,41 @@ def _card_contents(
     for place, gpu in enumerate(gpus):
         row, column = divmod(place, across)
         chip_top = y + _CORE + 8 + row * (_CHIP_HEIGHT + 4)
-        _chip(page, layout, gpu, left + column * (_CHIP_WIDTH + 4), chip_top)
+        _chip(canvas, layout, gpu, left + column * (_CHIP_WIDTH + 4), chip_top)
         bottom = chip_top + _CHIP_HEIGHT
     return bottom
 
 
-def _core(page: _Page, layout: NodeLayout, core: Cpus, x: float, y: float) -> None:
-    users = [
-        place
-        for place, placement in enumerate(layout.placements)
-        if set(core) & set(placement.cpus)
-    ]
+def _core(canvas: Canvas, layout: NodeLayout, core: Cpus, x: float, y: float) -> None:
+    users = [i for i, own in enumerate(layout.placements) if set(core) & set(own.cpus)]
     for stripe, place in enumerate(users):
         width = _CORE / len(users)
-        page.box(x + stripe * width, y, width, _CORE, _colour(place))
+        canvas.box(x + stripe * width, y, width, _CORE, _colour(place), rx=3)
     if users:
         label = str(layout.ranks[users[0]]) if len(users) == 1 else f"×{len(users)}"
-        page.text(x + _CORE / 2, y + 14, label, "on-rank", "middle")
+        canvas.text(x + _CORE / 2, y + 14, label, DARK_INK, "middle")
     elif set(core).isdisjoint(layout.machine.allowed_cpus):
-        page.text(x + _CORE / 2, y + 14, "·", "quiet", "middle")
+        canvas.text(x + _CORE / 2, y + 14, "·", "quiet", "middle")
     else:
-        page.box(x + 0.5, y + 0.5, _CORE - 1, _CORE - 1, "empty")
+        canvas.box(x + 0.5, y + 0.5, _CORE - 1, _CORE - 1, "none", rx=3, stroke=GREY)
 
 
-def _chip(page: _Page, layout: NodeLayout, gpu: Gpu, x: float, y: float) -> None:
+def _chip(canvas: Canvas, layout: NodeLayout, gpu: Gpu, x: float, y: float) -> None:
     visible = layout.machine.visible_gpus
     device = visible.index(gpu) if gpu in visible else None
-    users = [
-        p
-        for p, placement in enumerate(layout.placements)
-        if device is not None and placement.gpu == device
-    ]
+    users = [i for i, own in enumerate(layout.placements) if gpu in visible and own.gpu == device]
     if users:
-        ranks = format_ranges(layout.ranks[place] for place in users)
-        look, state = _colour(users[0]), f"rank {ranks}" if len(users) == 1 else f"×{len(users)}"
+        state = f"rank {layout.ranks[users[0]]}" if len(users) == 1 else f"×{len(users)}"
     else:
-        look, state = "empty", "hidden" if device is None else "unused"
-    page.box(x, y, _CHIP_WIDTH, _CHIP_HEIGHT, look)
+        state = "hidden" if device is None else "unused"
+    fill, edge, ink = (_colour(users[0]), "none", DARK_INK) if users else ("none", GREY, "quiet")
+    canvas.box(x, y, _CHIP_WIDTH, _CHIP_HEIGHT, fill, rx=3, stroke=edge)
     name = f"GPU {gpu.index}" + ("" if device in (None, gpu.index) else f" (cuda:{device})")
-    ink = "on-rank" if users else "quiet"
-    page.text(x + 7, y + 15, name, f"{ink} bold")
-    page.text(x + _CHIP_WIDTH - 7, y + 15, state, ink, "end")
+    canvas.text(x + 7, y + 15, name, ink, style="font-weight:700")
+    canvas.text(x + _CHIP_WIDTH - 7, y + 15, state, ink, "end")
 
 
-def _legend(page: _Page, layout: NodeLayout) -> None:
+def _legend(layout: NodeLayout) -> str:
     machine = layout.machine
     used = [core for placement in layout.placements for core in machine.cores_of(placement.cpus)]
     keys = {
@@ -183,22 +138,20 @@ def _legend(page: _Page, layout: NodeLayout) -> None:
         "dot: not this job's": len(machine.cores_of(machine.allowed_cpus)) < len(machine.cores),
         "gaps separate L3 caches": any(len(_by_cache(machine, node)) > 1 for node in machine.numa),
     }
-    page.y -= 6
-    page.paragraph("; ".join(key for key, shown in keys.items() if shown) + ".", "quiet")
-    page.y += 6
+    return "; ".join(key for key, shown in keys.items() if shown) + "."
 
 
-def _table(page: _Page, sheet: Sheet) -> None:
-    rows = sheet.table
+def _table(canvas: Canvas, y: float, rows: Sequence[Sequence[str]]) -> float:
     widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)][:-1]
     room = _LETTERS - sum(widths) - 3
     for place, row in enumerate(rows, -1):
-        page.y += _LINE
+        y += _LINE
         if place >= 0:
-            page.box(_MARGIN, page.y - 14, 12, 12, _colour(place))
+            canvas.box(MARGIN, y - 14, 12, 12, _colour(place), rx=3)
         for column, cell in enumerate(row):
-            x = _MARGIN + (3 + sum(widths[:column])) * _LETTER
-            page.text(x, page.y - 4, _shortened(cell, room), "quiet" if place < 0 else "")
+            x = MARGIN + (3 + sum(widths[:column])) * LETTER
+            canvas.text(x, y - 4, _shortened(cell, room), "quiet" if place < 0 else "ink")
+    return y
 
 
 def _by_cache(machine: Machine, node: NumaNode) -> list[list[Cpus]]:

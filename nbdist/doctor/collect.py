@@ -15,18 +15,18 @@ from typing import Any
 
 from nbdist.doctor.facts import (
     ANSWER_MARK,
-    Driver,
     GpuProcess,
     NodeFacts,
+    NvidiaDriver,
     TorchBuild,
     installed_versions,
 )
 from nbdist.hardware import gpu_drivers
 from nbdist.hardware.discovery import read_machine
-from nbdist.hardware.sysfs import read_text
 from nbdist.system import nccl_settings, processes
+from nbdist.system.files import read_text
 
-_NAME_PATIENCE = 3  # seconds for the resolver
+_RESOLVE_SECONDS = 3
 
 
 def main() -> None:
@@ -41,11 +41,11 @@ def main() -> None:
 
 def examine(may_start_cuda: bool = False, root: Path = Path("/")) -> dict[str, Any]:
     """The fields of NodeFacts but for the machine, of which a pinned rank sees only its share."""
-    driver, tenants = _nvidia() if gpu_drivers.has_nvidia_driver(root) else (None, _amd(root))
+    driver, gpu_processes = _nvidia() if gpu_drivers.has_nvidia_driver(root) else (None, _amd(root))
     return {
         "torch": _torch_build(may_start_cuda),
         "driver": driver,
-        "tenants": tenants,
+        "gpu_processes": gpu_processes,
         "shm": _shm(root / "dev/shm"),
         "open_files": resource.getrlimit(resource.RLIMIT_NOFILE),
         "addresses": _resolve(socket.gethostname()),
@@ -75,7 +75,7 @@ def _torch_build(may_start_cuda: bool) -> TorchBuild | str:
     return TorchBuild(str(torch.__version__), cuda, hip, nccl, tuple(architectures), devices)
 
 
-def _nvidia() -> tuple[Driver | str, tuple[GpuProcess, ...] | None]:
+def _nvidia() -> tuple[NvidiaDriver | str, tuple[GpuProcess, ...] | None]:
     try:
         with gpu_drivers.nvml() as nvml:
             devices = dict(gpu_drivers.nvml_devices(nvml))
@@ -84,7 +84,9 @@ def _nvidia() -> tuple[Driver | str, tuple[GpuProcess, ...] | None]:
                 pci: nvml.nvmlDeviceGetCudaComputeCapability(handle)
                 for pci, handle in devices.items()
             }
-            driver = Driver(nvml.nvmlSystemGetDriverVersion(), (major, rest // 10), capabilities)
+            driver = NvidiaDriver(
+                nvml.nvmlSystemGetDriverVersion(), (major, rest // 10), capabilities
+            )
             try:
                 return driver, tuple(
                     GpuProcess(pci, process.pid, process.usedGpuMemory, _owner(process.pid))
@@ -137,5 +139,5 @@ def _resolve(name: str) -> tuple[str, ...]:
 
     asking = threading.Thread(target=ask, daemon=True)
     asking.start()
-    asking.join(_NAME_PATIENCE)
+    asking.join(_RESOLVE_SECONDS)
     return tuple(found)

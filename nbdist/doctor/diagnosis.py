@@ -48,34 +48,34 @@ class Diagnosis:
                     lines.append(lead + line)
                     lead = " " * len(lead)
         levels = [finding.level for finding in self.findings]
-        tally = [
+        counts = [
             count(levels.count(kind), kind) for kind in ("problem", "warning") if kind in levels
         ]
         place = self.hosts[0] if len(self.hosts) == 1 else f"{len(self.hosts)} nodes"
-        return "\n".join([*lines, "", f"{' and '.join(tally) or 'Nothing is wrong'} on {place}."])
+        return "\n".join([*lines, "", f"{' and '.join(counts) or 'Nothing is wrong'} on {place}."])
 
 
-def diagnose(patients: Sequence[NodeReport], kernel_versions: Mapping[str, str]) -> Diagnosis:
-    world_size = sum(len(p.plan.placements) for p in patients if isinstance(p.plan, Plan))
-    sharing = any(isinstance(p.plan, Plan) and p.plan.shares_gpus for p in patients)
+def diagnose(reports: Sequence[NodeReport], kernel_versions: Mapping[str, str]) -> Diagnosis:
+    world_size = sum(len(r.plan.placements) for r in reports if isinstance(r.plan, Plan))
+    sharing = any(isinstance(r.plan, Plan) and r.plan.shares_gpus for r in reports)
     hosts: dict[Finding, list[str]] = {}  # nodes with the same finding share a line
-    for patient in patients:
-        for finding in _check(patient, world_size, sharing):
-            hosts.setdefault(finding, []).append(patient.facts.host)
+    for report in reports:
+        for finding in _check(report, world_size, sharing):
+            hosts.setdefault(finding, []).append(report.facts.host)
     order = list(dict.fromkeys(finding.check for finding in hosts))
     findings = [replace(finding, hosts=tuple(names)) for finding, names in hosts.items()]
     findings.sort(key=lambda finding: order.index(finding.check))
-    nodes = [patient.facts for patient in patients]
+    nodes = [report.facts for report in reports]
     findings += host_checks.check_versions(kernel_versions, nodes)
     return Diagnosis(tuple(node.host for node in nodes), tuple(findings))
 
 
-def _check(patient: NodeReport, world_size: int, sharing: bool) -> Iterator[Finding]:
-    node, plan = patient.facts, patient.plan
+def _check(report: NodeReport, world_size: int, sharing: bool) -> Iterator[Finding]:
+    node, plan = report.facts, report.plan
     yield from gpu_checks.check_driver(node)
     if isinstance(plan, Plan):
         yield from gpu_checks.check_nccl(node, plan.placements, sharing)
-        yield from gpu_checks.check_tenants(node, plan.placements, patient.pids)
+        yield from gpu_checks.check_gpu_processes(node, plan.placements, report.pids)
         yield from host_checks.check_cores(node, plan)
     else:
         fact, _, fix = str(plan).partition("\n")

@@ -27,9 +27,7 @@ class TorchBuild:
 
 
 @dataclass(frozen=True)
-class Driver:
-    """NVIDIA's."""
-
+class NvidiaDriver:
     version: str
     cuda: tuple[int, int]  # the newest that it supports
     capabilities: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # by PCI address
@@ -37,8 +35,6 @@ class Driver:
 
 @dataclass(frozen=True)
 class GpuProcess:
-    """A process on a GPU."""
-
     pci: str
     pid: int
     memory: int | None  # bytes
@@ -50,8 +46,8 @@ class NodeFacts:
     host: str
     machine: Machine
     torch: TorchBuild | str  # or why it cannot be imported
-    driver: Driver | str | None  # or why it does not answer; None without one
-    tenants: tuple[GpuProcess, ...] | None  # None if the driver does not tell
+    driver: NvidiaDriver | str | None  # or why it does not answer; None without one
+    gpu_processes: tuple[GpuProcess, ...] | None  # None if the driver does not tell
     shm: tuple[int, int] | None  # size and free bytes; None if there is no /dev/shm
     open_files: tuple[int, int]  # soft and hard limit; negative for none
     addresses: tuple[str, ...]  # what the host name resolves to

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from nbdist.doctor.facts import Driver, NodeFacts, TorchBuild
+from nbdist.doctor.facts import NodeFacts, NvidiaDriver, TorchBuild
 from nbdist.doctor.finding import Finding, Level, size
 from nbdist.placement.plan import RankPlacement
 from nbdist.system.nccl_settings import POSING, SOCKETS_ONLY
@@ -31,8 +31,7 @@ def check_driver(node: NodeFacts) -> Iterator[Finding]:
         level: Level = "warning" if torch.devices else "problem"
         yield Finding("driver", level, f"NVIDIA's driver does not answer: {driver}.", fix)
     if not gpus:
-        hints = [note for note in node.machine.notes if note.startswith("No GPU")]
-        if hints:
+        if hints := node.machine.why_no_gpu:
             fix = "If ranks should have GPUs, correct that variable or the driver."
             yield Finding("driver", "warning", " ".join(hints), fix)
         elif not isinstance(driver, str):
@@ -47,7 +46,7 @@ def check_driver(node: NodeFacts) -> Iterator[Finding]:
             f"for {runtime}.",
             f"Install a {runtime} build {_INSTALL}.",
         )
-    elif isinstance(driver, Driver) and _is_too_old(driver, built_for) and not torch.devices:
+    elif isinstance(driver, NvidiaDriver) and _is_too_old(driver, built_for) and not torch.devices:
         yield problem(
             f"torch {torch.version} needs CUDA {built_for}, but driver {driver.version} goes only "
             f"up to {driver.cuda[0]}.{driver.cuda[1]}.",
@@ -67,12 +66,12 @@ def check_driver(node: NodeFacts) -> Iterator[Finding]:
             f"Install a build that lists this GPU {_INSTALL}.",
         )
     else:
-        under = f" under driver {driver.version}" if isinstance(driver, Driver) else ""
+        under = f" under driver {driver.version}" if isinstance(driver, NvidiaDriver) else ""
         fact = f"torch {torch.version} ({runtime} {built_for}) suits {count(len(gpus), 'GPU')}"
         yield Finding("driver", "ok", f"{fact}{under}.")
 
 
-def _is_too_old(driver: Driver, built_for: str) -> bool:
+def _is_too_old(driver: NvidiaDriver, built_for: str) -> bool:
     # Within one major version, a newer runtime works on an older driver.
     return int(built_for.partition(".")[0]) > driver.cuda[0]
 
@@ -81,7 +80,7 @@ def _unsupported(node: NodeFacts, torch: TorchBuild) -> str:
     """A visible GPU's capability, if the build has neither its machine code nor older PTX."""
     found = (re.match(r"(sm|compute)_(\d+)(\d)", name) for name in torch.architectures)
     built = [(match[1], int(match[2]), int(match[3])) for match in found if match]
-    if built and isinstance(node.driver, Driver):
+    if built and isinstance(node.driver, NvidiaDriver):
         for gpu in node.machine.visible_gpus:
             has = node.driver.capabilities.get(gpu.pci or "")
             if has and not any(
@@ -100,9 +99,8 @@ def check_nccl(
         value = node.variables.get(name)
         if value and not _names_interfaces(name, value, node.interfaces):
             fix = f"Unset it, or choose among {', '.join(node.interfaces)}."
-            level: Level = (
-                "problem" if name.startswith("GLOO") or _on_gpus(placements) else "warning"
-            )
+            used = name.startswith("GLOO") or _on_gpus(placements)
+            level: Level = "problem" if used else "warning"
             yield Finding("NCCL", level, f"{name}={value} names no interface here.", fix)
     if isinstance(node.torch, str):
         return
@@ -118,7 +116,8 @@ def check_nccl(
             yield Finding("NCCL", "ok", fact)
         elif _may_use_nvls(node, placements):
             yield Finding("NCCL", "ok", _about_nvls(node.variables.get("NCCL_NVLS_ENABLE")))
-        ours = {**(SOCKETS_ONLY if sharing else {}), **(POSING if _share(placements) else {})}
+        posing = any(each.gpu_ranks > 1 for each in placements)
+        ours = {**(SOCKETS_ONLY if sharing else {}), **(POSING if posing else {})}
         for name in _SLOW_SWITCHES:
             if node.variables.get(name, "0") != "0" and name not in ours:
                 fact = f"{name}={node.variables[name]} keeps NCCL off a fast path."
@@ -127,14 +126,12 @@ def check_nccl(
 
 def _may_use_nvls(node: NodeFacts, placements: Sequence[RankPlacement]) -> bool:
     """NVLink SHARP, which sums inside an NVSwitch, came with Hopper. NCCL wants 3 GPUs for it."""
-    capabilities = node.driver.capabilities if isinstance(node.driver, Driver) else {}
-    return (
-        sum(capabilities.get(placement.pci or "", (0, 0)) >= (9, 0) for placement in placements) > 2
-    )
+    capabilities = node.driver.capabilities if isinstance(node.driver, NvidiaDriver) else {}
+    return sum(capabilities.get(each.pci or "", (0, 0)) >= (9, 0) for each in placements) > 2
 
 
-def _about_nvls(setting: str | None) -> str:
-    if setting == "0":
+def _about_nvls(enable: str | None) -> str:
+    if enable == "0":
         return (
             "NCCL_NVLS_ENABLE=0 turns NVLink SHARP off, as NVIDIA asks of ranks that make their "
             "groups again after a fault. If an NVSwitch joins these GPUs, that costs bandwidth."
@@ -144,10 +141,6 @@ def _about_nvls(setting: str | None) -> str:
         "their groups again after a fault, as a heal does, to turn it off, which costs bandwidth. "
         "If a heal fails here, start with --env NCCL_NVLS_ENABLE=0."
     )
-
-
-def _share(placements: Sequence[RankPlacement]) -> bool:
-    return any(placement.gpu_ranks > 1 for placement in placements)
 
 
 def _on_gpus(placements: Sequence[RankPlacement]) -> bool:
@@ -166,44 +159,40 @@ def _names_interfaces(variable: str, value: str, interfaces: Sequence[str]) -> b
     )
 
 
-def check_tenants(
+def check_gpu_processes(
     node: NodeFacts, placements: Sequence[RankPlacement], pids: Sequence[int]
 ) -> Iterator[Finding]:
     """`pids` are those of the node's live ranks, by local rank."""
     if not _on_gpus(placements):
         return
-    if node.tenants is None:
+    if node.gpu_processes is None:
         fix = "Look with nvidia-smi or rocm-smi."
         yield Finding("GPUs in use", "warning", "The driver does not say who uses the GPUs.", fix)
         return
     # In a container the driver gives the host's process ids, so ours cannot be told by number.
-    disguised = bool(pids) and not any(tenant.pid in pids for tenant in node.tenants)
-    busy = {tenant.pci for tenant in node.tenants}
+    disguised = bool(pids) and not any(process.pid in pids for process in node.gpu_processes)
+    busy = {process.pci for process in node.gpu_processes}
     free = [place for place, gpu in enumerate(node.machine.visible_gpus) if gpu.pci not in busy]
     choose = f"Choose free ones with --gpus {format_ranges(free)}, or end" if free else "End"
     findings = []
-    for placement in {placement.gpu: placement for placement in placements}.values():
-        own = [
-            pid for pid, each in zip(pids, placements, strict=False) if each.gpu == placement.gpu
-        ]
-        there = [tenant for tenant in node.tenants if tenant.pci == placement.pci]
-        others = [tenant for tenant in there if tenant.pid not in pids]
+    for gpu, pci in {each.gpu: each.pci for each in placements}.items():
+        own = [pid for pid, each in zip(pids, placements, strict=False) if each.gpu == gpu]
+        there = [process for process in node.gpu_processes if process.pci == pci]
+        others = [process for process in there if process.pid not in pids]
         if len(others) > disguised * len(own):
             who = ", ".join(
-                f"process {tenant.pid}"
-                + (f" ({tenant.owner})" if tenant.owner else "")
-                + (f" with {size(tenant.memory)}" if tenant.memory else "")
-                for tenant in others
+                f"process {process.pid}"
+                + (f" ({process.owner})" if process.owner else "")
+                + (f" with {size(process.memory)}" if process.memory else "")
+                for process in others
             )
             among = "; one is its rank" if len(own) == 1 else f"; {len(own)} are its ranks"
-            fact = f"cuda:{placement.gpu} is in use by {who}{among if disguised else ''}."
+            fact = f"cuda:{gpu} is in use by {who}{among if disguised else ''}."
             fix = f"{choose} what is yours among these processes."
             findings.append(Finding("GPUs in use", "warning", fact, fix))
-        if strays := [t.pid for t in there if t.pid in pids and t.pid not in own]:
+        if strays := [p.pid for p in there if p.pid in pids and p.pid not in own]:
             ranks = format_ranges(pids.index(pid) for pid in strays)
-            fact = (
-                f"Local rank {ranks} has a context on cuda:{placement.gpu}, which is another's GPU."
-            )
+            fact = f"Local rank {ranks} has a context on cuda:{gpu}, which is another's GPU."
             fix = "Use `device` in place of a fixed cuda:N, and give torch.load a map_location."
             findings.append(Finding("GPUs in use", "warning", fact, fix))
     yield from findings or [Finding("GPUs in use", "ok", "Nobody else computes on these GPUs.")]

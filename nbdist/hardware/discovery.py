@@ -11,6 +11,7 @@ from nbdist.hardware import sysfs
 from nbdist.hardware.gpus import read_gpus
 from nbdist.placement.bind import openmp_binding
 from nbdist.placement.machine import Cpus, Machine, NumaNode
+from nbdist.system import cgroups
 
 
 def read_machine(
@@ -48,9 +49,10 @@ def read_machine(
         gpus=gpus.held,
         visible=gpus.visible,
         l3=_in_order(sysfs.l3_caches(root, cpus)),
-        cpu_quota=sysfs.cpu_quota(root),
+        cpu_quota=cgroups.cpu_quota(root),
         in_slurm_job="SLURM_JOB_ID" in environ,
-        notes=(*notes, *gpus.notes),
+        notes=(*notes, *gpus.notes, *gpus.why_none),
+        why_no_gpu=gpus.why_none,
     )
 
 

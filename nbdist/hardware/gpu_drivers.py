@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from nbdist.hardware.sysfs import read_text
 from nbdist.placement.machine import Gpu
+from nbdist.system.files import read_text
 
 CUDA_PATIENCE = 60  # seconds; without the persistence daemon, cuInit wakes every GPU
 

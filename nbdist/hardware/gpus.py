@@ -21,27 +21,31 @@ class Inventory:
     held: tuple[Gpu, ...] = ()
     visible: tuple[int, ...] = ()
     notes: tuple[str, ...] = ()
+    why_none: tuple[str, ...] = ()
 
 
 def read_gpus(root: Path, environ: Mapping[str, str]) -> Inventory:
     notes: list[str] = []
+    why_none: list[str] = []
     gpus: list[Gpu] = []
     shown: list[Gpu] = []
     if gpu_drivers.has_nvidia_driver(root):
-        gpus, shown = _nvidia(environ, notes)
+        gpus, shown = _nvidia(environ, notes, why_none)
     if not gpus and (gpus := gpu_drivers.list_amd(root)):
         shown = _amd(gpus, environ)
 
     named = [f"{name}={environ[name]}" for name in _VARIABLES if name in environ]
     if gpus and not shown and named:
-        notes.append(f"No GPU is visible with {' '.join(named)}.")
+        why_none.append(f"No GPU is visible with {' '.join(named)}.")
     elif not gpus and any(environ.get(name, "") not in _NO_GPUS for name in _VARIABLES):
-        notes.append(f"No GPU was found, although {' '.join(named)} is set.")
+        why_none.append(f"No GPU was found, although {' '.join(named)} is set.")
     held = tuple(_placed(gpu, root) for gpu in _held_by_job(gpus, shown, environ))
-    return Inventory(held, tuple(gpu.index for gpu in shown), tuple(notes))
+    return Inventory(held, tuple(gpu.index for gpu in shown), tuple(notes), tuple(why_none))
 
 
-def _nvidia(environ: Mapping[str, str], notes: list[str]) -> tuple[list[Gpu], list[Gpu]]:
+def _nvidia(
+    environ: Mapping[str, str], notes: list[str], why_none: list[str]
+) -> tuple[list[Gpu], list[Gpu]]:
     try:
         gpus, nvml_fault = gpu_drivers.list_nvidia(), None
     except DriverError as error:
@@ -60,7 +64,7 @@ def _nvidia(environ: Mapping[str, str], notes: list[str]) -> tuple[list[Gpu], li
     except DriverError as error:
         shown = migs[:1] or shown
         if nvml_fault:
-            notes.append(f"No GPU was found: NVML says {nvml_fault}, and CUDA says {error}.")
+            why_none.append(f"No GPU was found: NVML says {nvml_fault}, and CUDA says {error}.")
         elif gpus:
             notes.append(f"CUDA does not answer ({error}), so GPUs are taken in PCI order.")
     if len(shown) < len(migs):

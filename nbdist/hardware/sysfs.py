@@ -1,23 +1,16 @@
-"""Reads CPUs, caches, NUMA nodes and cgroup limits from Linux's /sys and /proc under a root."""
+"""Reads CPUs, caches and NUMA nodes from Linux's /sys under a root."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from nbdist.errors import OptionError
 from nbdist.placement.machine import NO_NODE, Cpus, NumaNode
+from nbdist.system.files import read_text as read_text
 from nbdist.text.ranges import parse_ranges
 
 _CPUS = "sys/devices/system/cpu"
-
-
-def read_text(path: Path) -> str:
-    """A file's text, or nothing if it is missing or forbidden."""
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""
 
 
 def read_cpus(path: Path) -> Cpus:
@@ -72,23 +65,3 @@ def pci_place(root: Path, pci: str) -> tuple[int, Cpus]:
     device = root / "sys/bus/pci/devices" / pci
     node = read_text(device / "numa_node")
     return int(node) if node.isdigit() else NO_NODE, read_cpus(device / "local_cpulist")
-
-
-def cpu_quota(root: Path) -> float | None:
-    """The tightest CPU limit on this process's cgroup or any above it, in CPUs."""
-    limits = []
-    for line in read_text(root / "proc/self/cgroup").splitlines():
-        controllers, _, path = line.partition(":")[2].partition(":")
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        own = PurePosixPath(path.lstrip("/"))
-        # A container sees its own cgroup at the top of the mount, whatever the path says.
-        for group in (own, *own.parents):
-            if controllers:
-                folder = root / "sys/fs/cgroup/cpu" / group
-                words = [read_text(folder / f"cpu.cfs_{key}_us") for key in ("quota", "period")]
-            else:
-                words = read_text(root / "sys/fs/cgroup" / group / "cpu.max").split()
-            if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
-                limits.append(int(words[0]) / int(words[1]))
-    return min(limits, default=None)

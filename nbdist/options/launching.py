@@ -1,17 +1,16 @@
-"""What the options for nodes mean together, and which of them contradict each other."""
+"""The options for nodes, what they mean together, and which of them contradict each other."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
 from nbdist.errors import OptionError
+from nbdist.options import nodes, values
 from nbdist.options.nodes import Endpoint, slurm_flag
-from nbdist.options.parser import flag_of
-
-if TYPE_CHECKING:
-    from nbdist.options.cluster import ClusterOptions
+from nbdist.options.parser import flag_of, option
 
 NEW_JOB_OPTIONS = ("partition", "account", "qos", "time", "constraint", "reservation")
 STEP_OPTIONS = ("gpus_per_node", "cpus_per_rank", "mem", "slurm_arg")
@@ -21,6 +20,125 @@ _SHORT_FLAGS = {"partition": "-p", "account": "-A", "qos": "-q", "time": "-t", "
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 STATIC_PORT, C10D_PORT = 29500, 29400  # torchrun's
+
+
+def _join_file(value: Any, flag: str) -> str:
+    return os.path.abspath(values.path(value, flag))
+
+
+@dataclass(frozen=True)
+class LaunchOptions:
+    python: str | None = option(
+        None, values.path, "PATH", "The ranks' Python. The default is the notebook's."
+    )
+    setup: str | None = option(
+        None,
+        values.text,
+        "COMMAND",
+        "A shell command that runs on each node before Python, such as 'module load cuda'.",
+    )
+    preload: tuple[str, ...] = option(
+        (),
+        values.modules,
+        "MODULES",
+        "Modules to import once per node, before the ranks are forked, so that they share them.",
+        repeats=True,
+    )
+    launcher: str | None = option(
+        None,
+        values.choice("local", "slurm", "ssh", "external"),
+        "local|slurm|ssh|external",
+        "What starts the nodes. A Slurm option or an allocation implies slurm, and --hosts ssh.",
+    )
+    nnodes: nodes.NodeCount | None = option(  # noqa: RUF009
+        None,
+        nodes.node_count,
+        "N|MIN:MAX",
+        "How many nodes. With a range, nodes may come and go. The default is 1, or all of the "
+        "allocation or of --hosts.",
+    )
+    last_call: float = option(
+        30.0, nodes.last_call, "S", "With MIN nodes there, how long to wait for more (30 s)."
+    )
+    start_timeout: float = option(
+        600.0,
+        values.seconds,
+        "S",
+        "How long a start may take. The default is 600 s, not counting time in Slurm's queue.",
+    )
+    partition: str | None = option(None, nodes.plain_word, "NAME", "Slurm: the job's partition.")
+    account: str | None = option(None, nodes.plain_word, "NAME", "Slurm: the account to charge.")
+    qos: str | None = option(None, nodes.plain_word, "NAME", "Slurm: the quality of service.")
+    time: str | None = option(
+        None, nodes.slurm_time, "TIME", "Slurm: the time limit, as in 30, 1:30:00, 90m or 2h."
+    )
+    constraint: str | None = option(
+        None, nodes.plain_word, "FEATURES", "Slurm: features that the nodes must have."
+    )
+    reservation: str | None = option(None, nodes.plain_word, "NAME", "Slurm: a reservation to use.")
+    gpus_per_node: str | None = option(
+        None, nodes.slurm_gpus, "[TYPE:]N", "Slurm: GPUs on each node. The default is one per rank."
+    )
+    cpus_per_rank: int | None = option(
+        None,
+        values.whole_number(1, 4096),
+        "N",
+        "Slurm: CPUs for each rank. The default is its GPU's share of the node.",
+    )
+    mem: str | None = option(None, nodes.slurm_memory, "SIZE", "Slurm: memory on each node.")
+    jobid: str | None = option(
+        None, nodes.slurm_job, "ID", "Slurm: use this running job, and leave it running."
+    )
+    slurm_arg: tuple[str, ...] = option(
+        (),
+        nodes.slurm_arguments,
+        "ARG",
+        "Slurm: one more argument for salloc, or for srun in a job that already runs, as in "
+        "--slurm-arg=--exclusive. May be repeated.",
+        repeats=True,
+    )
+    hosts: tuple[str, ...] = option(
+        (), nodes.ssh_hosts, "A,B", "Start a node on each of these hosts, with your own ssh."
+    )
+    join_file: str | None = option(
+        None, _join_file, "FILE", "Where --launcher external writes the file for `nbdist join`."
+    )
+    standalone: bool = option(False, values.switch, "", "One node, whose ranks meet on loopback.")
+    rdzv_backend: str | None = option(
+        None,
+        values.choice("static", "c10d"),
+        "static|c10d",
+        "static: node ranks are fixed, and the endpoint is the ranks' store. c10d: nodes meet at "
+        "the endpoint and are numbered there, and the store is a second port.",
+    )
+    rdzv_endpoint: nodes.Endpoint | None = option(  # noqa: RUF009
+        None,
+        nodes.endpoint,
+        "HOST[:PORT]",
+        "With static, an address of node 0. With c10d, an address of the notebook's machine.",
+    )
+    rdzv_id: str | None = option(
+        None, nodes.plain_word, "ID", "The cluster's name. A node that gives another is refused."
+    )
+    master_addr: str | None = option(
+        None, nodes.host, "HOST", "The address of the ranks' store, on node 0: MASTER_ADDR."
+    )
+    master_port: int | None = option(
+        None, nodes.port, "PORT", "The port of the ranks' store: MASTER_PORT."
+    )
+    interface: tuple[str, ...] = option(
+        (),
+        nodes.interfaces,
+        "NAME",
+        "The network interface to use. Of several, each machine takes the first that it has.",
+    )
+
+    # For each option that was given, where its value came from, such as "flag".
+    sources: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    @property
+    def elastic(self) -> bool:
+        return bool(self.nnodes and self.nnodes.elastic)
 
 
 @dataclass(frozen=True)
@@ -34,7 +152,7 @@ class Rendezvous:
     store_options: tuple[str, ...]  # those that placed the store
 
 
-def meeting(options: ClusterOptions) -> Rendezvous:
+def meeting(options: LaunchOptions) -> Rendezvous:
     static, endpoint = is_static(options), options.rdzv_endpoint
     masters = tuple(_given(options, ("master_addr", "master_port")))
     if endpoint and static:
@@ -45,19 +163,19 @@ def meeting(options: ClusterOptions) -> Rendezvous:
     return Rendezvous(static, endpoint, options.master_addr, options.master_port or 0, masters)
 
 
-def is_static(options: ClusterOptions) -> bool:
+def is_static(options: LaunchOptions) -> bool:
     """As in torchrun, an endpoint is static by default, unless the number of nodes may change."""
     if options.rdzv_backend:
         return options.rdzv_backend == "static"
     return bool(options.rdzv_endpoint) and not options.elastic
 
 
-def named_launcher(options: ClusterOptions) -> str | None:
+def named_launcher(options: LaunchOptions) -> str | None:
     """The launcher that the options name or imply."""
     return options.launcher or next((name for name, _ in _implied(vars(options))), None)
 
 
-def by_slurm_arg(options: ClusterOptions, name: str) -> str | None:
+def by_slurm_arg(options: LaunchOptions, name: str) -> str | None:
     """The value that --slurm-arg gives for one of our own Slurm options."""
     for argument in options.slurm_arg:
         if (flag := slurm_flag(argument)) in (flag_of(name), _SHORT_FLAGS.get(name)):
@@ -94,11 +212,11 @@ def _implied(given: Mapping[str, Any]) -> list[tuple[str, str]]:
     ]
 
 
-def _given(options: ClusterOptions, names: Iterable[str]) -> list[str]:
+def _given(options: LaunchOptions, names: Iterable[str]) -> list[str]:
     return [name for name in names if getattr(options, name)]
 
 
-def check(options: ClusterOptions) -> None:
+def check(options: LaunchOptions) -> None:
     """Raises OptionError for options that cannot all be honoured."""
     _check_standalone(options)
     _check_launcher(options)
@@ -106,7 +224,7 @@ def check(options: ClusterOptions) -> None:
     _check_rendezvous(options)
 
 
-def _check_launcher(options: ClusterOptions) -> None:
+def _check_launcher(options: LaunchOptions) -> None:
     implied, launcher = _implied(vars(options)), named_launcher(options)
     for other, flag in implied:
         if other != launcher:
@@ -132,7 +250,7 @@ def _check_launcher(options: ClusterOptions) -> None:
         )
 
 
-def _check_size(options: ClusterOptions) -> None:
+def _check_size(options: LaunchOptions) -> None:
     size, hosts = options.nnodes, len(options.hosts)
     if size and size.most > 1 and options.launcher == "local":
         raise OptionError(
@@ -150,7 +268,7 @@ def _check_size(options: ClusterOptions) -> None:
         )
 
 
-def _check_standalone(options: ClusterOptions) -> None:
+def _check_standalone(options: LaunchOptions) -> None:
     if not options.standalone:
         return
     others = _given(options, ("rdzv_backend", "rdzv_endpoint", "interface"))
@@ -165,15 +283,15 @@ def _check_standalone(options: ClusterOptions) -> None:
         )
 
 
-def _check_rendezvous(options: ClusterOptions) -> None:
-    endpoint, met = options.rdzv_endpoint, meeting(options)
-    if met.static and options.elastic:
+def _check_rendezvous(options: LaunchOptions) -> None:
+    endpoint, rdzv = options.rdzv_endpoint, meeting(options)
+    if rdzv.static and options.elastic:
         raise OptionError(
             "--rdzv-backend static fixes each node's rank, so the number of nodes cannot vary as "
             f"in --nnodes {options.nnodes}.\nUse --rdzv-backend c10d, or one number."
         )
-    if endpoint and met.static:
-        for name, wanted in (("master_addr", met.store_host), ("master_port", met.store_port)):
+    if endpoint and rdzv.static:
+        for name, wanted in (("master_addr", rdzv.store_host), ("master_port", rdzv.store_port)):
             if getattr(options, name) not in (None, wanted):
                 raise OptionError(
                     f"{flag_of(name)} {getattr(options, name)} differs from --rdzv-endpoint "
@@ -182,17 +300,17 @@ def _check_rendezvous(options: ClusterOptions) -> None:
                     "Drop one of them, or use --rdzv-backend c10d, whose store is a second port."
                 )
     several = named_launcher(options) == "slurm" and options.nnodes and options.nnodes.least > 1
-    for host in (met.store_host, met.nodes and met.nodes.host):
+    for host in (rdzv.store_host, rdzv.nodes and rdzv.nodes.host):
         if several and host in _LOOPBACK:
             raise OptionError(
                 f"The nodes of a Slurm job cannot meet at {host}: each has its own loopback.\n"
                 "Leave the address out to have one found."
             )
-    same_port = met.nodes and met.store_port and met.nodes.port == met.store_port
+    same_port = rdzv.nodes and rdzv.store_port and rdzv.nodes.port == rdzv.store_port
     here = named_launcher(options) in (None, "local") and not options.nnodes
-    if met.nodes and same_port and (here or met.store_host == met.nodes.host):
+    if rdzv.nodes and same_port and (here or rdzv.store_host == rdzv.nodes.host):
         raise OptionError(
-            f"--master-port {met.store_port} is also the port of --rdzv-endpoint. With c10d, nodes "
-            "meet at the endpoint and the ranks' store is a second port.\n"
+            f"--master-port {rdzv.store_port} is also the port of --rdzv-endpoint. With c10d, "
+            "nodes meet at the endpoint and the ranks' store is a second port.\n"
             "Choose another --master-port, or leave it out."
         )

@@ -134,8 +134,7 @@ def slurm_time(value: Any, flag: str) -> str:
         return text
     part = r"[0-9]{0,7}\.?[0-9]{1,7}[smhd]"
     if re.fullmatch(f"({part}){{1,4}}", text):
-        units = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-        total = sum(float(each[:-1]) * units[each[-1]] for each in re.findall(part, text))
+        total = sum(float(each[:-1]) * values.SECONDS[each[-1]] for each in re.findall(part, text))
         if total:
             return str(math.ceil(round(total / 60, 6)))
     raise values.refuse(flag, "minutes, H:MM:SS, D-HH:MM:SS, or a time such as 90m or 2h", value)

@@ -10,8 +10,29 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbdist.errors import OptionError
-from nbdist.options import torchrun, values
+from nbdist.options import values
 from nbdist.options.pasted import first_pasted, misleads, pasted_error
+
+_OUTPUT = "Every rank's output comes to the notebook: see --show and %nbdist logs."
+
+# torchrun's flags that have no place here, and why.
+_TORCHRUN_ONLY = {
+    "node_rank": (
+        "nbdist starts all nodes at once, in the order of --hosts or of the Slurm job. For nodes "
+        "that you start yourself, it is an option of `nbdist join`."
+    ),
+    "max_restarts": "Ranks are never restarted together: a dead one is replaced, and others go on.",
+    "monitor_interval": "A rank's death is noticed at once, without polling.",
+    "rdzv_conf": "Its join_timeout is --start-timeout here, and its last_call_timeout --last-call.",
+    "local_addr": "Nodes find their own addresses. Choose their network with --interface.",
+    "start_method": "Ranks are forked wherever that is safe, and spawned otherwise.",
+    "numa_binding": "Ranks are bound by default: see --bind.",
+    "role": "All ranks have one role. To run a cell on some of them, use --ranks.",
+    "log_dir": _OUTPUT,
+    "redirects": _OUTPUT,
+    "tee": _OUTPUT,
+    "local_ranks_filter": _OUTPUT,
+}
 
 
 @dataclass(frozen=True)
@@ -89,8 +110,8 @@ def find_option(spelling: str, options: Sequence[Option]) -> Option:
     if character := first_pasted(spelling):
         raise pasted_error(character)
     spell = flag_of if spelling.startswith("-") else str
-    if name in torchrun.WHY_NOT and "nnodes" in known:
-        raise OptionError(f"torchrun's {spelling} does not apply here.\n{torchrun.WHY_NOT[name]}")
+    if name in _TORCHRUN_ONLY and "nnodes" in known:
+        raise OptionError(f"torchrun's {spelling} does not apply here.\n{_TORCHRUN_ONLY[name]}")
     fix = values.suggest(spell(name), map(spell, known))
     if not fix:
         listed = ", ".join(spell(each.name) for each in options)

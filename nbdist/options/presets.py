@@ -17,7 +17,7 @@ from nbdist.options.values import suggest
 _FLAG = "flag"
 
 
-class _Layer(NamedTuple):
+class _OptionLayer(NamedTuple):
     source: str
     given: Mapping[str, Any]
 
@@ -31,8 +31,11 @@ def resolve(
     to the cluster sets the same option.
     """
     files = preset_file.find_files(folder)
-    defaults = [_Layer(str(file.path), file.defaults) for file in files]
-    kept, flags = _Layer(_FLAG, _flags_of(earlier) if earlier else {}), _Layer(_FLAG, given)
+    defaults = [_OptionLayer(str(file.path), file.defaults) for file in files]
+    kept, flags = (
+        _OptionLayer(_FLAG, _flags_of(earlier) if earlier else {}),
+        _OptionLayer(_FLAG, given),
+    )
     names = (layer.given.get("preset") for layer in (flags, kept, *reversed(defaults)))
     preset = _preset(next(filter(None, names), None), files)
     if earlier and given.get("preset", earlier.preset) != earlier.preset:
@@ -50,19 +53,21 @@ def asked_of(running: ClusterOptions, given: Mapping[str, Any]) -> dict[str, Any
     return {name: value for name, value in wanted.given().items() if name in named}
 
 
-def _without(layer: _Layer, names: Mapping[str, Any]) -> _Layer:
+def _without(layer: _OptionLayer, names: Mapping[str, Any]) -> _OptionLayer:
     """Variables add up, so only an empty `env` takes the earlier ones away."""
     gone = set(names) - ({"env"} if names.get("env") else set())
-    return _Layer(layer.source, {n: value for n, value in layer.given.items() if n not in gone})
+    return _OptionLayer(
+        layer.source, {n: value for n, value in layer.given.items() if n not in gone}
+    )
 
 
-def _preset(name: str | None, files: Sequence[PresetFile]) -> list[_Layer]:
+def _preset(name: str | None, files: Sequence[PresetFile]) -> list[_OptionLayer]:
     """The preset of this name. The project's takes the place of the user's."""
     if name is None:
         return []
     for file in reversed(files):
         if name in file.presets:
-            return [_Layer(f"preset {name} in {file.path}", file.presets[name])]
+            return [_OptionLayer(f"preset {name} in {file.path}", file.presets[name])]
     if not files:
         raise OptionError(
             f"There is no preset {name}: no {preset_file.NAME} is in the working folder, above it, "
@@ -76,7 +81,7 @@ def _preset(name: str | None, files: Sequence[PresetFile]) -> list[_Layer]:
     )
 
 
-def _combine(layers: Sequence[_Layer]) -> ClusterOptions:
+def _combine(layers: Sequence[_OptionLayer]) -> ClusterOptions:
     """Later layers win. Only the outcome is checked, as one layer may need another's options."""
     chosen: dict[str, Any] = {}
     sources: dict[str, str] = {}
@@ -94,7 +99,7 @@ def _combine(layers: Sequence[_Layer]) -> ClusterOptions:
             places = set(variables.values()) or {source}
             sources["env"] = each if len(places) > 1 else places.pop()
     try:
-        return ClusterOptions(**chosen, sources=sources)
+        return ClusterOptions(**chosen, sources=sources, env_sources=variables)
     except OptionError as error:
         blamed = [
             f"{flag_of(name)} comes from {source}."
@@ -116,6 +121,6 @@ def _displaced(chosen: Mapping[str, Any], given: Mapping[str, Any]) -> set[str]:
 
 def _flags_of(options: ClusterOptions) -> dict[str, Any]:
     flags = {name: v for name, v in options.given().items() if options.sources[name] == _FLAG}
-    if typed := re.findall(rf"(\w+): {_FLAG}(?=;|$)", options.sources.get("env", "")):
+    if typed := [name for name, source in options.env_sources.items() if source == _FLAG]:
         flags["env"] = {name: options.env[name] for name in typed if name in options.env}
     return flags

@@ -21,7 +21,7 @@ LONGEST = 100_000  # characters; Linux passes no argument or variable above 128 
 
 _MOST_SECONDS = 36525 * 86400  # Python's own waits overflow at 292 years
 _NUMBER_WORDS = ["one", "two", "three", "four", "five", "six", "seven", "eight"]
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def brief(value: object) -> str:
@@ -72,7 +72,7 @@ def seconds(value: Any, flag: str) -> float:
     match = re.fullmatch(
         r"((?:[0-9]*\.)?[0-9]+(?:e[+-]?[0-9]{1,3})?)\s*([smhd]?)", str(value).strip()
     )
-    total = float(match[1]) * _SECONDS[match[2]] if match else 0.0
+    total = float(match[1]) * SECONDS[match[2]] if match else 0.0
     if total <= 0:
         raise refuse(flag, "a time above zero, such as 30, 90s, 5m or 2h", value)
     if total > _MOST_SECONDS:

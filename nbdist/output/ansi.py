@@ -53,7 +53,7 @@ class AnsiDecoder:
         self._row = _Row()
         self._below: list[_Row] = []  # the nearest is last
         self._held = ""  # the start of an escape code
-        self._look: dict[int, str] = {}  # attributes in force, by the code that ends each
+        self._style: dict[int, str] = {}  # attributes in force, by the code that ends each
 
     def split_at_moves_up(self, text: str) -> list[str]:
         """Pieces for `write`, with one `go_up` due between each two."""
@@ -74,7 +74,7 @@ class AnsiDecoder:
         plain = not any(code in text for code in "\r\x08\x1b")
         lines: list[str] = []
         for line in whole:
-            if lines and plain and not (self._look or self._below or self._row.shown):
+            if lines and plain and not (self._style or self._below or self._row.shown):
                 if max(map(len, whole)) <= LONGEST_LINE:  # a flood's short cut
                     lines += whole[len(lines) :]
                     break
@@ -106,8 +106,8 @@ class AnsiDecoder:
         row = self._row
         for index, token in enumerate(_CONTROL.split(text)):
             if index % 2 == 0:
-                if token and self._look and not row.writing:
-                    row.write(f"\x1b[{';'.join(self._look.values())}m")
+                if token and self._style and not row.writing:
+                    row.write(f"\x1b[{';'.join(self._style.values())}m")
                 row.write(token)
             elif token in ("\r", "\x1b[G", "\x1b[0G", "\x1b[1G"):
                 row.go_to_start()
@@ -118,19 +118,19 @@ class AnsiDecoder:
             elif token == "\x1b[2K":
                 row.shown, row.writing, row.dropped = "", "", 0
             elif token[-1] == "m":
-                self._set_look(token[2:-1])
+                self._set_style(token[2:-1])
                 if row.writing and len(row.writing) + len(token) <= LONGEST_LINE:
                     row.write(token)
 
-    def _set_look(self, codes: str) -> None:
+    def _set_style(self, codes: str) -> None:
         for attribute in _ATTRIBUTE.findall(codes) or ["0"]:
             code = int(attribute.partition(";")[0])
             if code == 0:
-                self._look.clear()
-            elif code in self._look:
-                del self._look[code]
+                self._style.clear()
+            elif code in self._style:
+                del self._style[code]
             elif ending := _ended_by(code):
-                self._look[ending] = attribute
+                self._style[ending] = attribute
 
 
 def _ended_by(code: int) -> int | None:

@@ -96,13 +96,13 @@ class Transcript:
         elif isinstance(event, Display):
             if event.display_id and len(self._display_ids) < _MOST_DISPLAY_IDS:
                 self._display_ids.add(event.display_id)
-            begun = [Line(name, text) for name, pen in self._streams() for text in pen.finish()]
+            begun = [Line(name, text) for name, own in self._streams() for text in own.finish()]
             self._extend([*begun, self._shown(event)])
 
     def output(self) -> Output:
         head, tail = tuple(self._head), tuple(self._tail or ())
         left_out = self._count - len(head) - len(tail)
-        lines = (Line(name, text) for name, pen in self._streams() for text in pen.unfinished())
+        lines = (Line(name, text) for name, own in self._streams() for text in own.unfinished())
         return Output(head, left_out, tail, tuple(lines), self._clears)
 
     def _reset(self) -> None:
@@ -110,18 +110,18 @@ class Transcript:
         self._tail: list[Entry] | None = None  # until the limit is passed
         self._count = 0
         self._size = 0
-        self._pens: dict[str, AnsiDecoder] = defaultdict(AnsiDecoder)
+        self._decoders: dict[str, AnsiDecoder] = defaultdict(AnsiDecoder)
         self._clear_waits = False
 
     def _streams(self) -> list[tuple[str, AnsiDecoder]]:
-        return [(name, self._pens[name]) for name in sorted(self._pens, reverse=True)]
+        return [(name, self._decoders[name]) for name in sorted(self._decoders, reverse=True)]
 
     def _add_text(self, stream: str, text: str) -> None:
-        pen = self._pens[stream]
-        for index, piece in enumerate(pen.split_at_moves_up(text)):
+        decoder = self._decoders[stream]
+        for index, piece in enumerate(decoder.split_at_moves_up(text)):
             if index and (above := self._take_back(stream)):
-                pen.go_up(above.text)
-            lines = pen.write(piece)
+                decoder.go_up(above.text)
+            lines = decoder.write(piece)
             if self._tail is not None and len(lines) > self._most_lines:
                 self._count += len(lines) - self._most_lines  # in a flood, skip the work too
                 lines = lines[-self._most_lines :]

@@ -1,4 +1,4 @@
-"""Two pieces of arithmetic: dealing from pools that overlap, and cutting a row evenly."""
+"""Two pieces of arithmetic: allocating from pools that overlap, and cutting a row evenly."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 Costs = Mapping[int, int]  # pool -> what one item from it costs; other pools are out of reach
 
 
-def deal(
+def allocate(
     stock: Sequence[int], costs: Sequence[Costs], limits: Sequence[int], held: Sequence[int]
 ) -> list[list[int]]:
     """How many items each taker gets from each pool: as equal as can be, then as cheap.

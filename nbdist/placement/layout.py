@@ -1,4 +1,4 @@
-"""Where ranks sit on their machines, as planned or as they themselves report."""
+"""Where ranks run on their machines, as planned or as they themselves report."""
 
 from __future__ import annotations
 
@@ -48,9 +48,7 @@ def observed_layout(
 
 def _as_observed(machine: Machine, placement: RankPlacement, seen: Observed) -> RankPlacement:
     cpus = seen.cpus or machine.allowed_cpus
-    gpu = next(
-        (gpu for gpu in machine.gpus if seen.pci and _slot(gpu.pci) == _slot(seen.pci)), None
-    )
+    gpu = next((g for g in machine.gpus if seen.pci and _slot(g.pci) == _slot(seen.pci)), None)
     nodes = machine.nodes_of(cpus)
     return replace(
         placement,
@@ -65,7 +63,7 @@ def _as_observed(machine: Machine, placement: RankPlacement, seen: Observed) -> 
 
 
 def differences(rank: int, planned: RankPlacement, real: Observed) -> Iterator[str]:
-    """A warning for each way in which a rank is not in its placement."""
+    """A warning for each way in which a rank differs from its plan."""
     if planned.pinned and real.cpus and real.cpus != planned.cpus:
         yield (
             f"Rank {rank} runs on CPUs {format_ranges(real.cpus)}, not the planned "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from nbdist.errors import OptionError
 from nbdist.text.ranges import format_ranges
@@ -45,6 +45,7 @@ class Machine:
     cpu_quota: float | None = None  # a cgroup's limit, in CPUs
     in_slurm_job: bool = False  # so that advice names the right flag
     notes: tuple[str, ...] = ()  # what could not be read
+    why_no_gpu: tuple[str, ...] = field(default=(), compare=False)  # those notes that say so
 
     @property
     def visible_gpus(self) -> tuple[Gpu, ...]:

@@ -23,6 +23,8 @@ WITH_FEWER_GPUS = (
 
 @dataclass(frozen=True)
 class PlacementRequest:
+    """From cluster options, which have checked themselves."""
+
     nproc: int | None = None  # None for one rank per chosen GPU
     device: str = "auto"
     gpus: tuple[int, ...] | None = None  # places among the visible GPUs
@@ -69,9 +71,6 @@ class Plan:
 def plan(machine: Machine, request: PlacementRequest) -> Plan:
     bind = parse_bind(request.bind)
     host = request.host or machine.name
-    for flag, value in (("--nproc", request.nproc), ("--threads", request.threads)):
-        if value is not None and value < 1:
-            raise OptionError(f"{flag} must be 1 or more, not {value}.")
     devices = _choose_devices(machine, request, host)
     gpus = [machine.visible_gpus[device] for device in devices]
     ranks = len(gpus) or request.nproc or RANKS_WITHOUT_GPU
@@ -116,11 +115,7 @@ def plan(machine: Machine, request: PlacementRequest) -> Plan:
 
 def _choose_devices(machine: Machine, request: PlacementRequest, host: str) -> tuple[int, ...]:
     """The CUDA device of each rank; empty for ranks on the CPU."""
-    if request.device not in ("auto", "cuda", "cpu"):
-        raise OptionError(f"--device takes auto, cuda or cpu, not {request.device!r}.")
     if request.device == "cpu":
-        if request.gpus:
-            raise OptionError("--gpus chooses GPUs, but --device cpu uses none.\nDrop one of them.")
         return ()
     visible = len(machine.visible_gpus)
     has = f"it has {count(visible, 'GPU')}"
@@ -130,11 +125,8 @@ def _choose_devices(machine: Machine, request: PlacementRequest, host: str) -> t
         if request.device == "auto" and not request.gpus:
             return ()
         flag = "--gpus" if request.gpus else "--device cuda"
-        ask = (
-            "Ask for GPUs with --gpus-per-node"
-            if machine.in_slurm_job
-            else "Run `nbdist doctor` there"
-        )
+        in_job = machine.in_slurm_job
+        ask = "Ask for GPUs with --gpus-per-node" if in_job else "Run `nbdist doctor` there"
         fact = f"Cannot use {flag} on {host}: {has}."
         raise OptionError("\n".join([fact, *machine.notes, f"{ask}, or drop {flag}."]))
     devices = request.gpus or tuple(range(visible))
@@ -143,11 +135,6 @@ def _choose_devices(machine: Machine, request: PlacementRequest, host: str) -> t
             f"Cannot use GPU {format_ranges(absent)} on {host}: {has}.\n"
             f"--gpus counts each node's visible GPUs from 0, so choose among "
             f"{format_ranges(range(visible))}."
-        )
-    if len(set(devices)) < len(devices):
-        raise OptionError(
-            "--gpus names a GPU twice.\n"
-            "Name each once. For several ranks on a GPU, add --share-gpus and raise --nproc."
         )
     nproc = request.nproc or len(devices)
     if nproc > len(devices) and not request.share_gpus:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
 
-from nbdist.placement.allocation import cut, deal
+from nbdist.placement.allocation import allocate, cut
 from nbdist.placement.machine import NO_NODE, Cpus, Gpu, Machine
 
 _NOT_LOCAL = 1 << 60  # dearer than any distance
@@ -51,12 +51,12 @@ def _shares_of(machine: Machine, chosen: Sequence[Gpu], only_local: bool) -> lis
     allowed = set(machine.allowed_cpus)
     # A cpuset that leaves a GPU no local core was not meant for that GPU.
     gpus = [gpu for gpu in machine.gpus if machine.local_cpus(gpu) & allowed]
-    dealer = _Dealer(machine, gpus, cores)
-    dealer.deal_local(len(cores))
-    if all(gpu in gpus and dealer.shares[gpus.index(gpu)] for gpu in chosen):
+    allocator = _Allocator(machine, gpus, cores)
+    allocator.allocate_local(len(cores))
+    if all(gpu in gpus and allocator.shares[gpus.index(gpu)] for gpu in chosen):
         if not only_local:
-            dealer.deal_rest([len(cores)] * len(gpus))
-        return [_cpus(dealer.shares[gpus.index(gpu)]) for gpu in chosen]
+            allocator.allocate_rest([len(cores)] * len(gpus))
+        return [_cpus(allocator.shares[gpus.index(gpu)]) for gpu in chosen]
 
     gpus = [gpu for gpu in machine.gpus if gpu in chosen or len(machine.gpus) <= len(cores)]
     if len(gpus) <= len(cores):
@@ -69,34 +69,36 @@ def _shares_of(machine: Machine, chosen: Sequence[Gpu], only_local: bool) -> lis
 def _spread(machine: Machine, gpus: list[Gpu], cores: list[_Core], only_local: bool) -> _Shares:
     """Equal shares, each as local as it can be, where some GPU would otherwise have no core."""
     even = len(cores) // len(gpus)
-    dealer = _Dealer(machine, gpus, cores)
-    dealer.deal_local(even)
-    sizes = [len(share) for share in dealer.shares]
+    allocator = _Allocator(machine, gpus, cores)
+    allocator.allocate_local(even)
+    sizes = [len(share) for share in allocator.shares]
     if only_local and any(sizes):
-        starved = {near for near, size in zip(dealer.near, sizes, strict=True) if not size}
+        starved = {near for near, size in zip(allocator.near, sizes, strict=True) if not size}
         level = max(
-            (size for near, size in zip(dealer.near, sizes, strict=True) if near not in starved),
+            (size for near, size in zip(allocator.near, sizes, strict=True) if near not in starved),
             default=even,
         )
-        pairs = zip(dealer.near, sizes, strict=True)
-        dealer.deal_rest([max(0, level - size) if near in starved else 0 for near, size in pairs])
+        pairs = zip(allocator.near, sizes, strict=True)
+        allocator.allocate_rest(
+            [max(0, level - size) if near in starved else 0 for near, size in pairs]
+        )
     else:
-        dealer.deal_rest([even - size for size in sizes])
-        dealer.deal_rest([1] * len(gpus))
-    return dealer.shares
+        allocator.allocate_rest([even - size for size in sizes])
+        allocator.allocate_rest([1] * len(gpus))
+    return allocator.shares
 
 
 def _double_up(machine: Machine, gpus: list[Gpu], cores: list[_Core]) -> list[_Core]:
     """One core for each GPU, using every core once before any is used again."""
-    seated: dict[Gpu, _Core] = {}
-    while waiting := [gpu for gpu in gpus if gpu not in seated]:
-        dealer = _Dealer(machine, waiting, cores)
-        dealer.deal_local(1)
-        dealer.deal_rest([1 - len(share) for share in dealer.shares])
-        seated.update(
-            (g, share[0]) for g, share in zip(waiting, dealer.shares, strict=True) if share
+    placed: dict[Gpu, _Core] = {}
+    while waiting := [gpu for gpu in gpus if gpu not in placed]:
+        allocator = _Allocator(machine, waiting, cores)
+        allocator.allocate_local(1)
+        allocator.allocate_rest([1 - len(share) for share in allocator.shares])
+        placed.update(
+            (g, share[0]) for g, share in zip(waiting, allocator.shares, strict=True) if share
         )
-    return [seated[gpu] for gpu in gpus]
+    return [placed[gpu] for gpu in gpus]
 
 
 def _split_threads(cores: list[_Core]) -> list[Cpus]:
@@ -108,7 +110,7 @@ def _split_threads(cores: list[_Core]) -> list[Cpus]:
     return shares
 
 
-class _Dealer:
+class _Allocator:
     """Hands out each core at most once."""
 
     def __init__(self, machine: Machine, gpus: Sequence[Gpu], cores: Iterable[_Core]) -> None:
@@ -135,20 +137,20 @@ class _Dealer:
                 }
             )
 
-    def deal_local(self, limit: int) -> None:
+    def allocate_local(self, limit: int) -> None:
         local = [
             {pool: cost for pool, cost in costs.items() if cost < _NOT_LOCAL}
             for costs in self._costs
         ]
-        self._deal(local, [limit] * len(local))
+        self._allocate(local, [limit] * len(local))
 
-    def deal_rest(self, limits: list[int]) -> None:
+    def allocate_rest(self, limits: list[int]) -> None:
         """Equal parts of what is left, the nearest first."""
-        self._deal(self._costs, limits)
+        self._allocate(self._costs, limits)
 
-    def _deal(self, costs: list[dict[int, int]], limits: list[int]) -> None:
+    def _allocate(self, costs: list[dict[int, int]], limits: list[int]) -> None:
         held = [len(share) for share in self.shares]
-        taken = deal([len(pool) for pool in self._pools], costs, limits, held)
+        taken = allocate([len(pool) for pool in self._pools], costs, limits, held)
         # Neighbours draw together and then cut what they drew in order, so that each gets a run.
         for group in self._groups.values():
             drawn: list[_Core] = []

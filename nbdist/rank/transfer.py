@@ -13,13 +13,13 @@ from nbdist.transfer import cell_objects, payload, pickler
 from nbdist.transfer.shared_memory import BufferAddress, SharedBuffer
 
 _large: dict[str, list[Any]] = {}  # by transfer: the parts that travel in chunks
-_windows: dict[str, SharedBuffer] = {}
+_shared: dict[str, SharedBuffer] = {}
 
 
 def open_window(transfer: str, address: BufferAddress) -> bool:
-    if window := SharedBuffer.open(address):
-        _windows[transfer] = window
-    return window is not None
+    if buffer := SharedBuffer.open(address):
+        _shared[transfer] = buffer
+    return buffer is not None
 
 
 def make_room(transfer: str, parts: Sequence[payload.Apart]) -> None:
@@ -29,10 +29,10 @@ def make_room(transfer: str, parts: Sequence[payload.Apart]) -> None:
 
 
 def receive(transfer: str, chunk: Sequence[payload.Piece], data: bytes | None) -> None:
-    """Take in a chunk: from the data, or without any from the window."""
+    """Take in a chunk: from the data, or without any from the shared buffer."""
     pieces = payload.pieces(_large[transfer], chunk)
     if data is None:
-        _windows[transfer].read_into(pieces)
+        _shared[transfer].read_into(pieces)
     else:
         payload.fill(pieces, data)
 
@@ -68,15 +68,15 @@ def offer_together(transfer: str, names: Sequence[str], giver: int) -> payload.M
 
 
 def fetch(transfer: str, chunk: Sequence[payload.Piece]) -> bytes | None:
-    """Give a chunk, or put it in the window if there is one."""
+    """Give a chunk, or put it in the shared buffer if there is one."""
     pieces = payload.pieces(_large[transfer], chunk)
-    if transfer not in _windows:
+    if transfer not in _shared:
         return b"".join(pieces)
-    _windows[transfer].write(pieces)
+    _shared[transfer].write(pieces)
     return None
 
 
 def discard(transfer: str) -> None:
     _large.pop(transfer, None)
-    if window := _windows.pop(transfer, None):
-        window.close()
+    if buffer := _shared.pop(transfer, None):
+        buffer.close()

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class _Patience(ctypes.Structure):
+class _ResolverState(ctypes.Structure):
     """The start of glibc's `struct __res_state`, of which each thread has its own."""
 
     _fields_ = (("seconds", ctypes.c_int), ("tries", ctypes.c_int))
@@ -21,16 +21,16 @@ class _Patience(ctypes.Structure):
 @contextmanager
 def impatient(host: str) -> Iterator[None]:
     """Have this thread ask again after one second, unless it needs an answer to find the host."""
-    patience = _own_patience() if _is_address(host) else None
-    if patience is None:
+    resolver = _own_state() if _is_address(host) else None
+    if resolver is None:
         yield
         return
-    usual = patience.seconds, patience.tries
-    patience.seconds, patience.tries = 1, 3
+    usual = resolver.seconds, resolver.tries
+    resolver.seconds, resolver.tries = 1, 3
     try:
         yield
     finally:
-        patience.seconds, patience.tries = usual
+        resolver.seconds, resolver.tries = usual
 
 
 def _is_address(host: str) -> bool:
@@ -41,13 +41,13 @@ def _is_address(host: str) -> bool:
     return True
 
 
-def _own_patience() -> _Patience | None:
+def _own_state() -> _ResolverState | None:
     libc = ctypes.CDLL(None)
     try:
         state, initialize = libc["__res_state"], libc["__res_init"]
     except AttributeError:  # not glibc
         return None
-    state.restype = ctypes.POINTER(_Patience)
+    state.restype = ctypes.POINTER(_ResolverState)
     initialize()
-    patience: _Patience = state().contents
-    return patience
+    resolver: _ResolverState = state().contents
+    return resolver

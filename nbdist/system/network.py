@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from nbdist.errors import StartError
 
 _RESOLVE_SECONDS = 5.0
-KNOCK_SECONDS = 5.0
+_CONNECT_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class ConnectResult:
     refused: bool = False  # the machine answered that nothing listens there
 
 
-async def probe_connect(host: str, port: int, seconds: float = KNOCK_SECONDS) -> ConnectResult:
+async def probe_connect(host: str, port: int, seconds: float = _CONNECT_SECONDS) -> ConnectResult:
     """Connect, and hang up."""
     try:
         _, writer = await asyncio.wait_for(asyncio.open_connection(host, port), seconds)

@@ -1,1 +1,1 @@
-"""Numbers, lists of ranks and tables as text."""
+"""Numbers, lists of ranks and tables as text, and pictures as SVG."""

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import base64
+import json
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
+from importlib import resources
+from typing import Any
+
+from nbdist.text.table import table
 
 MOST_RANKS_IN_A_MATRIX = 10  # as text
 
@@ -20,16 +26,7 @@ class Table:
     labels: int = 1  # how many leading columns are words; the rest are figures
 
     def text(self) -> str:
-        grid = [self.heading, *self.rows]
-        widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
-        lines = (
-            "  ".join(
-                cell.ljust(width) if column < self.labels else cell.rjust(width)
-                for column, (cell, width) in enumerate(zip(row, widths, strict=True))
-            ).rstrip()
-            for row in grid
-        )
-        return "\n".join([self.title, *lines])
+        return "\n".join([self.title, *table(self.heading, *self.rows, labels=self.labels)])
 
     def html(self) -> str:
         def line(cells: Sequence[str], tag: str) -> str:
@@ -46,6 +43,14 @@ class Table:
         )
 
 
+def matrix(
+    title: str, ranks: Sequence[int], cells: Mapping[tuple[int, int], str], pad: str = ""
+) -> Table:
+    """A cell for each source and destination. `pad` stands where a cell may have a mark."""
+    rows = [[str(src), *(cells.get((src, dst), f"-{pad}") for dst in ranks)] for src in ranks]
+    return Table(title, ["from \\ to", *(f"{rank}{pad}" for rank in ranks)], rows)
+
+
 @dataclass(frozen=True)
 class Document:
     title: str
@@ -55,14 +60,14 @@ class Document:
     drawn_tables: Sequence[Table] = ()  # for text alone: elsewhere a picture shows the same
 
     def text(self) -> str:
-        tables = (table.text() for table in (*self.tables, *self.drawn_tables))
+        tables = (each.text() for each in (*self.tables, *self.drawn_tables))
         parts = [_wrapped([self.title, *self.findings]), *tables, _wrapped(self.notes)]
         return "\n\n".join(filter(None, parts))
 
     def html(self, figure: str = "") -> str:
         """Only tags that stay in a notebook that is not trusted."""
         findings = "".join(f"<p>{escape(each)}</p>" for each in self.findings)
-        tables = "".join(table.html() for table in self.tables)
+        tables = "".join(each.html() for each in self.tables)
         notes = "".join(f"<p><small>{escape(each)}</small></p>" for each in self.notes)
         # The class keeps MathJax away from a dollar sign in a user's line.
         return (
@@ -77,6 +82,24 @@ def _wrapped(paragraphs: Sequence[str]) -> str:
     )
 
 
+def as_figure(svg: str, exploration: Mapping[str, Any] | None = None) -> str:
+    """A picture for a notebook's HTML: an image, which needs no trust and no kernel.
+
+    Where scripts may run, explorer.js puts the SVG itself in the image's place, so that it follows
+    the notebook's theme and answers the pointer.
+    """
+    if not svg:
+        return ""
+    source = base64.b64encode(svg.encode()).decode()
+    data = json.dumps(exploration, separators=(",", ":")).replace("<", "\\u003c")
+    script = (resources.files("nbdist.timings.charts") / "explorer.js").read_text("utf-8")
+    return (
+        '<div class="nbdist-figure">'
+        f'<img alt="A chart of the figures below" src="data:image/svg+xml;base64,{source}">'
+        f'<script type="application/json">{data}</script></div><script>{script}</script>'
+    )
+
+
 class Presentable:
     """Something that prints as text, and displays as HTML with a picture."""
 
@@ -88,9 +111,7 @@ class Presentable:
         return ""
 
     def html(self) -> str:
-        from nbdist.timings.charts import page
-
-        return self.document().html(page.figure(self.svg()))
+        return self.document().html(as_figure(self.svg()))
 
     def __repr__(self) -> str:
         return self.document().text()

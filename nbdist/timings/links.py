@@ -1,4 +1,4 @@
-"""Where each timed rank sits, and what lies between two of them."""
+"""Where each timed rank runs, and what lies between two of them."""
 
 from __future__ import annotations
 
@@ -53,12 +53,12 @@ def link_between(a: RankLocation, b: RankLocation, backend: str) -> str:
     return "across sockets" if far else "across NUMA nodes"
 
 
-def sharing_caveat(sites: Sequence[RankLocation], backends: Sequence[str]) -> list[str]:
+def sharing_caveat(locations: Sequence[RankLocation], backends: Sequence[str]) -> list[str]:
     """What shared GPUs mean for the figures of these ranks."""
-    if any(site.shares_gpus for site in sites):
+    if any(location.shares_gpus for location in locations):
         return [NO_LINK if "nccl" in backends else _COPIES_TAKE_TURNS]
-    between_nodes = len({site.node for site in sites}) > 1
-    if between_nodes and "nccl" in backends and any(site.sockets_only for site in sites):
+    between_nodes = len({location.node for location in locations}) > 1
+    if between_nodes and "nccl" in backends and any(each.sockets_only for each in locations):
         return ["--share-gpus keeps NCCL to sockets between nodes, whatever faster link they have."]
     return []
 
@@ -69,11 +69,11 @@ def share_a_core(a: RankLocation, b: RankLocation) -> bool:
     return one_machine and len({*a.cores, *b.cores}) == 1
 
 
-def crowded(sites: list[RankLocation]) -> list[int]:
+def crowded(locations: list[RankLocation]) -> list[int]:
     """The ranks that must take turns on a core when all of these run at once."""
     rivals: dict[tuple[object, tuple[int, ...]], list[int]] = {}
-    for site in sites:
-        rivals.setdefault((site.boot or site.node, site.cores), []).append(site.rank)
+    for each in locations:
+        rivals.setdefault((each.boot or each.node, each.cores), []).append(each.rank)
     return sorted(
         r for (_, cores), ranks in rivals.items() if len(ranks) > len(cores) > 0 for r in ranks
     )

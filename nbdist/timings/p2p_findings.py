@@ -1,17 +1,16 @@
-"""Says in words what `p2p` found."""
+"""What `p2p` found, in words and tables."""
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from nbdist.text import units
 from nbdist.text.ranges import format_ranges
+from nbdist.timings.document import MOST_RANKS_IN_A_MATRIX, Document, Table, matrix
 from nbdist.timings.links import LOOPBACK, NETWORK, SHARED_GPU, sharing_caveat
 from nbdist.timings.rows import PairRow, SlowLink, middle
-
-if TYPE_CHECKING:
-    from nbdist.timings.p2p import P2PResult
+from nbdist.timings.sweeps.measurements import P2PMeasurements
 
 OSU_WINDOW = 64
 
@@ -19,16 +18,27 @@ _MOST_NAMED = 4
 _WORTH_A_WARNING = 1.2  # how far the mean of the first ten sends is off
 
 
-def findings(result: P2PResult) -> list[str]:
+def document(result: P2PMeasurements) -> Document:
+    return Document(
+        f"Point to point: {units.count(len(result.pairs), 'pair')} of {len(result.machine)} ranks "
+        f"on {result.where}, in {units.duration(result.seconds)}",
+        _findings(result),
+        [_summary(result)],
+        _notes(result),
+        list(_matrices(result)),
+    )
+
+
+def _findings(result: P2PMeasurements) -> list[str]:
     warm_ups = (
         _warm_up(backend, [row for row in result.rows if row.backend == backend])
         for backend in result.backends
     )
     sharing = sharing_caveat([result.machine[rank] for rank in result.ranks], result.backends)
-    return [*sharing, *warm_ups, *_rivalry(result), *_slow_links(result), *_caveats(result)]
+    return [*sharing, *warm_ups, *_faster_backend(result), *_slow_links(result), *_caveats(result)]
 
 
-def notes(result: P2PResult) -> list[str]:
+def _notes(result: P2PMeasurements) -> list[str]:
     said = [
         "† The first call on a fresh group. The others are the first at their size. Latency is "
         "half of a ping-pong, and spread is its interquartile range. Payloads were checked."
@@ -71,7 +81,7 @@ def _warm_up(backend: str, rows: Sequence[PairRow]) -> str:
     return text
 
 
-def _rivalry(result: P2PResult) -> Iterator[str]:
+def _faster_backend(result: P2PMeasurements) -> Iterator[str]:
     if len(result.backends) != 2:
         return
     claims, named = [], ""
@@ -87,7 +97,7 @@ def _rivalry(result: P2PResult) -> Iterator[str]:
     yield f"Once warm, {', and '.join(claims)}."
 
 
-def _slow_links(result: P2PResult) -> Iterator[str]:
+def _slow_links(result: P2PMeasurements) -> Iterator[str]:
     # All the pairs between two nodes cross one link, which is then the one to name.
     groups: dict[tuple[object, ...], list[SlowLink]] = {}
     for slow in result.slow_links:
@@ -107,7 +117,7 @@ def _slow_links(result: P2PResult) -> Iterator[str]:
         yield "No link stands out from the others of its kind."
 
 
-def _has_links_to_compare(result: P2PResult) -> bool:
+def _has_links_to_compare(result: P2PMeasurements) -> bool:
     """The two directions of one link may well be equally slow."""
 
     def ends(row: PairRow) -> frozenset[int]:
@@ -120,7 +130,7 @@ def _has_links_to_compare(result: P2PResult) -> bool:
     return any(len(set(map(ends, kind))) > 1 for kind in kinds)
 
 
-def _slow_link(result: P2PResult, group: Sequence[SlowLink]) -> str:
+def _slow_link(result: P2PMeasurements, group: Sequence[SlowLink]) -> str:
     slow = max(group, key=lambda each: each.factor)
     source, target = result.machine[slow.src], result.machine[slow.dst]
     pairs = ", ".join(f"{each.src} → {each.dst}" for each in group[:_MOST_NAMED])
@@ -137,7 +147,7 @@ def _slow_link(result: P2PResult, group: Sequence[SlowLink]) -> str:
     )
 
 
-def _caveats(result: P2PResult) -> Iterator[str]:
+def _caveats(result: P2PMeasurements) -> Iterator[str]:
     if shared := {(row.src, row.dst) for row in result.rows if row.shared_core}:
         ranks = format_ranges(rank for pair in shared for rank in pair)
         yield (
@@ -156,3 +166,43 @@ def _caveats(result: P2PResult) -> Iterator[str]:
             f"This is a sample: {len(result.pairs):,} of {every:,} pairs, which cover every node "
             "and kind of link. --pairs all times them all."
         )
+
+
+def _summary(result: P2PMeasurements) -> Table:
+    staged = any(row.copy_s is not None for row in result.rows)
+    heading = ["backend", "link", "size", "first call", "median", "p99", "spread"]
+    heading += ["of it, copies"] * staged + ["one way", "both ways"]
+    lines = [
+        [backend, link, units.size(size), *_figures(rows, staged)]
+        for (backend, link), kind in result.by_kind().items()
+        for size in result.sizes
+        if (rows := [row for row in kind if row.bytes == size])
+    ]
+    return Table("The median over the pairs of each kind", heading, lines, labels=2)
+
+
+def _figures(rows: Sequence[PairRow], staged: bool) -> list[str]:
+    copies = [row.copy_s for row in rows if row.copy_s is not None]
+    return [
+        units.duration(middle(rows, "warmup_s")) + ("†" if rows[0].fresh else " "),
+        *(units.duration(middle(rows, name)) for name in ("median_s", "p99_s", "iqr_s")),
+        *[units.duration(statistics.median(copies)) if copies else "-"] * staged,
+        *(units.rate(middle(rows, name)) for name in ("gb_per_s", "both_ways_gb_per_s")),
+    ]
+
+
+def _matrices(result: P2PMeasurements) -> Iterator[Table]:
+    if not 2 < len(result.ranks) <= MOST_RANKS_IN_A_MATRIX:
+        return
+    for backend in result.backends:
+        for size, measure, scale, name in (
+            (result.sizes[0], "median_s", 1e6, "Latency in µs"),
+            (result.sizes[-1], "gb_per_s", 1, "Bandwidth in GB/s"),
+        ):
+            cells = {
+                (r.src, r.dst): units.figure(getattr(r, measure) * scale)
+                + ("*" if r.shared_core else " ")
+                for r in result.rows
+                if (r.backend, r.bytes) == (backend, size)
+            }
+            yield matrix(f"{name} at {units.size(size)} over {backend}", result.ranks, cells, " ")

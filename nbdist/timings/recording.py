@@ -84,9 +84,8 @@ class Recording:
     sent: Mapping[int, int] = field(default_factory=dict)  # bytes by peer, in sends
     shared: Mapping[int, int] = field(default_factory=dict)  # and in collectives
     posts: Mapping[MessageChannel, Posts] = field(default_factory=dict)
-    earlier_posts: Mapping[MessageChannel, int] = field(
-        default_factory=dict
-    )  # by route, where known
+    # By route, where known.
+    earlier_posts: Mapping[MessageChannel, int] = field(default_factory=dict)
     unknown_senders: int = 0  # receives from any source, where it was not seen which
 
 

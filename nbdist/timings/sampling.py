@@ -23,16 +23,16 @@ def named_pairs(groups: tuple[PairGroup, ...] | str, world_size: int) -> list[Pa
     )
 
 
-def sample(sites: Sequence[RankLocation], backends: Sequence[str], most: int) -> list[Pair]:
+def sample(locations: Sequence[RankLocation], backends: Sequence[str], most: int) -> list[Pair]:
     """Every pair if there are no more than `most`. Otherwise about that many, each both ways.
 
     Whatever `most` is, a sample has each node's network link and each kind of link in each node.
     """
-    if len(sites) * (len(sites) - 1) <= most:
-        return named_pairs("all", len(sites))
+    if len(locations) * (len(locations) - 1) <= most:
+        return named_pairs("all", len(locations))
     nodes: dict[int, list[RankLocation]] = {}
-    for site in sites:
-        nodes.setdefault(site.node, []).append(site)
+    for location in locations:
+        nodes.setdefault(location.node, []).append(location)
     chosen: set[Pair] = set()
     used: set[int] = set()
 
@@ -53,12 +53,12 @@ def sample(sites: Sequence[RankLocation], backends: Sequence[str], most: int) ->
         for pairs in kinds.values():
             take(*min(pairs, key=lambda pair: len(used.intersection(pair))))
 
-    dice = random.Random(0)  # the same sample every time, so that runs can be compared
-    unused = [site.rank for site in sites if site.rank not in used]
-    dice.shuffle(unused)
+    rng = random.Random(0)  # the same sample every time, so that runs can be compared
+    unused = [location.rank for location in locations if location.rank not in used]
+    rng.shuffle(unused)
     while len(chosen) + 2 <= most:
-        first = unused.pop() if unused else dice.randrange(len(sites))
-        second = unused.pop() if unused else dice.randrange(len(sites))
+        first = unused.pop() if unused else rng.randrange(len(locations))
+        second = unused.pop() if unused else rng.randrange(len(locations))
         if first != second:
             take(first, second)
     return sorted(chosen)

@@ -1,62 +1,31 @@
-"""What results have in common: their machine and software, and the files that they are kept in."""
+"""The results of `p2p` and `collectives` as users get them: shown, saved, loaded and compared."""
 
 from __future__ import annotations
 
-import csv
 import dataclasses
-import io
 import json
-import os
-from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any
 
-from nbdist.errors import Error, OptionError
+from nbdist.errors import OptionError
 from nbdist.options import json_file, values
-from nbdist.text import units
-from nbdist.timings.document import Presentable
-from nbdist.timings.links import RankLocation
-
-if TYPE_CHECKING:
-    from nbdist.timings.comparison import Comparison
-
-FORMAT = 1
+from nbdist.timings import files, p2p_findings
+from nbdist.timings.document import Document, Presentable, as_figure
+from nbdist.timings.files import FORMAT, PathLike
+from nbdist.timings.sweeps import collectives_report, p2p_picture
+from nbdist.timings.sweeps.comparison import Comparison, compare
+from nbdist.timings.sweeps.measurements import CollectiveMeasurements, Measurements, P2PMeasurements
 
 _MOST_MIB = 256
 _DIVISORS = ("bytes", "median_s", "gb_per_s", "busbw_gb_per_s")
 _LEAST_FIGURE = 1e-15
 
-PathLike = str | os.PathLike[str]
 
-
-@dataclass(frozen=True, repr=False, kw_only=True)
-class Timings(Presentable):
-    kind: ClassVar[str]
-
-    rows: tuple[Any, ...]
-    created: str
-    seconds: float
-    machine: tuple[RankLocation, ...]
-    software: Mapping[str, str]
-
+class Timings(Measurements, Presentable):
     @property
     def findings(self) -> list[str]:
         """What was found, in sentences."""
         return list(self.document().findings)
-
-    @property
-    def backends(self) -> list[str]:
-        return list(dict.fromkeys(row.backend for row in self.rows))
-
-    @property
-    def sizes(self) -> list[int]:
-        return sorted({row.bytes for row in self.rows})
-
-    @property
-    def where(self) -> str:
-        hosts = list({site.node: site.host for site in self.machine}.values())
-        return hosts[0] if len(hosts) == 1 else units.count(len(hosts), "node")
 
     def to_json(self) -> dict[str, Any]:
         head = {"format": FORMAT, "kind": self.kind, "findings": self.findings}
@@ -64,62 +33,53 @@ class Timings(Presentable):
 
     def to_csv(self, path: PathLike | None = None) -> str:
         """The rows as CSV, which is also written to `path` if one is given."""
-        text = csv_text(self._records())
+        text = files.csv_text(self._records())
         if path is not None:
-            write(path, text)
+            files.write(path, text)
         return text
 
     def to_pandas(self) -> Any:
-        return data_frame(self._records())
+        return files.data_frame(self._records())
 
     def save(self, path: PathLike) -> None:
         """Write JSON for `nbdist.load_timings`. A name in .csv or .svg gives that instead."""
-        suffix = suffix_of(path)
-        writers = {".csv": self.to_csv, ".svg": self.svg}
-        write(path, writers[suffix]() if suffix in writers else json.dumps(self.to_json()) + "\n")
+        files.save(path, self.to_json, self.to_csv, self.svg)
 
     def compare(self, earlier: Timings | PathLike) -> Comparison:
         """What has changed since an earlier result, or the file that it was saved in."""
-        from nbdist.timings.comparison import compare
-
         return compare(earlier if isinstance(earlier, Timings) else load_timings(earlier), self)
 
     def _records(self) -> list[dict[str, Any]]:
         return [{k: v for k, v in vars(row).items() if k != "samples_s"} for row in self.rows]
 
 
-def csv_text(records: list[dict[str, Any]]) -> str:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(records[0]) if records else [], lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(records)
-    return text.getvalue()
+@dataclass(frozen=True, repr=False, kw_only=True)
+class P2PResult(P2PMeasurements, Timings):
+    """A row for each backend, source, destination and size. It displays itself in a notebook."""
+
+    def document(self) -> Document:
+        return p2p_findings.document(self)
+
+    def svg(self) -> str:
+        return p2p_picture.draw(self)
+
+    def html(self) -> str:
+        return self.document().html(as_figure(self.svg(), p2p_picture.exploration(self)))
 
 
-def suffix_of(path: PathLike) -> str:
-    return Path(values.text(path, "save")).suffix.lower()
+@dataclass(frozen=True, repr=False, kw_only=True)
+class CollectivesResult(CollectiveMeasurements, Timings):
+    """A row for each backend, operation and size. It displays itself in a notebook."""
 
+    def document(self) -> Document:
+        return collectives_report.document(self)
 
-def data_frame(records: list[dict[str, Any]]) -> Any:
-    try:
-        import pandas
-    except ImportError:
-        raise Error("pandas is not installed.\nInstall it: pip install pandas") from None
-    return pandas.DataFrame(records)
-
-
-def write(path: PathLike, text: str) -> None:
-    try:
-        Path(values.path(path, "save")).write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise OptionError(f"Cannot write {path}: {error.strerror}.\nChoose another file.") from None
+    def svg(self) -> str:
+        return collectives_report.draw(self)
 
 
 def load_timings(path: PathLike) -> Timings:
     """Read the result of `p2p` or `collectives` from the JSON that `save` or --json wrote."""
-    from nbdist.timings.collectives import CollectivesResult
-    from nbdist.timings.p2p import P2PResult
-
     fix = "Give a .json file that p2p or collectives has saved."
     kinds = {each.kind: each for each in (P2PResult, CollectivesResult)}
     name = values.path(path, "load_timings")

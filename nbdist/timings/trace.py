@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,9 +11,10 @@ from typing import Any
 
 from nbdist.text import units
 from nbdist.text.ranges import format_ranges, name_ranks
-from nbdist.timings import perfetto, stored, stragglers
-from nbdist.timings.document import MOST_RANKS_IN_A_MATRIX, Document, Presentable, Table
+from nbdist.timings import files
+from nbdist.timings.document import MOST_RANKS_IN_A_MATRIX, Document, Presentable, Table, matrix
 from nbdist.timings.recording import EARLIER_CALL, CallSite, Recording, Total
+from nbdist.timings.tracing import perfetto, stragglers, timeline
 
 _MOST_LINES = 25
 _MOST_PAIRS = 10
@@ -84,26 +84,25 @@ class Trace(Presentable):
     def straggler(self) -> stragglers.Straggler | None:
         return self.culprits[0] if len(self.culprits) == 1 else None
 
-    def save(self, path: stored.PathLike) -> None:
+    def save(self, path: files.PathLike) -> None:
         """Write JSON that ui.perfetto.dev opens. A name in .csv or .svg gives that instead."""
-        writers = {".csv": self.to_csv, ".svg": self.svg}
-        writer = writers.get(stored.suffix_of(path), lambda: json.dumps(self.to_perfetto()))
-        stored.write(path, writer())
+        files.save(path, self.to_perfetto, self.to_csv, self.svg)
 
     def to_perfetto(self) -> dict[str, Any]:
         return perfetto.events(self.recordings, self.hosts)
 
     def to_csv(self) -> str:
         records = [{**vars(row), "ranks": format_ranges(row.ranks)} for row in self.rows]
-        return stored.csv_text(records)
+        return files.csv_text(records)
 
     def to_pandas(self) -> Any:
-        return stored.data_frame([vars(row) for row in self.rows])
+        return files.data_frame([vars(row) for row in self.rows])
 
     def svg(self) -> str:
-        from nbdist.timings.charts import timeline
-
-        return timeline.draw(self) if self.rows else ""
+        if not self.rows:
+            return ""
+        late = self.straggler.rank if self.straggler else None
+        return timeline.draw(self.recordings, self.hosts, self._traffic, self.waits, late)
 
     def document(self) -> Document:
         calls = units.count(sum(row.calls for row in self.rows), "call")
@@ -120,7 +119,7 @@ class Trace(Presentable):
             [self._finding() + self._blind_spots()],
             [table],
             list(self._notes()),
-            list(self._traffic()),
+            list(self._traffic_tables()),
         )
 
     def _finding(self) -> str:
@@ -177,11 +176,13 @@ class Trace(Presentable):
         if self.caveat:
             yield self.caveat
 
-    def _traffic(self) -> Iterator[Table]:
-        for title, traffic in (
-            ("Bytes in sends", self.sent),
-            ("Bytes in collectives", self.shared),
-        ):
+    @property
+    def _traffic(self) -> dict[str, Traffic]:
+        titled = {"Bytes in sends": self.sent, "Bytes in collectives": self.shared}
+        return {title: traffic for title, traffic in titled.items() if traffic}
+
+    def _traffic_tables(self) -> Iterator[Table]:
+        for title, traffic in self._traffic.items():
             ranks = sorted({rank for pair in traffic for rank in pair})
             if len(ranks) > MOST_RANKS_IN_A_MATRIX:
                 most = sorted(traffic, key=lambda pair: -traffic[pair])[:_MOST_PAIRS]
@@ -189,15 +190,8 @@ class Trace(Presentable):
                 yield Table(
                     f"{title}: the busiest of {len(traffic):,} pairs", ["pair", "bytes"], lines
                 )
-            elif ranks:
-                lines = [
-                    [
-                        str(a),
-                        *(units.size(traffic[a, b]) if (a, b) in traffic else "-" for b in ranks),
-                    ]
-                    for a in ranks
-                ]
-                yield Table(title, ["from \\ to", *map(str, ranks)], lines)
+            else:
+                yield matrix(title, ranks, {pair: units.size(n) for pair, n in traffic.items()})
 
 
 def _row(origin: CallSite, by_rank: Mapping[int, Total]) -> TraceRow:

@@ -1,12 +1,15 @@
-"""How functions and classes from cells arrive on the other side of a push or a pull."""
+"""How functions and classes from cells arrive in another process."""
 
 from __future__ import annotations
 
+import importlib
 import sys
 import types
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
+
+import cloudpickle
 
 from nbdist import identity
 from nbdist.identity import RANK_NAMES
@@ -19,16 +22,21 @@ _received_classes: weakref.WeakSet[type] = weakref.WeakSet()
 _from_notebook: dict[str, Any] = {}  # on a rank: what a later push may bring up to date
 
 
+class Deferred:
+    """Arrives as the result of a call that the receiver makes."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._call = (function, arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
 class _PulledGlobals(dict[str, Any]):
     """The globals of a pulled function: what it brought along, then the notebook's names."""
 
     def __missing__(self, name: str) -> Any:
         return _cells()[name]
-
-
-class _ReceiversGlobals:
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _globals_here, ()
 
 
 def _cells() -> dict[str, Any]:
@@ -39,23 +47,52 @@ def _globals_here() -> dict[str, Any]:
     return _cells() if identity.on_rank() else _PulledGlobals(__name__="__main__")
 
 
-def reduce(value: Any, by_cloudpickle: Callable[[Any], Any], globals_ref: dict[int, Any]) -> Any:
-    """cloudpickle's reduction, with our own setting of a definition's state."""
+def _is_cell_function(value: Any) -> bool:
     names = value.__globals__ if type(value) is types.FunctionType else None
-    from_cell = names is _cells() or isinstance(names, _PulledGlobals)
-    if from_cell:
-        globals_ref.setdefault(id(names), _ReceiversGlobals())
-    reduced = by_cloudpickle(value)
-    if reduced is NotImplemented or len(reduced) < 6:
+    return names is _cells() or isinstance(names, _PulledGlobals)
+
+
+def _with_globals(function: Any, names: dict[str, Any]) -> Any:
+    copy = types.FunctionType(function.__code__, names, closure=function.__closure__)
+    for name in ("name", "qualname", "defaults", "kwdefaults", "annotations", "doc", "dict"):
+        setattr(copy, f"__{name}__", getattr(function, f"__{name}__"))
+    return copy
+
+
+class CellPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    """Gives a cell's functions the receiver's globals. cloudpickle would give them a copy."""
+
+    # Without a name of ours in it, since a spawned child may be unable to import nbdist.
+    receivers_globals = Deferred(vars, Deferred(importlib.import_module, "__main__"))
+    brings_globals = True  # whether the variables that a function uses travel with it
+
+    def reducer_override(self, value: Any) -> Any:
+        if _is_cell_function(value):
+            if not self.brings_globals:
+                bare = _with_globals(value, {"__name__": "__main__"})
+                return _with_globals, (bare, self.receivers_globals)
+            self.globals_ref.setdefault(id(value.__globals__), self.receivers_globals)
+        return super().reducer_override(value)
+
+
+class PushPullPickler(CellPickler):
+    """What arrives leaves the receiver's own variables and classes as they are."""
+
+    receivers_globals = Deferred(_globals_here)
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented or len(reduced) < 6:
+            return reduced
+        make, arguments, state, _, _, setter = reduced
+        if _is_cell_function(value):
+            is_current = value.__globals__ is _cells()
+            return make, arguments, (setter, state, is_current), None, None, _set_function
+        if isinstance(value, type):
+            if value not in _received_classes:
+                _own_classes.add(value)
+            return make, arguments, (setter, state), None, None, _set_class
         return reduced
-    make, arguments, state, _, _, setter = reduced
-    if from_cell:
-        return make, arguments, (setter, state, names is _cells()), None, None, _set_function
-    if isinstance(value, type):
-        if value not in _received_classes:
-            _own_classes.add(value)
-        return make, arguments, (setter, state), None, None, _set_class
-    return reduced
 
 
 def _set_class(cls: type, packed: Any) -> None:
@@ -77,10 +114,7 @@ def _set_function(function: Any, packed: Any) -> None:
         }
         slots = {**slots, "__globals__": {}}
         assign(brought)
-    builtins = function.__globals__.get("__builtins__")
     setter(function, (attributes, slots))
-    if builtins is not None:
-        function.__globals__["__builtins__"] = builtins
 
 
 def _as_pushed(name: str) -> bool:

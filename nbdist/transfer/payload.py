@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbdist.errors import TransferError
-from nbdist.transfer import pickler as pickling
+from nbdist.transfer import pickler
 
-CHUNK = 4 * 2**20  # larger parcels travel in pieces of this size
+CHUNK = 4 * 2**20  # larger payloads travel in pieces of this size
 MOST_BYTES = 16 * 2**30  # to or from one rank
 
 
@@ -34,31 +34,31 @@ Piece = tuple[int, int, int]  # a part, and a start and an end in it
 def pack(values: Mapping[str, Any], gather: bool = True) -> tuple[Manifest, list[memoryview]]:
     """A manifest that fits one message, and in order the parts that it has no room for.
 
-    Without `gather`, a DTensor raises `pickling.Sharded`.
+    Without `gather`, a DTensor raises `pickler.Sharded`.
     """
     # One pickler, so that what the values share stays shared, as a model's and its optimizer's.
-    pickler = pickling.TensorPickler(MOST_BYTES, gather)
+    packer = pickler.TensorPickler(MOST_BYTES, gather)
     for name, value in values.items():
-        _add(pickler, name, value)
+        _add(packer, name, value)
     room = CHUNK
     parts: list[bytearray | Apart] = []
     large = []
-    for part in pickler.parts():
+    for part in packer.parts():
         if len(part) <= room:
             room -= len(part)
             parts.append(bytearray(part))
         else:
-            parts.append(Apart(len(part), pickling.is_storage(part.obj)))
+            parts.append(Apart(len(part), pickler.is_storage(part.obj)))
             large.append(part)
     return Manifest(list(values), parts), large
 
 
-def _add(pickler: pickling.TensorPickler, name: str, value: Any) -> None:
+def _add(packer: pickler.TensorPickler, name: str, value: Any) -> None:
     try:
-        pickler.add(value)
-    except pickling.Sharded:
+        packer.add(value)
+    except pickler.Sharded:
         raise
-    except pickling.TooLarge:
+    except pickler.TooLarge:
         raise TransferError(
             f"{name} is too large: one push or pull carries at most {MOST_BYTES // 2**30} GiB for "
             "each rank.\nSave it to a file, and load that on the other side."
@@ -92,8 +92,7 @@ def require_memory(parts: Sequence[Apart], copies: int, fix: str) -> None:
 def make_room(parts: Sequence[Apart]) -> list[Any]:
     """Memory for the parts, which the unpacked values keep as their own."""
     buffers = [
-        pickling.new_storage(size) if is_storage else _new_buffer(size)
-        for size, is_storage in parts
+        pickler.new_storage(size) if is_storage else _new_buffer(size) for size, is_storage in parts
     ]
     for buffer in buffers:
         _ask_for_huge_pages(buffer)

@@ -13,11 +13,9 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-import cloudpickle
-
 from nbdist import identity
 from nbdist.errors import TransferError
-from nbdist.transfer import cell_objects
+from nbdist.transfer.cell_objects import PushPullPickler
 
 
 class TooLarge(Exception):
@@ -30,12 +28,12 @@ class Sharded(Exception):
 
 def help_gather(values: Iterable[Any]) -> None:
     """Take part in the collectives with which another rank pickles its values of the same names."""
-    helper = _Helper(sys.maxsize, gather=True)
+    helper = _GatherHelper(sys.maxsize, gather=True)
     for value in values:
         helper.add(value)
 
 
-class TensorPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+class TensorPickler(PushPullPickler):
     def __init__(self, most_bytes: int, gather: bool) -> None:
         self._file = io.BytesIO()
         self._buffers: list[pickle.PickleBuffer] = []
@@ -67,7 +65,7 @@ class TensorPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             # A Parameter and a sparse tensor reduce to dense ones, which come back here.
             if value.device.type != "cpu" and not isinstance(value, torch.nn.Parameter):
                 return value.cpu().__reduce_ex__(5)
-        return cell_objects.reduce(value, super().reducer_override, self.globals_ref)
+        return super().reducer_override(value)
 
     def _reduce_dtensor(self, tensor: Any) -> Any:
         if not self._gather:
@@ -84,8 +82,8 @@ class TensorPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         return _reduce_tensor(whole.requires_grad_(tensor.requires_grad))
 
 
-class _Helper(TensorPickler):
-    """Walks a value in the order of `Pickler`, and keeps none of its tensors."""
+class _GatherHelper(TensorPickler):
+    """Walks a value in the order of `TensorPickler`, and keeps none of its tensors."""
 
     def reducer_override(self, value: Any) -> Any:
         if _is_dtensor(value) and value.device_mesh.get_coordinate() is not None:

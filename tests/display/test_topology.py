@@ -53,3 +53,9 @@ def test_a_rank_on_another_gpu_than_planned_is_shown_there_and_warned_of():
 def test_a_host_name_stays_text():
     name = "</text><script>&"
     assert any(text.startswith(name) for text in texts(Topology([live(name, 0)], live=True)))
+
+
+def test_a_note_is_not_drawn_as_a_warning_whatever_it_says():
+    layout = replace(live("a", 0), warnings=("far",), notes=("Warning lights are on.",))
+    picture = ElementTree.fromstring(Topology([layout], live=True)._repr_svg_())
+    assert [each.text for each in picture.findall("*[@class='warning']")] == ["Warning: far"]

@@ -96,9 +96,11 @@ def test_when_cuda_fails_the_order_is_the_buses(read, libcuda):
 
 
 def test_a_driver_that_does_not_answer_gives_a_cpu_plan_and_a_note(read, libcuda):
-    result = plan(read(FOUR_GPUS, libcuda, None), PlacementRequest())
+    machine = read(FOUR_GPUS, libcuda, None)
+    result = plan(machine, PlacementRequest())
     assert [placement.gpu for placement in result.placements] == [None, None]
     assert "No GPU was found" in result.notes[0]
+    assert result.notes[0] in machine.why_no_gpu
 
 
 def test_mig_instances_of_one_gpu_get_different_cores(read, libcuda):

@@ -116,3 +116,8 @@ def test_any_keywords_give_options_or_our_own_error(keywords):
     with contextlib.suppress(nbdist.Error):
         options = resolve(read_keywords(keywords, CLUSTER_OPTIONS))
         assert set(options.sources) == set(keywords)
+
+
+def test_gpus_cannot_be_chosen_for_ranks_on_the_cpu():
+    with pytest.raises(nbdist.OptionError, match="--device cpu uses none"):
+        resolve(read("--device cpu --gpus 0"))

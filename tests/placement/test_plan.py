@@ -174,12 +174,10 @@ def test_a_map_is_followed_and_its_faults_are_named():
         (PlacementRequest(9), "9 ranks .* 8 GPUs.*--nproc 8.*--device cpu"),
         (PlacementRequest(3, gpus=(0, 1)), "3 ranks .*--gpus names 2 GPUs"),
         (PlacementRequest(gpus=(7, 8)), "GPU 8 .*0-7"),
-        (PlacementRequest(gpus=(0,), device="cpu"), "--device cpu uses none"),
         (PlacementRequest(2, bind="0-3:9"), "CPU 0, which this job may not use"),
         (PlacementRequest(bind="1:2"), "2 CPU lists for 8 ranks"),
         (PlacementRequest(bind="closest"), "auto, local, none or a map"),
         (PlacementRequest(2, bind="1::2"), "joined by colons"),
-        (PlacementRequest(0), "--nproc must be 1 or more"),
     ],
 )
 def test_what_cannot_be_done_is_refused_with_the_fix(request_, words):

@@ -62,7 +62,6 @@ def test_ranks_on_the_cpu_are_told_that_nothing_is_shared(machine, device):
     [
         lambda: plan(FOUR, PlacementRequest(nproc=5)),
         lambda: plan(FOUR, PlacementRequest(nproc=2, gpus=(0,))),
-        lambda: plan(FOUR, PlacementRequest(gpus=(0, 0))),
         lambda: resources(ClusterOptions(nproc=8), [Shape(64, 1, {"": 4})]),
         lambda: step_resources(ClusterOptions(nproc=2, gpus_per_node="1")),
         lambda: layout.plan_machine(tasks([FOUR] * 5), ClusterOptions()),

@@ -64,3 +64,12 @@ def test_a_scripts_argparse_gets_its_defaults(cluster):
         "if __name__ == '__main__': epochs = parser.parse_args().epochs"
     )
     assert cluster.pull("epochs") == [3, 3, 3]
+
+
+def test_a_child_needs_no_nbdist_to_get_a_cells_function(cluster):
+    cluster.run(
+        "import io, multiprocessing.reduction\n"
+        "def square(x): return x * x\n"
+        "multiprocessing.reduction.dump(square, packed := io.BytesIO())\n"
+        "assert b'square' in packed.getvalue() and b'nbdist.' not in packed.getvalue()"
+    )

@@ -9,7 +9,7 @@ import pytest
 
 SCRIPT = """
 import json, socket, subprocess, sys
-from nbdist import resolver
+from nbdist.system import dns
 
 subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 subprocess.run(["mount", "--bind", sys.argv[1], "/etc/resolv.conf"], check=True)
@@ -29,9 +29,9 @@ def queries():
     except BlockingIOError:
         return count
 
-with resolver.impatient("127.0.0.1"):
+with dns.impatient("127.0.0.1"):
     by_address = queries()
-with resolver.impatient("node1"):
+with dns.impatient("node1"):
     by_name = queries()
 print(json.dumps([by_address, by_name]))
 """

@@ -6,8 +6,8 @@ from xml.etree import ElementTree
 import pytest
 
 import nbdist
-from nbdist.timings import pairing
-from nbdist.timings.charts.canvas import COLOURS
+from nbdist.text.svg import COLOURS
+from nbdist.timings.tracing import pairing
 
 TRAINING = """\
 torch.manual_seed(0)

@@ -9,7 +9,6 @@ import types
 from collections.abc import Callable, Sequence
 from typing import IO, Any
 
-import cloudpickle
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -21,6 +20,7 @@ from nbdist.identity import RANK_NAMES, context
 from nbdist.rank.c10d import torch_private
 from nbdist.rank.recovery import models
 from nbdist.rank.shell import interpreter
+from nbdist.transfer.cell_objects import CellPickler
 
 _CHUNK = 64 * 2**20
 _TAG = 2**31 - 1  # so that no open isend of the user's is taken for ours
@@ -40,7 +40,7 @@ def refill(
         interpreter.current().user_ns.update(variables)
         return None
 
-    variables, refused = sort_out(names, lambda: Trial(targets))
+    variables, refused = sort_out(names, lambda: CopyCheck(targets))
     data = io.BytesIO()
     write(variables, data)
     for target in targets:
@@ -49,14 +49,14 @@ def refill(
 
 
 def sort_out(
-    names: Sequence[str], new_trial: Callable[[], Trial]
+    names: Sequence[str], new_check: Callable[[], CopyCheck]
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The variables that can be copied, and the reason for each that cannot. No names mean all."""
     variables, refused = {}, {}
     for name, value in _chosen(names).items():
         try:
             with torch_private.needed_for("copying it"):
-                new_trial().dump(value)
+                new_check().dump(value)
             variables[name] = value
         except Exception as error:
             refused[name] = str(error)
@@ -65,7 +65,7 @@ def sort_out(
 
 def write(variables: dict[str, Any], file: IO[bytes]) -> None:
     """One pickle, so that an optimizer still holds the very parameters of its model."""
-    torch.save(variables, file, types.SimpleNamespace(__name__="refill", Pickler=_Pickler))
+    torch.save(variables, file, types.SimpleNamespace(__name__="refill", Pickler=_RefillPickler))
 
 
 def among_variables(names: Sequence[str]) -> list[str]:
@@ -81,13 +81,13 @@ def _chosen(names: Sequence[str]) -> dict[str, Any]:
     return {name: current.user_ns[name] for name in names}
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _RefillPickler(CellPickler):
     """Whatever stands for this rank becomes what stands for the receiving one."""
+
+    brings_globals = False
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is types.FunctionType and value.__globals__ is interpreter.current().user_ns:
-            return _with_own_globals, (_with_globals(value, {"__name__": "__main__"}),)
         if kind is dist.ProcessGroup:
             return _own_group, (value.group_name,)
         if kind is torch.device and value == context().device:
@@ -99,11 +99,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-class Trial(_Pickler):
+class CopyCheck(_RefillPickler):
     """Finds what cannot be copied, without reading any tensor."""
 
     def __init__(self, targets: Sequence[int]) -> None:
-        super().__init__(_Nowhere())
+        super().__init__(_NullFile())
         self._targets = set(targets)
 
     def persistent_id(self, value: Any) -> int | None:
@@ -124,20 +124,9 @@ class Trial(_Pickler):
         super().dump(value)
 
 
-class _Nowhere:
+class _NullFile:
     def write(self, data: Any) -> None:
         pass
-
-
-def _with_globals(function: Any, names: dict[str, Any]) -> Any:
-    copy = types.FunctionType(function.__code__, names, closure=function.__closure__)
-    for name in ("name", "qualname", "defaults", "kwdefaults", "annotations", "doc", "dict"):
-        setattr(copy, f"__{name}__", getattr(function, f"__{name}__"))
-    return copy
-
-
-def _with_own_globals(function: Any) -> Any:
-    return _with_globals(function, interpreter.current().user_ns)
 
 
 def _own_group(name: str) -> dist.ProcessGroup:
@@ -169,22 +158,22 @@ def _to_own_device(storage: Any, location: str) -> Any:
 
 
 def _send(data: memoryview, target: int) -> None:
-    dist.send(torch.tensor([len(data)], device=_carrier()), target, tag=_TAG)
+    dist.send(torch.tensor([len(data)], device=_transport_device()), target, tag=_TAG)
     for chunk in torch.frombuffer(data, dtype=torch.uint8).split(_CHUNK):
-        dist.send(chunk.to(_carrier()), target, tag=_TAG)
+        dist.send(chunk.to(_transport_device()), target, tag=_TAG)
 
 
 def _receive(source: int) -> bytearray:
-    size = torch.zeros(1, dtype=torch.int64, device=_carrier())
+    size = torch.zeros(1, dtype=torch.int64, device=_transport_device())
     dist.recv(size, source, tag=_TAG)
     data = bytearray(int(size))
     for chunk in torch.frombuffer(data, dtype=torch.uint8).split(_CHUNK):
-        carried = chunk.to(_carrier())
-        dist.recv(carried, source, tag=_TAG)
-        chunk.copy_(carried)
+        staged = chunk.to(_transport_device())
+        dist.recv(staged, source, tag=_TAG)
+        chunk.copy_(staged)
     return data
 
 
-def _carrier() -> torch.device:
+def _transport_device() -> torch.device:
     on_cpu = "cpu" in torch_private.backends(dist.group.WORLD)
     return torch.device("cpu") if on_cpu else context().device

@@ -17,7 +17,7 @@ from nbdist.rank.recovery import heal, refill
 from nbdist.rank.shell import interpreter
 
 
-class _Trial(refill.Trial):
+class _RescueCheck(refill.CopyCheck):
     def persistent_id(self, value: Any) -> int | None:
         kind = type(value)
         has_device = issubclass(kind, (torch.Tensor, torch.UntypedStorage, torch.Generator))
@@ -30,7 +30,7 @@ class _Trial(refill.Trial):
 
 def save() -> Rescued:
     """Into a file on this node, which only this user can read."""
-    variables, refused = refill.sort_out([], lambda: _Trial([context().rank]))
+    variables, refused = refill.sort_out([], lambda: _RescueCheck([context().rank]))
     descriptor, file = tempfile.mkstemp(prefix="nbdist-rescued-")
     try:
         with open(descriptor, "wb") as stream:

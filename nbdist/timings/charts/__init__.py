@@ -1,1 +1,1 @@
-"""Pictures of results, as SVG that needs no plotting library."""
+"""The kinds of chart that the pictures of timings are made of."""

@@ -1,4 +1,4 @@
-// Makes the figures of page.py live: menus for the heatmaps, and a pair's samples under the pointer.
+// Makes the figures of document.py live: menus for the heatmaps, and a pair's samples under the pointer.
 (() => {
   const make = (tag, style, text = "") => {
     const element = document.createElement(tag);

@@ -8,26 +8,25 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from nbdist.timings.charts.canvas import ALARM, LETTER, Canvas
+from nbdist.text.svg import ALARM, DARK_INK, LETTER, Canvas, blend
 
 FRAME_KEY = "a frame holds one node's pairs"
 
-_ANCHORS = ((246, 214, 92), (150, 210, 130), (62, 176, 190), (44, 116, 184), (74, 62, 168))
+_ANCHORS = ("#f6d65c", "#96d282", "#3eb0be", "#2c74b8", "#4a3ea8")
 _LEAST_SPAN = 4.0  # or a few percent of noise would fill the whole range of colours
 _SIDE, _LARGEST_CELL, _SMALLEST_MARK, _LABELLED_CELL = 368, 72, 3, 45
 
 Pair = tuple[int, int]
 
 
-def _blend(share: float) -> str:
-    index = min(int(share * (len(_ANCHORS) - 1)), len(_ANCHORS) - 2)
-    part = share * (len(_ANCHORS) - 1) - index
-    channels = zip(_ANCHORS[index], _ANCHORS[index + 1], strict=True)
-    return "#" + "".join(f"{round(a + (b - a) * part):02x}" for a, b in channels)
+def _colour(share: float) -> str:
+    place = share * (len(_ANCHORS) - 1)
+    index = min(int(place), len(_ANCHORS) - 2)
+    return blend(_ANCHORS[index], _ANCHORS[index + 1], place - index)
 
 
 # Each step's colour, and the ink that shows on it.
-RAMP = [(_blend(step / 31), "#14171b" if step < 21 else "#fff") for step in range(32)]
+RAMP = [(_colour(step / 31), DARK_INK if step < 21 else "#fff") for step in range(32)]
 
 
 @dataclass(frozen=True)

@@ -5,53 +5,54 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping, Sequence
 
 from nbdist.text import units
+from nbdist.text.svg import ALARM, COLOURS, COLUMNS, GREY, LETTER, MARGIN, WIDTH, Canvas
 from nbdist.timings.charts import heatmap
-from nbdist.timings.charts.canvas import ALARM, COLOURS, COLUMNS, LETTER, MARGIN, WIDTH, Canvas
-
-if TYPE_CHECKING:
-    from nbdist.timings.trace import Trace
+from nbdist.timings.recording import Recording
+from nbdist.timings.tracing.stragglers import Wait
 
 _LEFT, _RIGHT = MARGIN + 9 * LETTER, WIDTH - MARGIN - 8
 _TALLEST_LANE, _ALL_LANES = 24, 420
-_NOT_KEPT = "#8c959f"
 
 
-def draw(trace: Trace) -> str:
+def draw(
+    recordings: Sequence[Recording],
+    hosts: Mapping[int, str],
+    traffic: Mapping[str, Mapping[heatmap.Pair, int]],
+    waits: Sequence[Wait],
+    late: int | None,
+) -> str:
+    """`traffic` has the bytes of each heatmap by its title, and `late` is the straggler."""
     canvas = Canvas()
     canvas.text(MARGIN, MARGIN + 11, "Calls by rank", "ink bold")
-    y = _lanes(canvas, MARGIN + 22, trace)
-    layers = [
-        heatmap.Layer(title, traffic, units.size)
-        for title, traffic in (
-            ("Bytes in sends", trace.sent),
-            ("Bytes in collectives", trace.shared),
-        )
-        if traffic
-    ]
-    bottoms = [y]
-    for x, layer in zip(COLUMNS, layers, strict=False):
-        hosts = {rank: trace.hosts.get(rank, "") for pair in layer.values for rank in pair}
-        bottoms.append(heatmap.draw(canvas, x, y + 16, layer, hosts))
-    y = max(bottoms)
-    if layers and len(set(trace.hosts.values())) > 1:
-        y += 14
-        canvas.text(MARGIN, y, heatmap.FRAME_KEY, "quiet")
+    y = _lanes(canvas, MARGIN + 22, recordings, waits, late)
+    top = y + 16
+    for x, (title, sizes) in zip(COLUMNS, traffic.items(), strict=False):
+        nodes = {rank: hosts.get(rank, "") for pair in sizes for rank in pair}
+        y = max(y, heatmap.draw(canvas, x, top, heatmap.Layer(title, sizes, units.size), nodes))
+    if traffic and len(set(hosts.values())) > 1:
+        y = canvas.note(y, heatmap.FRAME_KEY)
     return canvas.svg(y, "Each rank's sends, receives and collectives in time")
 
 
-def _lanes(canvas: Canvas, top: float, trace: Trace) -> float:
-    scale = (_RIGHT - _LEFT) / trace.seconds
-    lane = max(2, min(_TALLEST_LANE, _ALL_LANES // len(trace.recordings)))
-    bottom = top + lane * len(trace.recordings)
+def _lanes(
+    canvas: Canvas,
+    top: float,
+    recordings: Sequence[Recording],
+    waits: Sequence[Wait],
+    late: int | None,
+) -> float:
+    seconds = max(recording.ended for recording in recordings)
+    scale = (_RIGHT - _LEFT) / seconds
+    lane = max(2, min(_TALLEST_LANE, _ALL_LANES // len(recordings)))
+    bottom = top + lane * len(recordings)
     thickness = lane - max(1, lane // 6)
-    colours = dict(zip(sorted({row.op for row in trace.rows}), itertools.cycle(COLOURS)))
-    late = trace.straggler.rank if trace.straggler else None
+    ops = {origin.op for recording in recordings for origin in recording.totals}
+    colours = dict(zip(sorted(ops), itertools.cycle(COLOURS)))
     waited = defaultdict(list)
-    for wait in trace.waits:
+    for wait in waits:
         if wait.culprit == late:
             waited[wait.rank].append((wait.start, wait.end))
 
@@ -61,8 +62,8 @@ def _lanes(canvas: Canvas, top: float, trace: Trace) -> float:
             canvas.add("path", d=path, stroke=colour, stroke_width=width)
 
     stride = 2 ** max(0, math.ceil(math.log2(13 / lane)))
-    late_place = next((i for i, r in enumerate(trace.recordings) if r.rank == late), -math.inf)
-    for place, recording in enumerate(trace.recordings):
+    late_place = next((i for i, r in enumerate(recordings) if r.rank == late), -math.inf)
+    for place, recording in enumerate(recordings):
         y = top + place * lane
         length = (recording.ended - recording.began) * scale
         canvas.box(_LEFT + recording.began * scale, y, length, thickness, "card")
@@ -70,7 +71,7 @@ def _lanes(canvas: Canvas, top: float, trace: Trace) -> float:
             paint = ALARM if place == late_place else "ink"
             canvas.text(_LEFT - 6, y + thickness / 2 + 4, f"rank {recording.rank}", paint, "end")
         if recording.gap:
-            bars([recording.gap], y + thickness / 2, thickness / 3, _NOT_KEPT)
+            bars([recording.gap], y + thickness / 2, thickness / 3, GREY)
         by_op = defaultdict(list)
         for span in recording.spans:
             by_op[span.origin.op].append((span.start, span.end))
@@ -83,7 +84,7 @@ def _lanes(canvas: Canvas, top: float, trace: Trace) -> float:
         stripe = thickness / 4 if thickness > 10 else thickness
         bars(visible, y + thickness - stripe / 2, stripe, ALARM)
 
-    for mark in _marks(trace.seconds):
+    for mark in _marks(seconds):
         x = _LEFT + mark * scale
         canvas.line([(x, bottom), (x, bottom + 4)], "edge")
         if x < _RIGHT - 12:
@@ -92,7 +93,7 @@ def _lanes(canvas: Canvas, top: float, trace: Trace) -> float:
             )
     keys = [(colour, op) for op, colour in colours.items()]
     keys += [(ALARM, f"waiting for rank {late}")] * (late is not None)
-    keys += [(_NOT_KEPT, "calls not kept")] * any(each.gap for each in trace.recordings)
+    keys += [(GREY, "calls not kept")] * any(each.gap for each in recordings)
     return canvas.legend(bottom + 24, keys)
 
 

@@ -5,17 +5,15 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbdist.text import units
-from nbdist.timings.charts import curves, heatmap, warm_up
-from nbdist.timings.charts.canvas import ALARM, COLOURS, COLUMNS, MARGIN, Canvas
-from nbdist.timings.charts.curves import Curve
+from nbdist.text.svg import ALARM, COLOURS, COLUMNS, MARGIN, Canvas
+from nbdist.timings.charts import curves, heatmap
+from nbdist.timings.charts.curves import Curve, WarmUp
 from nbdist.timings.links import NO_LINK_IN_SHORT
 from nbdist.timings.rows import PairRow, middle
-
-if TYPE_CHECKING:
-    from nbdist.timings.p2p import P2PResult
+from nbdist.timings.sweeps.measurements import P2PMeasurements
 
 View = tuple[str, int, str]  # of a heatmap: backend, size and measure
 
@@ -31,7 +29,7 @@ _MEASURES = {
 _SAMPLES_IN_A_PAGE = 12_000
 
 
-def draw(result: P2PResult) -> str:
+def draw(result: P2PMeasurements) -> str:
     canvas = Canvas()
     nodes = {rank: result.machine[rank].node for rank in result.ranks}
     shared = {(row.src, row.dst) for row in result.rows if row.shared_core}
@@ -47,8 +45,7 @@ def draw(result: P2PResult) -> str:
         "blank: not timed": len(result.pairs) < len(nodes) * (len(nodes) - 1),
     }
     if key := "; ".join(text for text, needed in keys.items() if needed):
-        y += 14
-        canvas.text(MARGIN, y, key, "quiet")
+        y = canvas.note(y, key)
 
     kinds = [
         (f"{backend}, {link}", colour, rows)
@@ -59,11 +56,11 @@ def draw(result: P2PResult) -> str:
     if len(result.sizes) > 1:
         y = _against_size(canvas, y + 16, result, kinds)
     entries = [_warm_up(*kind) for kind in kinds]
-    y = warm_up.draw(canvas, MARGIN, y + 16, f"Warm-up at {units.size(result.sizes[0])}", entries)
+    y = curves.draw_warm_up(canvas, y + 16, result.sizes[0], entries)
     return canvas.svg(y, "Latency and bandwidth between ranks")
 
 
-def exploration(result: P2PResult) -> dict[str, Any]:
+def exploration(result: P2PMeasurements) -> dict[str, Any]:
     """What explorer.js needs to show any size, measure and backend."""
     layers = {}
     for view in itertools.product(result.backends, result.sizes, _MEASURES):
@@ -82,7 +79,7 @@ def exploration(result: P2PResult) -> dict[str, Any]:
         "ramp": heatmap.RAMP,
         "alarm": ALARM,
         "slow": [f"{each.backend} {each.src} {each.dst}" for each in result.slow_links],
-        "hosts": [site.host for site in result.machine],
+        "hosts": [location.host for location in result.machine],
         "labels": labels,
         "rows": {
             " ".join(map(str, row.key)): [
@@ -105,14 +102,14 @@ def _short(value: float) -> float:
     return float(f"{value:.3g}")
 
 
-def _first_views(result: P2PResult) -> list[View]:
+def _first_views(result: P2PMeasurements) -> list[View]:
     first, last = result.backends[0], result.backends[-1]
     bandwidth = (result.sizes[-1], "gb_per_s")
     latency = (result.sizes[0], "median_s")
     return [(first, *(latency if first == last else bandwidth)), (last, *bandwidth)]
 
 
-def _layer(result: P2PResult, view: View) -> heatmap.Layer:
+def _layer(result: P2PMeasurements, view: View) -> heatmap.Layer:
     backend, size, measure = view
     rows = [row for row in result.rows if row.bytes == size and getattr(row, measure)]
     return heatmap.Layer(
@@ -126,7 +123,10 @@ def _layer(result: P2PResult, view: View) -> heatmap.Layer:
 
 
 def _against_size(
-    canvas: Canvas, y: float, result: P2PResult, kinds: Sequence[tuple[str, str, list[PairRow]]]
+    canvas: Canvas,
+    y: float,
+    result: P2PMeasurements,
+    kinds: Sequence[tuple[str, str, list[PairRow]]],
 ) -> float:
     def curve(colour: str, rows: Sequence[PairRow], measure: str, dashed: bool = False) -> Curve:
         by_size = [[row for row in rows if row.bytes == size] for size in result.sizes]
@@ -135,32 +135,19 @@ def _against_size(
         points = [(same[0].bytes, middle(same, measure)) for same in by_size]
         return Curve(colour, points, [] if dashed else [(min(v), max(v)) for v in values], dashed)
 
-    staged = any(row.copy_s for row in result.rows)
+    latency = "Latency" + " (dashed: its copies)" * any(row.copy_s for row in result.rows)
     for x, title, solid, dashed, spell in (
-        (
-            COLUMNS[0],
-            "Latency" + " (dashed: its copies)" * staged,
-            "median_s",
-            "copy_s",
-            units.duration,
-        ),
-        (
-            COLUMNS[1],
-            "Bandwidth (dashed: both ways)",
-            "gb_per_s",
-            "both_ways_gb_per_s",
-            units.rate,
-        ),
+        (COLUMNS[0], latency, "median_s", "copy_s", units.duration),
+        (COLUMNS[1], "Bandwidth (dashed: both ways)", "gb_per_s", "both_ways_gb_per_s", units.rate),
     ):
         drawn = [curve(colour, rows, solid) for _, colour, rows in kinds]
         drawn += [curve(colour, rows, dashed, True) for _, colour, rows in kinds]
         curves.draw(canvas, x, y, title, [c for c in drawn if c.points], spell)
     y = canvas.legend(y + curves.HEIGHT + 4, [(colour, name) for name, colour, _ in kinds])
-    canvas.text(MARGIN, y + 12, "A line is the median pair, and its band holds all pairs.", "quiet")
-    return y + 14
+    return canvas.note(y, "A line is the median pair, and its band holds all pairs.")
 
 
-def _warm_up(name: str, colour: str, rows: Sequence[PairRow]) -> warm_up.Entry:
+def _warm_up(name: str, colour: str, rows: Sequence[PairRow]) -> WarmUp:
     fresh = [row for row in rows if row.fresh]
     copy_s = None if fresh[0].copy_s is None else middle(fresh, "copy_s")
-    return warm_up.Entry(name, colour, middle(fresh, "warmup_s"), middle(fresh, "median_s"), copy_s)
+    return WarmUp(name, colour, middle(fresh, "warmup_s"), middle(fresh, "median_s"), copy_s)

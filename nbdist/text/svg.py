@@ -1,4 +1,4 @@
-"""A sheet of SVG shapes."""
+"""The canvas, the theme and the palette of every picture."""
 
 from __future__ import annotations
 
@@ -14,9 +14,13 @@ COLOURS = (
     "#3b8ad9", "#e08a1e", "#22a07c", "#c76bb0", "#8b7be0", "#a39a1c", "#2aa9bd", "#b0745a",
 )  # fmt: skip
 ALARM = "#f0303c"
+GREY = "#8c959f"
+DARK_INK = "#14171b"  # on a light colour, in both themes
 
-_LIGHT = "--ink:#1f2328;--quiet:#59636e;--ground:#fff;--card:#f3f5f7;--rule:#d0d7de"
-_DARK = "--ink:#e6edf3;--quiet:#9fa8b2;--ground:#14171b;--card:#21262d;--rule:#3d444d"
+_LIGHT = "--ink:#1f2328;--quiet:#59636e;--warn:#a04100;--ground:#fff;--card:#f3f5f7;--rule:#d0d7de"
+_DARK = (
+    "--ink:#e6edf3;--quiet:#9fa8b2;--warn:#f0a35c;--ground:#14171b;--card:#21262d;--rule:#3d444d"
+)
 # The picture has a ground of its own, so it reads well even if the page's theme is the other one.
 # The colour before each var() is for programs that know no variables.
 _STYLE = f"""
@@ -26,6 +30,7 @@ _STYLE = f"""
 .nbdist-chart text{{font:11px ui-monospace,Menlo,Consolas,'DejaVu Sans Mono',monospace}}
 .nbdist-chart .ink{{fill:#1f2328;fill:var(--ink)}}.nbdist-chart .bold{{font-weight:700}}
 .nbdist-chart .quiet{{fill:#59636e;fill:var(--quiet)}}
+.nbdist-chart .warning{{fill:#a04100;fill:var(--warn)}}
 .nbdist-chart .ground{{fill:#fff;fill:var(--ground)}}
 .nbdist-chart .card{{fill:#f3f5f7;fill:var(--card)}}
 .nbdist-chart .rule{{stroke:#d0d7de;stroke:var(--rule)}}
@@ -40,17 +45,15 @@ class Canvas:
     """A `paint` is a colour, or classes of the style above."""
 
     def __init__(self) -> None:
-        self._shapes: list[str] = []
+        self.shapes: list[str] = []
 
     def add(self, tag: str, content: str = "", **attributes: object) -> None:
         spelled = "".join(
             f' {name.strip("_").replace("_", "-")}="{_attribute(value)}"'
             for name, value in attributes.items()
         )
-        content = escape(_NOT_IN_XML.sub("\ufffd", content), quote=False)
-        self._shapes.append(
-            f"<{tag}{spelled}>{content}</{tag}>" if content else f"<{tag}{spelled}/>"
-        )
+        end = f">{_escaped(content)}</{tag}>" if content else "/>"
+        self.shapes.append(f"<{tag}{spelled}{end}")
 
     def box(
         self, x: float, y: float, width: float, height: float, paint: str, /, **more: object
@@ -79,8 +82,13 @@ class Canvas:
     ) -> None:
         self.add("text", text or " ", x=x, y=y, text_anchor=anchor, **_paint(paint, "fill"), **more)
 
+    def note(self, y: float, text: str) -> float:
+        """A quiet line below `y`. Gives the bottom."""
+        self.text(MARGIN, y + 14, text, "quiet")
+        return y + 14
+
     def legend(self, y: float, entries: Sequence[tuple[str, str]]) -> float:
-        """Colours and their names, across the sheet. Gives the bottom."""
+        """Colours and their names, across the picture. Gives the bottom."""
         x: float = MARGIN
         for colour, name in entries:
             width = 16 + len(name) * LETTER
@@ -96,9 +104,19 @@ class Canvas:
         return (
             f'<svg xmlns="http://www.w3.org/2000/svg" class="nbdist-chart" role="img" '
             f'width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}">'
-            f"<desc>{escape(description)}</desc><style>{_STYLE}</style>"
-            f'<rect class="ground" width="100%" height="100%" rx="6"/>{"".join(self._shapes)}</svg>'
+            f"<desc>{_escaped(description)}</desc><style>{_STYLE}</style>"
+            f'<rect class="ground" width="100%" height="100%" rx="6"/>{"".join(self.shapes)}</svg>'
         )
+
+
+def blend(first: str, second: str, share: float) -> str:
+    """The colour that lies this share of the way between two, each as #rrggbb."""
+    channels = zip(bytes.fromhex(first[1:]), bytes.fromhex(second[1:]), strict=True)
+    return "#" + bytes(round(a + (b - a) * share) for a, b in channels).hex()
+
+
+def _escaped(text: str) -> str:
+    return escape(_NOT_IN_XML.sub("\ufffd", text), quote=False)
 
 
 def _paint(paint: str, part: str) -> dict[str, str]:

@@ -12,8 +12,9 @@ from nbdist.system.nccl_settings import HOST_ID
 from nbdist.text import units
 from nbdist.text.ranges import format_ranges
 from nbdist.timings.document import Document, Presentable, Table
+from nbdist.timings.files import data_frame
 from nbdist.timings.rows import PairRow
-from nbdist.timings.stored import Timings, data_frame
+from nbdist.timings.sweeps.measurements import Measurements
 
 _NOTABLE = 1.25  # a smaller ratio is within what one run differs from the next
 _ONE_LINK = 2.0  # a single pair is named if it has changed this much more than its kind
@@ -38,8 +39,8 @@ class Change:
 
 @dataclass(frozen=True, repr=False)
 class Comparison(Presentable):
-    before: Timings
-    now: Timings
+    before: Measurements
+    now: Measurements
     rows: tuple[Change, ...]  # for what both runs measured
 
     def to_pandas(self) -> Any:
@@ -91,7 +92,7 @@ class Comparison(Presentable):
             yield f"Left out: {units.count(unmatched, 'row')} without figures from both runs."
 
 
-def compare(before: Timings, now: Timings) -> Comparison:
+def compare(before: Measurements, now: Measurements) -> Comparison:
     if before.kind != now.kind:
         raise OptionError(
             f"Cannot compare {now.kind} with {before.kind}.\nGive an earlier result of {now.kind}."
@@ -133,7 +134,7 @@ def _figures(rows: Sequence[Change]) -> Iterator[str]:
         yield from (spell(before), spell(now), f"{now / before:.2f}")
 
 
-def _facts(result: Timings) -> dict[str, str]:
+def _facts(result: Measurements) -> dict[str, str]:
     return {
         "the machine": result.where,
         "the number of ranks": str(len(result.machine)),

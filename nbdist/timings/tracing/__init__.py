@@ -1,0 +1,1 @@
+"""`--trace`: what the ranks record, who kept whom waiting, and how that is shown."""
