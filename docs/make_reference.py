@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from nbdist.cli import COMMANDS as TERMINAL
-from nbdist.notebook.commands import COMMANDS as NOTEBOOK
+from nbdist.cli import TERMINAL
+from nbdist.notebook.commands import NOTEBOOK
 from nbdist.options.cell import CELL_OPTIONS
 from nbdist.options.cluster import CLUSTER_OPTIONS
 from nbdist.options.parser import describe_options
@@ -18,19 +18,18 @@ def option_table(options):
     return "\n".join(f"| {row} |" for row in ["option | meaning", "--- | ---", *rows])
 
 
-def command_sections(commands, program):
-    for name in commands.names():
-        module = commands.load(name)
-        options = getattr(module, "OPTIONS", ())
+def command_sections(table):
+    for name, command in table.commands.items():
+        options = command.options
         own = [each for each in options if each not in CLUSTER_OPTIONS]
-        yield f"### `{program} {name}`"
-        yield module.__doc__.strip()
+        yield f"### `{table.program} {name}`"
+        yield command.help
         if own:
             yield option_table(own)
         shared = [each.flag for each in options if each not in own]
         if 0 < len(shared) < len(CLUSTER_OPTIONS) / 2:
             yield f"Of the cluster options it takes {', '.join(f'`{flag}`' for flag in shared)}."
-        elif shared and "luster options" not in module.__doc__:
+        elif shared and "luster options" not in command.help:
             yield "It takes cluster options too."
 
 
@@ -47,10 +46,10 @@ def reference():
         "For `%%distributed`, `%nbdist start`, `nbdist.start`, the panel and `nbdist.toml`.",
         option_table(CLUSTER_OPTIONS),
         "## In a notebook",
-        *command_sections(NOTEBOOK, "%nbdist"),
+        *command_sections(NOTEBOOK),
         "## In a terminal",
         "The exit status is 0, 1 for a failure, or 2 for bad options.",
-        *command_sections(TERMINAL, "nbdist"),
+        *command_sections(TERMINAL),
     ]
     return "\n\n".join(parts) + "\n"
 

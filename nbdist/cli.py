@@ -6,11 +6,13 @@ import os
 import sys
 from collections.abc import Sequence
 
+from nbdist.commands import demo, join  # noqa: F401  (each adds its command)
+from nbdist.commands.registry import Where
+from nbdist.commands.table import CommandTable
 from nbdist.errors import Error, OptionError, RankError
-from nbdist.subcommands import Subcommands
 from nbdist.version import __version__
 
-COMMANDS = Subcommands("nbdist.commands", "nbdist")
+TERMINAL = CommandTable("nbdist", Where.TERMINAL)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,11 +22,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if name == "--version":
             print(f"nbdist {__version__}")
         elif name in ("-h", "--help"):
-            print(f"Usage: nbdist COMMAND [--help]\n\n{COMMANDS.summary()}")
+            print(f"Usage: nbdist COMMAND [--help]\n\n{TERMINAL.summary()}")
         elif "-h" in rest or "--help" in rest:
-            print(COMMANDS.help(name))
+            print(TERMINAL.help(name))
         else:
-            return int(COMMANDS.load(name).main(rest))
+            return int(TERMINAL.run(name, rest, namespace={}) or 0)
     except Error as error:
         print(error.report if isinstance(error, RankError) else error, file=sys.stderr)
         return 2 if isinstance(error, OptionError) else 1

@@ -26,20 +26,20 @@ from hypothesis import strategies as st
 from made_up_timings import p2p
 
 import nbdist
+from nbdist.cli import TERMINAL
 from nbdist.cluster import kept
 from nbdist.commands.topology import planned
 from nbdist.export.files import export
 from nbdist.launch import join_file
+from nbdist.notebook.commands import NOTEBOOK
 from nbdist.options import presets
 from nbdist.options.cell import CELL_OPTIONS
 from nbdist.options.cluster import CLUSTER_OPTIONS, spell_options
 from nbdist.options.parser import read_keywords
-from nbdist.options.placement import TOPOLOGY_OPTIONS
 from nbdist.protocol import cluster_record
 from nbdist.protocol.agent_config import AgentConfig, ForkserverConfig, Keys
 from nbdist.system.processes import birth_of
 from nbdist.timings.collectives import CollectivesResult
-from nbdist.timings.options import COLLECTIVE_OPTIONS, P2P_OPTIONS
 from nbdist.timings.rows import CollectiveRow
 
 EXAMPLES = int(os.environ.get("NBDIST_FUZZ", 0))
@@ -61,16 +61,13 @@ def folder(tmp_path, monkeypatch):
 
 # Options
 
-OPTIONS = {
-    f"{each.name}:{each.metavar}": each
-    for each in (
-        *CELL_OPTIONS,
-        *CLUSTER_OPTIONS,
-        *TOPOLOGY_OPTIONS,
-        *P2P_OPTIONS,
-        *COLLECTIVE_OPTIONS,
-    )
-}
+OF_COMMANDS = [
+    option
+    for table in (NOTEBOOK, TERMINAL)
+    for command in table.commands.values()
+    for option in command.options
+]
+OPTIONS = list(dict.fromkeys([*CELL_OPTIONS, *OF_COMMANDS]))
 ODD_TEXTS = ["", " ", "\0", "~\0/", "\x1b", "\ud800", "\u0663", "\u00b2", "a\nb", "<&>", "9" * 5000]
 ODD_NUMBERS = [0, -1, 1, 3, 0.5, 65536, 2**63, 10**400, 5e-324, 1e308, math.inf, math.nan]
 ODD_VALUES = [*ODD_TEXTS, *ODD_NUMBERS, None, True, [], {}, [[]], [None], [0, 0], {"a": []}]
@@ -95,7 +92,7 @@ def test_every_option_takes_or_refuses_every_odd_value():
 
     deep = functools.reduce(lambda inner, _: [inner], range(5000), [])
     arrays = [numpy.array(1), numpy.array(0.5), numpy.arange(3), numpy.ones((2, 2))]
-    for option in OPTIONS.values():
+    for option in OPTIONS:
         endless = [range(10**11), itertools.count(), [range(10**11)], [(0, range(10**11))]]
         for value in [*ODD_VALUES, *arrays, *endless, deep, 10**5000, b"0", "1e99d", object()]:
             with contextlib.suppress(nbdist.Error):
@@ -105,7 +102,7 @@ def test_every_option_takes_or_refuses_every_odd_value():
 @fuzz
 @given(texts)
 def test_every_option_takes_or_refuses_any_text(text):
-    for option in OPTIONS.values():
+    for option in OPTIONS:
         with contextlib.suppress(nbdist.Error):
             use_option(option, text)
 
@@ -129,7 +126,7 @@ def test_every_option_takes_or_refuses_any_text(text):
 )
 def test_too_much_is_refused_briefly_with_the_limit(name, value, limit):
     with pytest.raises(nbdist.OptionError, match=limit) as refusal:
-        read_keywords({name: value}, list(OPTIONS.values()))
+        read_keywords({name: value}, [next(each for each in OPTIONS if each.name == name)])
     assert len(str(refusal.value)) < 300
 
 
@@ -262,7 +259,7 @@ def sound_notebook():
 
 
 def use_notebook(path):
-    "".join(export(path, Path("train.py"), None, {})).encode()
+    "".join(export(path, Path("train.py"), None, {}, ())).encode()
     compile(Path("train.py").read_bytes(), "train.py", "exec", dont_inherit=True)
 
 

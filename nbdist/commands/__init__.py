@@ -1,1 +1,1 @@
-"""One module for each `nbdist` terminal command, with `main(argv)` giving the exit status."""
+"""The commands of `%nbdist` and `nbdist`. They are loaded together, so heavy imports are lazy."""

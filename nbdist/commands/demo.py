@@ -1,21 +1,22 @@
-"""Run the quickstart notebook in a real kernel on eight ranks, and print what they say."""
+"""`nbdist demo`."""
 
 from __future__ import annotations
 
 import re
 import sys
-import tempfile
 import textwrap
 from pathlib import Path
 from typing import Any
 
 import nbdist
+from nbdist.commands.registry import Invocation, Where, command
 from nbdist.errors import Error
-from nbdist.options.parser import read_arguments
 
 
-def main(argv: list[str]) -> int:
-    read_arguments(argv, ())
+@command("demo", where=Where.TERMINAL)
+def demo(call: Invocation) -> None:
+    """Run the quickstart notebook in a real kernel on eight ranks, and print what they say."""
+    import tempfile
 
     import nbformat
     from jupyter_client.kernelspec import KernelSpecManager
@@ -36,7 +37,6 @@ def main(argv: list[str]) -> int:
             client.execute(cwd=folder, cleanup_kc=True)
         except CellExecutionError:
             raise Error("The demo failed, as shown above. `nbdist doctor` may tell why.") from None
-    return 0
 
 
 def quickstart() -> Path:

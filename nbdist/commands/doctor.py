@@ -1,42 +1,35 @@
-"""Check this machine for what would stop or slow its ranks, and say how to fix it.
-
-The exit status is 1 if there is a problem, and 0 if there are only warnings.
-"""
+"""What `doctor` examines: this machine, or the nodes of a cluster."""
 
 from __future__ import annotations
 
-import json
 import os
 import pickle
 import subprocess
 import sys
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from nbdist.doctor.diagnosis import Diagnosis, NodeReport, diagnose
 from nbdist.doctor.facts import ANSWER_MARK, NodeFacts, installed_versions
+from nbdist.doctor.finding import Finding
 from nbdist.errors import Error, OptionError
 from nbdist.launch.agent_command import after_setup
 from nbdist.options import presets
 from nbdist.options.cluster import ClusterOptions
-from nbdist.options.parser import read_arguments
-from nbdist.options.placement import DOCTOR_OPTIONS, request_of
+from nbdist.options.placement import request_of
 from nbdist.placement.plan import plan
 from nbdist.system import processes
 from nbdist.system.environment import inheritable
 from nbdist.system.nccl_settings import check_for_sharing
+from nbdist.text.ranges import name_ranks
 
-OPTIONS = DOCTOR_OPTIONS
+if TYPE_CHECKING:
+    from nbdist.cluster.cluster import Cluster
+    from nbdist.protocol.status import ClusterStatus, RankStatus
 
-_PATIENCE = 300  # seconds; importing torch from a cold shared disk can take minutes
-
-
-def main(argv: list[str]) -> int:
-    given, _ = read_arguments(argv, OPTIONS)
-    as_json = given.pop("json", False)
-    diagnosis = diagnose_this_machine(given)
-    print(json.dumps(diagnosis.to_json()) if as_json else diagnosis)
-    return int(diagnosis.has_problems)
+_IMPORT_SECONDS = 300  # importing torch from a cold shared disk can take minutes
+_ANSWER_SECONDS = 60  # a rank that holds its GIL cannot answer
 
 
 def diagnose_this_machine(given: Mapping[str, Any]) -> Diagnosis:
@@ -46,10 +39,10 @@ def diagnose_this_machine(given: Mapping[str, Any]) -> Diagnosis:
         planned = plan(facts.machine, request_of(options))
         if planned.shares_gpus:
             check_for_sharing(options.env, facts.host)
-        patient = NodeReport(facts, planned)
+        report = NodeReport(facts, planned)
     except OptionError as refusal:
-        patient = NodeReport(facts, refusal)
-    return diagnose([patient], installed_versions())
+        report = NodeReport(facts, refusal)
+    return diagnose([report], installed_versions())
 
 
 def _examine_in_child(options: ClusterOptions) -> NodeFacts:
@@ -63,7 +56,7 @@ def _examine_in_child(options: ClusterOptions) -> NodeFacts:
             env={**inheritable(os.environ), **options.env},
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=_PATIENCE,
+            timeout=_IMPORT_SECONDS,
         )
     except OSError as error:
         raise OptionError(
@@ -71,7 +64,7 @@ def _examine_in_child(options: ClusterOptions) -> NodeFacts:
         ) from None
     except subprocess.TimeoutExpired:
         raise Error(
-            f"Importing torch and asking the GPU driver did not end in {_PATIENCE} s.\n"
+            f"Importing torch and asking the GPU driver did not end in {_IMPORT_SECONDS} s.\n"
             "If nvidia-smi or rocm-smi hangs too, the driver is stuck and needs a reboot."
         ) from None
     # --setup, or a start-up file of that Python, may have printed before the answer.
@@ -82,3 +75,29 @@ def _examine_in_child(options: ClusterOptions) -> NodeFacts:
         raise Error(processes.with_log(fact, log))
     facts: NodeFacts = pickle.loads(answer)
     return facts
+
+
+def diagnose_cluster(cluster: Cluster) -> Diagnosis:
+    status = cluster.status()
+    living = [rank for rank in status.ranks if rank.state != "dead" and not status.fault]
+    diagnosis = _examine_nodes(cluster, status, living) if living else diagnose_this_machine({})
+    if living and len(living) == len(status.ranks):
+        return diagnosis
+    dead = [rank.rank for rank in status.ranks if rank.state == "dead"]
+    fact = status.fault or f"The cluster has lost {name_ranks(dead)}."
+    fact += "" if living else " Only this machine was checked."
+    broken = Finding("cluster", "problem", fact, "%nbdist restart gives new, empty ranks.")
+    return replace(diagnosis, findings=(broken, *diagnosis.findings))
+
+
+def _examine_nodes(cluster: Cluster, status: ClusterStatus, living: list[RankStatus]) -> Diagnosis:
+    """One rank on each node answers, on its side thread, so a running cell is no obstacle."""
+    one_per_node = list({rank.node_rank: rank for rank in living}.values())
+    ranks = [rank.rank for rank in one_per_node]
+    answers = cluster.ask("nbdist.doctor.collect:examine", {}, ranks, _ANSWER_SECONDS)
+    reports = []
+    for asked, answer in zip(one_per_node, answers, strict=True):
+        node = status.nodes[asked.node_rank]
+        pids = [rank.pid for rank in status.ranks if rank.node_rank == asked.node_rank]
+        reports.append(NodeReport(NodeFacts(node.host, node.machine, **answer), node.plan, pids))
+    return diagnose(reports, installed_versions())

@@ -1,8 +1,4 @@
-"""Make this machine a node of a cluster that was started with --launcher external.
-
-nbdist join FILE runs once on each node, or once for each rank under torchrun (with --no-python),
-srun or mpirun. It stays until the cluster ends.
-"""
+"""`nbdist join`."""
 
 from __future__ import annotations
 
@@ -10,14 +6,12 @@ import dataclasses
 import os
 from pathlib import Path
 
+from nbdist.commands.registry import Invocation, Where, command
 from nbdist.errors import OptionError
-from nbdist.launch import join_file
-from nbdist.node import boot
-from nbdist.node.launcher_env import read_task
 from nbdist.options import nodes, values
-from nbdist.options.parser import Option, read_arguments
+from nbdist.options.parser import Option
 
-OPTIONS = (
+_OPTIONS = (
     Option(
         "node_rank",
         values.whole_number(0, nodes.MOST_NODES - 1),
@@ -28,13 +22,23 @@ OPTIONS = (
 )
 
 
-def main(argv: list[str]) -> int:
-    given, files = read_arguments(argv, OPTIONS, words=1)
+@command("join", _OPTIONS, words=1, where=Where.TERMINAL)
+def join(call: Invocation) -> None:
+    """Make this machine a node of a cluster that was started with --launcher external.
+
+    nbdist join FILE runs once on each node, or once for each rank under torchrun (with --no-python),
+    srun or mpirun. It stays until the cluster ends.
+    """  # noqa: E501
+    from nbdist.launch import join_file
+    from nbdist.node import boot
+    from nbdist.node.launcher_env import read_task
+
+    given, files = call.given, call.words
     if not files:
         raise OptionError(
             "nbdist join needs a join file.\n`%nbdist start --launcher external` writes one."
         )
-    ticket = join_file.read(Path(files[0]))
-    place, cluster = given.get("node_rank"), given.get("rdzv_id", ticket.cluster)
+    config = join_file.read(Path(files[0]))
+    place, cluster = given.get("node_rank"), given.get("rdzv_id", config.cluster)
     task = read_task(os.environ) if place is None else None
-    boot.run(dataclasses.replace(ticket, place=place, cluster=cluster), task)
+    boot.run(dataclasses.replace(config, place=place, cluster=cluster), task)

@@ -1,33 +1,38 @@
-"""Show this machine's NUMA nodes, cores and GPUs, and where each rank would sit."""
+"""What `topology` shows: a plan, or where the ranks of a cluster are."""
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nbdist.display.topology import Topology
+from nbdist.display.topology import Topology, as_reported
 from nbdist.hardware.discovery import read_machine
 from nbdist.options import presets
-from nbdist.options.parser import read_arguments
-from nbdist.options.placement import TOPOLOGY_OPTIONS, request_of
+from nbdist.options.placement import request_of
 from nbdist.placement.layout import NodeLayout, planned_layout
 from nbdist.placement.machine import Machine
 from nbdist.placement.machine_file import load_machine, save_machine
 from nbdist.placement.plan import plan
 from nbdist.text.ranges import format_ranges
 
-OPTIONS = TOPOLOGY_OPTIONS
+if TYPE_CHECKING:
+    from nbdist.cluster.cluster import Cluster
 
 
-def main(argv: list[str]) -> int:
-    given, _ = read_arguments(argv, OPTIONS)
-    as_json = given.pop("json", False)
-    topology = planned(given)
-    print(json.dumps(topology.to_json()) if as_json else topology)
-    return 0
+def of_cluster(cluster: Cluster, given: Mapping[str, Any]) -> Topology:
+    """What the ranks say of themselves, or with options a plan for their machines."""
+    status = cluster.status()
+    if not status.ranks or set(given) - {"save"}:
+        return planned(given, [node.machine for node in status.nodes])
+    if "save" in given:
+        save_machine(status.nodes[0].machine, os.path.expanduser(given["save"]))
+    if status.fault or any(rank.state != "idle" for rank in status.ranks):
+        remark = "As the ranks reported it when they started: some are busy or gone now."
+        return as_reported(status, [rank.observed for rank in status.ranks], remark)
+    # Only the thread that runs cells knows its device.
+    return as_reported(status, cluster.call("nbdist.rank.pinning:observe"), "")
 
 
 def planned(given: Mapping[str, Any], machines: Sequence[Machine] = ()) -> Topology:

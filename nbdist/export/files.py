@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +23,17 @@ _MARK = "Made by nbdist export"
 
 
 def export(
-    notebook: Path, target: Path, job_file: Path | None, given: Mapping[str, Any]
+    notebook: Path,
+    target: Path,
+    job_file: Path | None,
+    given: Mapping[str, Any],
+    ignored_commands: Collection[str],
 ) -> list[str]:
-    """Gives notes on what is not carried over. The options `given` win over the notebook's."""
-    program = Program(read_cells(notebook))
+    """Gives notes on what is not carried over. The options `given` win over the notebook's.
+
+    The `ignored_commands` of `%nbdist` are left out without a note.
+    """
+    program = Program(read_cells(notebook), ignored_commands)
     if not any(step.code for step in program.steps):
         raise Error(
             f"{notebook} has no cell that runs on the ranks.\n"

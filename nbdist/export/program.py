@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbdist.errors import OptionError
 from nbdist.export.cells import Cell, Magic, magic_of, parse, spell
 from nbdist.export.literals import UNKNOWN, Literals
-from nbdist.notebook.routing import auto_sends
+from nbdist.options.auto_mode import auto_sends
 from nbdist.options.cell import CELL_OPTIONS
 from nbdist.options.cluster import CLUSTER_OPTIONS
 from nbdist.options.parser import Option, flag_of, read_arguments, split_line
 
 _WRAPPERS = ("%%local", "%%time", "%%capture")  # whose body the kernel runs once, as a cell
-_CHANGES_NOTHING = ("stop", "status", "export", "help", "wait")
 _REACHES_THE_RANKS = {
     r"\bnbdist\.(start|current|attach)\(|from nbdist import": "What it does with nbdist's Python "
     "interface is left out. Only the magics are followed.",
@@ -41,11 +40,12 @@ class Step:
 
 
 class Program:
-    def __init__(self, cells: Iterable[Cell]) -> None:
+    def __init__(self, cells: Iterable[Cell], ignored_commands: Collection[str]) -> None:
         self.steps: list[Step] = []
         self.starts: list[dict[str, Any]] = []  # the last cluster's flags, then each restart's
         self.flag_cells: dict[str, int] = {}
         self.kernel_cells: list[int] = []
+        self._ignored_commands = {"help", *ignored_commands}
         self._literals = Literals()
         self._auto = self._running = False
         for cell in cells:
@@ -119,7 +119,7 @@ class Program:
 
     def _take_command(self, magic: Magic) -> None:
         name, *argv = self._split(magic.line) or ["help"]
-        if "--help" in argv or name in _CHANGES_NOTHING:
+        if "--help" in argv or name in self._ignored_commands:
             self._running &= name != "stop"
         elif name == "auto":
             self._auto = argv[0] == "on" if argv else self._auto

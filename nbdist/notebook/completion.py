@@ -9,7 +9,6 @@ from typing import Any
 from nbdist.cluster import session
 from nbdist.errors import Error
 from nbdist.notebook import routing
-from nbdist.notebook.commands import COMMANDS
 from nbdist.options.cell import CELL_OPTIONS
 from nbdist.options.cluster import CLUSTER_OPTIONS
 from nbdist.options.parser import Option
@@ -71,15 +70,17 @@ def _complete_option(code: str, cursor: int) -> Matches | None:
     line = code[:cursor].rpartition("\n")[2]
     if not (magic := re.match(r"\s*(%%distributed|%nbdist)\s", line)):
         return None
+    from nbdist.notebook.commands import NOTEBOOK
+
     *before, word = re.split(r"\s+", line[magic.end() :].lstrip())
     if magic[1] == "%%distributed":
         known = _options_after(before, (*CELL_OPTIONS, *CLUSTER_OPTIONS))
     elif not before:
-        known = COMMANDS.names()
+        known = list(NOTEBOOK.commands)
     elif before[0] in ("push", "pull") and not word.startswith("-"):
         return _complete_on_rank(word, cursor) if before[0] == "pull" else None
-    elif before[0] in COMMANDS.names():
-        known = _options_after(before, getattr(COMMANDS.load(before[0]), "OPTIONS", ()))
+    elif command := NOTEBOOK.commands.get(before[0]):
+        known = _options_after(before, command.options)
     else:
         known = []
     matches = [(each, "keyword") for each in known if each.startswith(word)]

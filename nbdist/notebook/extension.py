@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from nbdist.notebook import completion, hints, magics, routing, running_cell
+from nbdist.notebook import completion, hints, magics, routing
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
 _EVENTS: list[tuple[str, Any]] = [
-    ("pre_run_cell", running_cell.enter),
-    ("post_run_cell", running_cell.leave),
+    ("pre_run_cell", routing.enter_cell),
+    ("post_run_cell", routing.leave_cell),
     ("post_run_cell", hints.suggest_pull),
 ]
 
@@ -33,6 +33,6 @@ def unload_ipython_extension(shell: InteractiveShell) -> None:
     transformers[:] = [each for each in transformers if not isinstance(each, routing.Router)]
     for event, callback in _EVENTS:
         shell.events.unregister(event, callback)
-    running_cell.forget()
+    routing.forget_cells()
     if kernel := getattr(shell, "kernel", None):
         completion.uninstall(kernel)

@@ -9,8 +9,7 @@ from IPython.core.getipython import get_ipython
 from nbdist.cluster import session
 from nbdist.display.current_view import open_view
 from nbdist.errors import OptionError
-from nbdist.notebook import hints, routing, running_cell
-from nbdist.notebook.commands import COMMANDS
+from nbdist.notebook import hints, routing
 from nbdist.options.cell import CELL_OPTIONS, CellOptions
 from nbdist.options.cluster import CLUSTER_OPTIONS
 from nbdist.options.parser import describe_options, read_arguments, split_line
@@ -38,16 +37,6 @@ def _shell() -> InteractiveShell:
     return shell
 
 
-def _nbdist_help() -> str:
-    own = []
-    for name in COMMANDS.names():
-        options = getattr(COMMANDS.load(name), "OPTIONS", ())
-        if options := [each for each in options if each not in CLUSTER_OPTIONS]:
-            own.append(f"Options of {name}:\n{describe_options(options)}")
-    usage = "Control the cluster: %nbdist COMMAND [options]. %nbdist COMMAND --help says more."
-    return "\n\n".join([usage, COMMANDS.summary(), _CLUSTER_HELP, *own])
-
-
 def distributed(line: str, cell: str | None = None) -> None:
     argv = split_line(line)
     if "--help" in argv:
@@ -67,7 +56,7 @@ def distributed(line: str, cell: str | None = None) -> None:
     if options.background:
         session.ensure(given, options).begin_cell(cell, options)
         return
-    whole_cell = not running_cell.is_nested() and routing.is_for_ranks(running_cell.source() or "")
+    whole_cell = routing.whole_cell_is_for_ranks()
     with open_view(owns_cell=whole_cell) as view, hints.suggesting_push(_shell().user_ns):
         session.ensure(given, options, view).run_cell(cell, options, view)
 
@@ -82,19 +71,29 @@ def local(line: str, cell: str) -> None:
 
 
 class NbdistMagic:
-    """An object, so that its help imports every command only when someone asks for it."""
+    """An object, so that the commands are imported only when one or their help is asked for."""
 
     __name__ = "nbdist"
 
     def __call__(self, line: str) -> Any:
+        from nbdist.notebook.commands import NOTEBOOK
+
         name, *argv = split_line(line) or ["--help"]
         if name in ("help", "-h", "--help"):
-            print(_nbdist_help())
+            print(self.getdoc())
         elif "--help" in argv:
-            print(COMMANDS.help(name))
+            print(NOTEBOOK.help(name))
         else:
-            return COMMANDS.load(name).run(_shell(), argv)
+            return NOTEBOOK.run(name, argv, _shell().user_ns, routing.cell_assigns_magic())
         return None
 
     def getdoc(self) -> str:
-        return _nbdist_help()
+        from nbdist.notebook.commands import NOTEBOOK
+
+        own = [
+            f"Options of {name}:\n{describe_options(options)}"
+            for name, command in NOTEBOOK.commands.items()
+            if (options := [each for each in command.options if each not in CLUSTER_OPTIONS])
+        ]
+        usage = "Control the cluster: %nbdist COMMAND [options]. %nbdist COMMAND --help says more."
+        return "\n\n".join([usage, NOTEBOOK.summary(), _CLUSTER_HELP, *own])

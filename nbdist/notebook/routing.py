@@ -1,26 +1,39 @@
-"""Which cells go to the ranks: `%nbdist auto` and `%%local`."""
+"""Which cells go to the ranks: `%nbdist auto`, `%%local`, and the cell that is running."""
 
 from __future__ import annotations
 
 import itertools
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from nbdist.notebook import running_cell
+from nbdist.options.auto_mode import auto_sends
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-_OURS = re.compile(r"(%%?distributed|%%local|([\w\s,]+=\s*)?%nbdist|%(re|un)?load_ext\s+nbdist)\b")
-
 auto = False
+_running: list[str] = []  # outermost first; a magic such as %%capture runs a cell inside a cell
 
 
-def auto_sends(source: str) -> bool:
-    """Whether `auto on` sends this cell to the ranks. Our own magics must stay here."""
-    lines = (line.strip() for line in source.splitlines())
-    first = next((line for line in lines if line and not line.startswith("#")), "")
-    return bool(first) and not _OURS.match(first)
+def enter_cell(info: Any) -> None:
+    _running.append(info.raw_cell)
+
+
+def leave_cell(result: Any) -> None:
+    del _running[-1:]
+
+
+def forget_cells() -> None:
+    _running.clear()
+
+
+def whole_cell_is_for_ranks() -> bool:
+    return len(_running) == 1 and is_for_ranks(_running[0])
+
+
+def cell_assigns_magic() -> bool:
+    """Whether the running cell has a line like `x = %nbdist …`."""
+    return bool(_running) and "=%nbdist" in _running[-1].replace(" ", "")
 
 
 def is_for_ranks(source: str) -> bool:
@@ -36,7 +49,7 @@ class Router:
         self._shell = shell
 
     def __call__(self, lines: list[str]) -> list[str]:
-        if running_cell.source() is not None or self._is_silent():
+        if _running or self._is_silent():
             return lines  # not a cell: a magic's argument, or a front end's own request
         if lines and re.fullmatch(r"%%local\s*(#.*)?", lines[0].strip()):
             return list(itertools.dropwhile(str.isspace, lines[1:]))  # now it is a plain cell

@@ -49,7 +49,7 @@ def test_nothing_outlives_the_cluster(lone_kernel, tmp_path, scratch, ending):
     assert (tmp_path / "rank1.txt").read_text() == "kept"
 
 
-@pytest.mark.parametrize("generations_up", [1, 2, 3], ids=["template", "agent", "head"])
+@pytest.mark.parametrize("generations_up", [1, 2, 3], ids=["forkserver", "agent", "head"])
 def test_a_lost_process_is_reported_and_a_restart_works(lone_kernel, generations_up):
     lone_kernel.run(LEAVE_CHILDREN)
     processes = lone_kernel.process.children(recursive=True)

@@ -141,9 +141,9 @@ def test_a_panel_whose_browser_has_gone_silent_stops_its_thread(new_kernel):
     new_kernel.run("%nbdist panel")
     # From a thread, since any cell would renew the lease.
     new_kernel.run("""import pathlib, threading
-boards = [each for each in threading.enumerate() if each.name == 'nbdist-panel']
+controllers = [each for each in threading.enumerate() if each.name == 'nbdist-panel']
 def watch():
-    for board in boards: board.join()
+    for thread in controllers: thread.join()
     pathlib.Path('ended').touch()
 threading.Thread(target=watch).start()""")
     wait_until(lambda: os.path.exists(f"{new_kernel.process.cwd()}/ended"))

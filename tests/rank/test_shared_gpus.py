@@ -12,8 +12,8 @@ from live_kernel import wait_until
 
 import nbdist
 from nbdist import cli
+from nbdist.commands.doctor import diagnose_cluster
 from nbdist.display.status import describe
-from nbdist.notebook.commands.doctor import diagnose_cluster
 from nbdist.notebook.panel.readings import Readings
 
 pytestmark = pytest.mark.gpu

@@ -1,9 +1,14 @@
 import pytest
 
 import nbdist
+from nbdist.cli import TERMINAL
+from nbdist.options.parser import read_arguments
 from nbdist.text import units
-from nbdist.timings.command import COLLECTIVES, P2P
 from nbdist.timings.sampling import named_pairs
+
+
+def read_p2p(*argv):
+    return read_arguments(argv, TERMINAL.find("p2p").options)[0]
 
 
 @pytest.mark.parametrize(
@@ -16,7 +21,7 @@ from nbdist.timings.sampling import named_pairs
     ],
 )
 def test_sizes_take_units_and_ranges(text, sizes):
-    assert P2P.read(["--sizes", text]).sweep.sizes == sizes
+    assert read_p2p("--sizes", text)["sizes"] == sizes
 
 
 @pytest.mark.parametrize(
@@ -29,30 +34,30 @@ def test_sizes_take_units_and_ranges(text, sizes):
     ],
 )
 def test_pairs_name_directions_or_sets_of_ranks(text, pairs):
-    assert named_pairs(P2P.read(["--pairs", text]).sweep.pairs, 3) == pairs
+    assert named_pairs(read_p2p("--pairs", text)["pairs"], 3) == pairs
 
 
 @pytest.mark.parametrize(
     ("command", "line", "message"),
     [
-        (P2P, "--sizes 0", "sizes in bytes such as"),
-        (P2P, "--sizes 1.5", "sizes in bytes such as"),
-        (P2P, "--sizes=-4", "sizes in bytes such as"),
-        (P2P, "--sizes 1MiB,", "sizes in bytes such as"),
-        (P2P, "--sizes 1MiB-1KiB", "runs backwards"),
-        (P2P, "--pairs 1:1", "rank 1 with itself"),
-        (P2P, "--pairs 0,1", "SOURCE:DESTINATION"),
-        (P2P, "--backend glo", "Did you mean gloo"),
-        (P2P, "--budget 0", "above zero"),
-        (P2P, "--save /no/such/folder/a.json", "cannot write"),
-        (P2P, "--compare /no/such/file.json", "Cannot read"),
-        (COLLECTIVES, "--ops allreduce", "Did you mean all_reduce"),
-        (COLLECTIVES, "--pairs 0:1", "no option --pairs"),
+        ("p2p", "--sizes 0", "sizes in bytes such as"),
+        ("p2p", "--sizes 1.5", "sizes in bytes such as"),
+        ("p2p", "--sizes=-4", "sizes in bytes such as"),
+        ("p2p", "--sizes 1MiB,", "sizes in bytes such as"),
+        ("p2p", "--sizes 1MiB-1KiB", "runs backwards"),
+        ("p2p", "--pairs 1:1", "rank 1 with itself"),
+        ("p2p", "--pairs 0,1", "SOURCE:DESTINATION"),
+        ("p2p", "--backend glo", "Did you mean gloo"),
+        ("p2p", "--budget 0", "above zero"),
+        ("p2p", "--save /no/such/folder/a.json", "cannot write"),
+        ("p2p", "--compare /no/such/file.json", "Cannot read"),
+        ("collectives", "--ops allreduce", "Did you mean all_reduce"),
+        ("collectives", "--pairs 0:1", "no option --pairs"),
     ],
 )
 def test_a_bad_option_is_refused_before_anything_starts(command, line, message):
     with pytest.raises(nbdist.OptionError, match=message):
-        command.read(line.split())
+        TERMINAL.run(command, line.split(), namespace={})
 
 
 def test_figures_are_spelled_in_their_units():

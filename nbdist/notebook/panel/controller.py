@@ -16,7 +16,6 @@ from nbdist.errors import Error
 from nbdist.notebook.panel import actions, form
 from nbdist.notebook.panel.page import Page
 from nbdist.notebook.panel.readings import Readings
-from nbdist.notebook.panel.task import PanelTask
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -35,7 +34,7 @@ class _PeriodicTask:
     def run_if_due(self, work: Callable[[], None]) -> None:
         if time.monotonic() >= self.due and not (self._thread and self._thread.is_alive()):
             self.due = time.monotonic() + self._seconds
-            self._thread = threading.Thread(target=work, name="nbdist-panel-errand", daemon=True)
+            self._thread = threading.Thread(target=work, name="nbdist-panel-poll", daemon=True)
             self._thread.start()
 
 
@@ -47,9 +46,12 @@ class PanelController:
         self._thread: threading.Thread | None = None
         self._fields = form.fields()
         self._form = form.check({})
-        self._task: PanelTask | None = None
+        self._task: actions.PanelTask | None = None
         self._readings: Readings | None = None
-        self._looking, self._stacking = _PeriodicTask(_LOOK_SECONDS), _PeriodicTask(_STACKS_SECONDS)
+        self._status_poll, self._stacks_poll = (
+            _PeriodicTask(_LOOK_SECONDS),
+            _PeriodicTask(_STACKS_SECONDS),
+        )
         self._cell_began: float | None = time.monotonic()  # that of the magic itself
         shell.events.register("pre_run_cell", self._enter_cell)
         shell.events.register("post_run_cell", self._leave_cell)
@@ -69,7 +71,7 @@ class PanelController:
 
     def _leave_cell(self, _: object) -> None:
         self._cell_began = None
-        self._looking.due = 0
+        self._status_poll.due = 0
         for page in self._pages:
             page.renew()  # a busy kernel could not hear it
 
@@ -90,8 +92,8 @@ class PanelController:
             elif action == "dismiss" and self._task and not self._task.running:
                 self._task = None
             elif action == "stacks" and self._readings:
-                self._stacking.due = 0
-                self._stacking.run_if_due(self._readings.look_at_stacks)
+                self._stacks_poll.due = 0
+                self._stacks_poll.run_if_due(self._readings.look_at_stacks)
             elif action in actions.ON_A_CLUSTER and self._readings:
                 self._begin(action, functools.partial(actions.ON_A_CLUSTER[action], self._readings))
             self._ensure_thread()
@@ -99,11 +101,11 @@ class PanelController:
 
     def _begin(self, name: str, work: Callable[[], str]) -> None:
         def ended() -> None:
-            self._looking.due = 0
+            self._status_poll.due = 0
             self._wake.set()
 
         if not (self._task and self._task.running):
-            self._task = PanelTask(name, work, ended)
+            self._task = actions.PanelTask(name, work, ended)
 
     def _interrupt(self) -> None:
         if self._task and self._task.running:
@@ -144,15 +146,15 @@ class PanelController:
         cluster = session.current()
         if cluster is not (self._readings and self._readings.cluster):
             self._readings = Readings(cluster) if cluster else None
-            self._looking.due = 0
+            self._status_poll.due = 0
             task, cause = self._task, "start" if cluster else "stop"
             if task and not task.running and (task.error or task.name != cause):
                 self._task = None  # its report is about another cluster
         if readings := self._readings:
-            self._looking.run_if_due(readings.look)
+            self._status_poll.run_if_due(readings.look)
             # Stacks are wanted most when ranks wait, and then the browser cannot ask for them.
             if any(rank["state"].startswith("waiting") for rank in readings.state["ranks"]):
-                self._stacking.run_if_due(readings.look_at_stacks)
+                self._stacks_poll.run_if_due(readings.look_at_stacks)
 
     def _state(self, busy: bool) -> dict[str, Any]:
         task, readings = self._task, self._readings

@@ -1,0 +1,100 @@
+"""What a command is, and the decorator that adds one to the table."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from nbdist.options.parser import Option
+
+if TYPE_CHECKING:
+    from nbdist.cluster.cluster import Cluster
+
+MANY = sys.maxsize  # words
+
+
+class Where(enum.Flag):
+    NOTEBOOK = enum.auto()
+    TERMINAL = enum.auto()
+    BOTH = NOTEBOOK | TERMINAL
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """One use of a command, with its arguments checked."""
+
+    given: dict[str, Any]  # the options, by name
+    words: list[str]
+    in_terminal: bool
+    namespace: dict[str, Any]  # the notebook's variables
+    assigned: bool  # as in `x = %nbdist …`
+
+    @property
+    def cluster(self) -> Cluster:
+        """The notebook's cluster, for a command that cannot do without one."""
+        from nbdist.cluster import session
+
+        return session.require()
+
+    @property
+    def current(self) -> Cluster | None:
+        """The notebook's cluster, if there is one."""
+        if self.in_terminal:
+            return None
+        from nbdist.cluster import session
+
+        return session.current()
+
+    def show(self, value: object) -> None:
+        """As text in a terminal, and in its richest form in a notebook."""
+        if self.in_terminal:
+            print(value)
+        else:
+            from IPython.display import display
+
+            display(value)
+
+
+# Gives the magic's value in a notebook. In a terminal it gives the exit status, or None for 0.
+CommandFunction = Callable[[Invocation], Any]
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    run: CommandFunction
+    help: str
+    options: Sequence[Option]
+    words: int
+    where: Where
+    export_ignores: bool
+
+
+COMMANDS: list[Command] = []
+
+
+def command(
+    name: str,
+    options: Sequence[Option] = (),
+    *,
+    words: int = 0,
+    where: Where = Where.NOTEBOOK,
+    help: str = "",
+    export_ignores: bool = False,
+) -> Callable[[CommandFunction], CommandFunction]:
+    """Add a function to the table. If its help or options differ by place, do so once for each.
+
+    `words` is the most arguments that it takes besides options. `help` defaults to the docstring.
+    `export_ignores` says that a script loses nothing without it, so export leaves no note.
+    """
+
+    def add(run: CommandFunction) -> CommandFunction:
+        text = help or inspect.getdoc(run) or name
+        COMMANDS.append(Command(name, run, text, options, words, where, export_ignores))
+        return run
+
+    return add

@@ -1,0 +1,41 @@
+"""Copying variables between the notebook and the ranks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbdist.commands.registry import MANY, Invocation, command
+from nbdist.errors import TransferError
+from nbdist.options import values
+from nbdist.options.parser import Option
+from nbdist.text.ranges import LARGEST
+
+read_rank = values.whole_number(0, LARGEST)
+
+
+@command("push", words=MANY)
+def push(call: Invocation) -> None:
+    """Copy variables from the notebook to every rank: push NAME..."""
+    from nbdist.cluster import transfer
+
+    transfer.check_names(call.words, "push")
+    for name in call.words:
+        if name not in call.namespace:
+            fix = values.suggest(name, call.namespace) or "Run the cell that sets it first."
+            raise TransferError(f"Cannot push {name}: the notebook has no such variable.\n{fix}")
+    call.cluster.push({name: call.namespace[name] for name in call.words})
+
+
+@command(
+    "pull", [Option("rank", read_rank, "Take this rank's value, not a list.", "R")], words=MANY
+)
+def pull(call: Invocation) -> Any:
+    """Copy variables from the ranks to the notebook, each as a list by rank: pull NAME..."""
+    from nbdist.cluster import transfer
+
+    pulled = transfer.pull(call.cluster, call.words, call.given.get("rank"))
+    call.namespace.update(zip(call.words, pulled, strict=True))
+    # Otherwise the value would be displayed, and a large one kept for good in Out.
+    if call.assigned:
+        return pulled[0] if len(pulled) == 1 else tuple(pulled)
+    return None
