@@ -19,6 +19,7 @@ from nbdist.options import presets
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.placement import request_of
 from nbdist.placement.plan import plan
+from nbdist.protocol.rpc import RemoteName, bind
 from nbdist.system import processes
 from nbdist.system.environment import inheritable
 from nbdist.system.nccl_settings import check_for_sharing
@@ -26,7 +27,10 @@ from nbdist.text.ranges import name_ranks
 
 if TYPE_CHECKING:
     from nbdist.cluster.cluster import Cluster
+    from nbdist.doctor import collect
     from nbdist.protocol.status import ClusterStatus, RankStatus
+else:
+    collect = RemoteName("nbdist.doctor.collect")  # it runs on the ranks, and imports torch
 
 _IMPORT_SECONDS = 300  # importing torch from a cold shared disk can take minutes
 _ANSWER_SECONDS = 60  # a rank that holds its GIL cannot answer
@@ -94,7 +98,7 @@ def _examine_nodes(cluster: Cluster, status: ClusterStatus, living: list[RankSta
     """One rank on each node answers, on its side thread, so a running cell is no obstacle."""
     one_per_node = list({rank.node_rank: rank for rank in living}.values())
     ranks = [rank.rank for rank in one_per_node]
-    answers = cluster.ask("nbdist.doctor.collect:examine", {}, ranks, _ANSWER_SECONDS)
+    answers = cluster.connection.ask_ranks(bind(collect.examine), ranks, _ANSWER_SECONDS)
     reports = []
     for asked, answer in zip(one_per_node, answers, strict=True):
         node = status.nodes[asked.node_rank]

@@ -9,7 +9,7 @@ from nbdist.commands.registry import Invocation, Where, command
 from nbdist.commands.variables import read_rank
 from nbdist.errors import ClusterError, OptionError, RankError
 from nbdist.options import values
-from nbdist.options.cell import check_ranks
+from nbdist.options.cell import CellOptions, check_ranks
 from nbdist.options.parser import Option
 from nbdist.options.placement import DOCTOR_OPTIONS, TOPOLOGY_OPTIONS
 from nbdist.text.ranges import label, name_ranks
@@ -67,12 +67,17 @@ def _print_log(title: str, text: str, room: int, where_the_rest_is: str) -> None
 @command("debug", words=1)
 def debug(call: Invocation) -> None:
     """Open pdb where the last cell failed, on the first rank that raised or another: debug [RANK]"""  # noqa: E501
+    from nbdist.cluster.operations import call_ranks
+    from nbdist.protocol.rpc import bind
+    from nbdist.rank.api import on_rank
+
     cluster = call.cluster
     failed = cluster.failed_ranks
     rank = read_rank(call.words[0], "debug") if call.words else (*failed, 0)[0]
     check_ranks((rank,), cluster.world_size, "debug")
     try:
-        cluster.call("nbdist.rank.shell.debugger:post_mortem", ranks=rank)
+        post_mortem = bind(on_rank.shell.debugger.post_mortem)
+        call_ranks(cluster.connection, post_mortem, options=CellOptions(ranks=(rank,)))
     except RankError as error:
         if not error.failures:
             raise

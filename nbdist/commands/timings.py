@@ -6,7 +6,8 @@ import contextlib
 import json
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from nbdist.commands.registry import Invocation, Where, command
 from nbdist.errors import ClusterError, OptionError
@@ -24,6 +25,8 @@ from nbdist.timings.options import (
 if TYPE_CHECKING:
     from nbdist.timings.stored import Timings
     from nbdist.timings.trace import Trace
+
+_Sweep = TypeVar("_Sweep", bound=SweepOptions)
 
 
 def _file_to_write(value: Any, flag: str) -> str:
@@ -50,14 +53,18 @@ _SAVE_TRACE = Option("save", _file_to_write, "Write JSON for Perfetto, or .csv o
 @command("p2p", (JSON, *P2P_OPTIONS, *_SHARED_OPTIONS), where=Where.TERMINAL)
 def p2p(call: Invocation) -> Timings | None:
     """Time sends between pairs of ranks: the first call, latency and bandwidth."""
-    return _time(call, "p2p", P2POptions)
+    from nbdist.head.api import on_head
+
+    return _time(call, "p2p", P2POptions, on_head.timings.p2p.run)
 
 
 @command("collectives", (*COLLECTIVE_OPTIONS, *_SHARED_OPTIONS))
 @command("collectives", (JSON, *COLLECTIVE_OPTIONS, *_SHARED_OPTIONS), where=Where.TERMINAL)
 def collectives(call: Invocation) -> Timings | None:
     """Time all_reduce and the other collectives over sizes, with algbw and busbw."""
-    return _time(call, "collectives", CollectiveOptions)
+    from nbdist.head.api import on_head
+
+    return _time(call, "collectives", CollectiveOptions, on_head.timings.collectives.run)
 
 
 @command("trace", [_SAVE_TRACE])
@@ -73,30 +80,34 @@ def trace(call: Invocation) -> Trace | None:
     return None
 
 
-def _time(call: Invocation, kind: str, sweep_class: type[SweepOptions]) -> Timings | None:
+def _time(
+    call: Invocation,
+    kind: str,
+    sweep_class: type[_Sweep],
+    run: Callable[[Any, Any, _Sweep], Awaitable[Timings]],
+) -> Timings | None:
     """In a notebook it gives the result, which displays itself unless it is assigned."""
-    from nbdist.cluster import session
-    from nbdist.cluster.timing import measure
-    from nbdist.display.views import open_view
+    from nbdist.cluster import operations, session
+    from nbdist.display.current_view import open_view
+    from nbdist.protocol.rpc import bind_operation
     from nbdist.timings.stored import load_timings
 
     given = call.given
     own = [each.name for each in options_of(sweep_class) if each.name in given]
-    sweep = sweep_class(**{name: given.pop(name) for name in own})
+    sweep = bind_operation(run, sweep_class(**{name: given.pop(name) for name in own}))
     save, compare, as_json = (given.pop(name, None) for name in ("save", "compare", "json"))
     earlier = load_timings(compare) if compare else None
     if earlier and earlier.kind != kind:
         raise OptionError(
             f"--compare names a result of {earlier.kind}.\nGive an earlier one of {kind}."
         )
-    result: Timings
     if call.in_terminal:
         # Whatever the ranks print must not get into the JSON.
         with contextlib.redirect_stdout(sys.stderr), session.ensure(given) as cluster:
-            result = measure(cluster, kind, sweep)
+            result = operations.perform(cluster.connection, sweep)
     else:
         with open_view() as view:
-            result = measure(session.ensure(given, view=view), kind, sweep, view)
+            result = operations.perform(session.ensure(given, view=view).connection, sweep, view)
     if save:
         result.save(save)
     if call.in_terminal:

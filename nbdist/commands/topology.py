@@ -23,6 +23,10 @@ if TYPE_CHECKING:
 
 def of_cluster(cluster: Cluster, given: Mapping[str, Any]) -> Topology:
     """What the ranks say of themselves, or with options a plan for their machines."""
+    from nbdist.cluster.operations import call_ranks
+    from nbdist.protocol.rpc import bind
+    from nbdist.rank.api import on_rank
+
     status = cluster.status()
     if not status.ranks or set(given) - {"save"}:
         return planned(given, [node.machine for node in status.nodes])
@@ -32,7 +36,7 @@ def of_cluster(cluster: Cluster, given: Mapping[str, Any]) -> Topology:
         remark = "As the ranks reported it when they started: some are busy or gone now."
         return as_reported(status, [rank.observed for rank in status.ranks], remark)
     # Only the thread that runs cells knows its device.
-    return as_reported(status, cluster.call("nbdist.rank.pinning:observe"), "")
+    return as_reported(status, call_ranks(cluster.connection, bind(on_rank.pinning.observe)), "")
 
 
 def planned(given: Mapping[str, Any], machines: Sequence[Machine] = ()) -> Topology:

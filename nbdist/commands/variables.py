@@ -33,7 +33,7 @@ def pull(call: Invocation) -> Any:
     """Copy variables from the ranks to the notebook, each as a list by rank: pull NAME..."""
     from nbdist.cluster import transfer
 
-    pulled = transfer.pull(call.cluster, call.words, call.given.get("rank"))
+    pulled = transfer.pull(call.cluster.connection, call.words, call.given.get("rank"))
     call.namespace.update(zip(call.words, pulled, strict=True))
     # Otherwise the value would be displayed, and a large one kept for good in Out.
     if call.assigned:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate
 
 from nbdist.cluster import session
 from nbdist.errors import Error
@@ -12,6 +12,8 @@ from nbdist.notebook import routing
 from nbdist.options.cell import CELL_OPTIONS
 from nbdist.options.cluster import CLUSTER_OPTIONS
 from nbdist.options.parser import Option
+from nbdist.protocol.rpc import P, R, bind
+from nbdist.rank.api import on_rank
 
 Matches = tuple[int, int, list[tuple[str, str]]]  # start, end, and each match with its type
 
@@ -23,7 +25,7 @@ def install(kernel: Any) -> None:
 
     def do_complete(code: str, cursor_pos: int | None) -> Any:
         cursor = len(code) if cursor_pos is None else cursor_pos
-        found = _complete_option(code, cursor) or _ask_rank("complete", code, cursor)
+        found = _complete_option(code, cursor) or _complete_code(code, cursor)
         if not found:
             return plain_complete(code, cursor_pos)
         start, end, matches = found
@@ -37,7 +39,7 @@ def install(kernel: Any) -> None:
         }
 
     def do_inspect(code: str, cursor_pos: int, detail_level: int = 0, *more: Any, **kw: Any) -> Any:
-        data = _ask_rank("inspect", code, cursor_pos, detail_level=detail_level)
+        data = _ask_rank(on_rank.shell.introspection.inspect, code, cursor_pos, detail_level)
         if data is None:
             return plain_inspect(code, cursor_pos, detail_level, *more, **kw)
         return {"status": "ok", "found": bool(data), "data": data, "metadata": {}}
@@ -50,7 +52,13 @@ def uninstall(kernel: Any) -> None:
         vars(kernel).pop(name, None)
 
 
-def _ask_rank(function: str, code: str, cursor: int, **more: Any) -> Any:
+def _ask_rank(
+    function: Callable[Concatenate[str, int, P], R],
+    code: str,
+    cursor: int,
+    *args: P.args,
+    **kwargs: P.kwargs,
+) -> R | None:
     """Rank 0's answer, or None if the cursor is not in code for the ranks or none can answer."""
     cluster = session.current()
     if not cluster or not routing.is_for_ranks(code):
@@ -60,10 +68,13 @@ def _ask_rank(function: str, code: str, cursor: int, **more: Any) -> Any:
             return None
         code = "#" * header.end() + code[header.end() :]  # the positions stay as they are
     try:
-        kwargs = {"code": code, "cursor": cursor, **more}
-        return cluster.ask(f"nbdist.rank.shell.introspection:{function}", kwargs, ranks=[0])[0]
+        return cluster.connection.ask_ranks(bind(function, code, cursor, *args, **kwargs), [0])[0]
     except Error:
         return None
+
+
+def _complete_code(code: str, cursor: int) -> Matches | None:
+    return _ask_rank(on_rank.shell.introspection.complete, code, cursor)
 
 
 def _complete_option(code: str, cursor: int) -> Matches | None:
@@ -78,7 +89,7 @@ def _complete_option(code: str, cursor: int) -> Matches | None:
     elif not before:
         known = list(NOTEBOOK.commands)
     elif before[0] in ("push", "pull") and not word.startswith("-"):
-        return _complete_on_rank(word, cursor) if before[0] == "pull" else None
+        return _complete_rank_name(word, cursor) if before[0] == "pull" else None
     elif command := NOTEBOOK.commands.get(before[0]):
         known = _options_after(before, command.options)
     else:
@@ -95,6 +106,7 @@ def _options_after(before: Sequence[str], options: Sequence[Option]) -> list[str
     return [each.flag for each in options]
 
 
-def _complete_on_rank(word: str, cursor: int) -> Matches | None:
-    found = _ask_rank("complete", f"%%distributed\n{word}", len(f"%%distributed\n{word}"))
+def _complete_rank_name(word: str, cursor: int) -> Matches | None:
+    cell = f"%%distributed\n{word}"
+    found = _complete_code(cell, len(cell))
     return (cursor - len(word), cursor, found[2]) if found else None

@@ -12,6 +12,8 @@ from typing import Any
 from nbdist.cluster import session
 from nbdist.errors import Error, RankError
 from nbdist.identity import RANK_NAMES
+from nbdist.protocol.rpc import bind
+from nbdist.rank.api import on_rank
 from nbdist.text.ranges import name_ranks
 
 _MISSING = re.compile(r"name '(\w+)' is not defined")
@@ -40,7 +42,7 @@ def suggest_pull(result: Any) -> None:
         return
     name = match[1]
     with contextlib.suppress(Error):
-        answers = cluster.ask("nbdist.rank.shell.introspection:has", {"name": name})
+        answers = cluster.connection.ask_ranks(bind(on_rank.shell.introspection.has, name))
         if having := [rank for rank, has in enumerate(answers) if has]:
             which = f" --rank {having[0]}" if len(having) < len(answers) else ""
             fix = f"To copy it: %nbdist pull {name}{which}"

@@ -9,9 +9,10 @@ from typing import Any
 
 from nbdist.cluster import session
 from nbdist.cluster.dry_run import rehearse
+from nbdist.display.current_view import redirected
 from nbdist.display.status import headline
 from nbdist.display.text import labelled, without_colours
-from nbdist.display.views import View, redirected
+from nbdist.display.views import View
 from nbdist.errors import Error, Interrupted
 from nbdist.notebook.panel.readings import Readings
 from nbdist.options import presets
@@ -82,10 +83,10 @@ class PanelTask(View):
 
     def update(self, progress: Progress, logs: str) -> None:
         super().update(progress, logs)
-        if self.cluster and not progress.done and self._cancels_passed_on < self._cancels:
+        if not progress.done and self._cancels_passed_on < self._cancels:
             self._cancels_passed_on += 1
             with contextlib.suppress(Error):  # the next look reports a head that is gone
-                self.cluster.request("nbdist.head.requests:interrupt", operation=progress.operation)
+                self.interrupt()
 
     def show_live(self) -> None:
         """The controller reads its state."""

@@ -10,6 +10,7 @@ from nbdist.cluster.cluster import Cluster
 from nbdist.display.status import headline
 from nbdist.display.topology import as_reported
 from nbdist.errors import Error
+from nbdist.head.api import on_head
 from nbdist.notebook.panel.log_tails import LogTails
 from nbdist.protocol.status import ClusterStatus, RankStatus, Usage
 from nbdist.text.ranges import format_ranges
@@ -52,7 +53,7 @@ class Readings:
         }
         self._draw_topology(status)
         try:
-            used: dict[int, Usage] = self.cluster.request("nbdist.head.status:usage")
+            used = self.cluster.connection.request(on_head.status.usage)
         except Error:
             return
         figures = {rank: _figures(now, self._used.get(rank)) for rank, now in used.items()}
