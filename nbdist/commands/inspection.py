@@ -14,7 +14,10 @@ from nbdist.options.parser import Option
 from nbdist.options.placement import DOCTOR_OPTIONS, TOPOLOGY_OPTIONS
 from nbdist.text.ranges import label, name_ranks
 
-_LOGS_OPTIONS = (Option("ranks", values.number_list, "Whose output.", "RANKS", aliases=("rank",)),)
+_LOGS_OPTIONS = (
+    Option("ranks", values.number_list, "Whose output.", "RANKS", aliases=("rank",)),
+    Option("head", values.switch, "Show the head's own log instead, as for a bug report."),
+)
 
 _MOST_UNASKED = 400_000  # characters, over all ranks
 _MOST = 20_000_000  # more would hang a browser tab
@@ -40,6 +43,16 @@ def stacks(call: Invocation) -> None:
 def logs(call: Invocation) -> None:
     """Show all that some ranks have printed, or the end of every rank's output: logs [RANKS]"""
     given, words = call.given, call.words
+    if given.pop("head", False) or words == ["head"]:
+        if given or words not in ([], ["head"]):
+            raise OptionError(
+                "logs shows either the head's log or the ranks' output.\n"
+                "Leave out --head or the ranks."
+            )
+        # Nothing here may ask the head, since its log is wanted most when it is dead or stuck.
+        title = f"[head] {call.cluster.connection.process.folder}/head.log"
+        _print_log(title, call.cluster.logs("head"), _MOST, "The file has them")
+        return
     if given and words:
         raise OptionError("logs was given its ranks twice.\nKeep one of them.")
     cluster = call.cluster

@@ -66,6 +66,22 @@ def test_a_lost_process_is_reported_and_a_restart_works(lone_kernel, generations
     assert lone_kernel.run("%%distributed\ndist.barrier(); world_size").text == "[ranks 0-1] 2\n"
 
 
+def test_the_heads_log_shows_while_the_head_is_stuck_and_after_its_death(lone_kernel):
+    lone_kernel.run("%%distributed --nproc 1 --device cpu\npass")
+    pid = lone_kernel.run("import nbdist; print(nbdist.current().connection.process.pid)").stdout
+    head = psutil.Process(int(pid))
+    head.suspend()
+    try:
+        log = lone_kernel.run("%nbdist logs --head").stdout
+    finally:
+        head.kill()
+    assert log.splitlines()[0].endswith("/head.log") and "-> READY" in log
+    assert "was killed by SIGKILL" in lone_kernel.fail("%%distributed\npass").error
+    assert lone_kernel.run("%nbdist logs head").stdout == log
+    for line in ("--head 0", "--head --ranks 0", "head --rank 0"):
+        assert "Leave out --head or the ranks" in lone_kernel.fail(f"%nbdist logs {line}").error
+
+
 def test_a_start_shows_its_progress_and_can_be_interrupted(lone_kernel, tmp_path, scratch):
     (tmp_path / "slow.py").write_text("import time; time.sleep(600)")
     cell = lone_kernel.begin("%%distributed --preload slow\npass")
