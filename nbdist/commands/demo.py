@@ -8,7 +8,6 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-import nbdist
 from nbdist.commands.registry import Invocation, Where, command
 from nbdist.errors import Error
 
@@ -41,7 +40,7 @@ def demo(call: Invocation) -> None:
 
 def quickstart() -> Path:
     """The notebook: inside an installed package, or beside the package in a checkout."""
-    package = Path(nbdist.__file__).parent
+    package = Path(__file__).parents[1]
     installed = package / "01-quickstart.ipynb"
     return installed if installed.exists() else package.parent / "notebooks" / installed.name
 
