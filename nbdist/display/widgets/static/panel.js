@@ -2,7 +2,7 @@
 // disabled then, and Interrupt goes through JupyterLab's own command.
 
 const RENEW_MS = 30000;
-const SILENCE_MS = 10000; // a sound cluster's figures come every second
+const SILENCE_MS = 10000; // a healthy cluster's figures come every second
 const DOING = {
   start: "Starting", restart: "Restarting", stop: "Stopping", heal: "Healing", resize: "Resizing",
   p2p: "Timing pairs of ranks", collectives: "Timing collectives",
