@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     )
     from nbdist.identity import Context, context
     from nbdist.notebook.extension import load_ipython_extension, unload_ipython_extension
-    from nbdist.timings.stored import load_timings
+    from nbdist.timings.sweeps.results import load_timings
 
 __all__ = [
     "Cluster",
@@ -60,7 +60,7 @@ _HOMES = {
     "context": "identity",
     "current": "cluster.session",
     "load_ipython_extension": "notebook.extension",
-    "load_timings": "timings.stored",
+    "load_timings": "timings.sweeps.results",
     "start": "cluster.session",
     "unload_ipython_extension": "notebook.extension",
 }

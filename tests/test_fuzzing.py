@@ -30,17 +30,19 @@ from nbdist.cli import TERMINAL
 from nbdist.cluster import kept
 from nbdist.commands.topology import planned
 from nbdist.export.files import export
+from nbdist.head import signatures
 from nbdist.launch import join_file
 from nbdist.notebook.commands import NOTEBOOK
 from nbdist.options import presets
-from nbdist.options.cell import CELL_OPTIONS
-from nbdist.options.cluster import CLUSTER_OPTIONS, spell_options
-from nbdist.options.parser import read_keywords
+from nbdist.options.cell import CELL_OPTIONS, CellOptions
+from nbdist.options.cluster import CLUSTER_OPTIONS, ClusterOptions, spell_options
+from nbdist.options.parser import options_of, read_keywords
 from nbdist.protocol import cluster_record
 from nbdist.protocol.agent_config import AgentConfig, ForkserverConfig, Keys
 from nbdist.system.processes import birth_of
-from nbdist.timings.collectives import CollectivesResult
-from nbdist.timings.rows import CollectiveRow
+from nbdist.timings.options import CollectiveOptions, P2POptions
+from nbdist.timings.sweeps.results import CollectivesResult
+from nbdist.timings.sweeps.rows import CollectiveRow
 
 EXAMPLES = int(os.environ.get("NBDIST_FUZZ", 0))
 fuzz = settings(
@@ -68,6 +70,9 @@ OF_COMMANDS = [
     for option in command.options
 ]
 OPTIONS = list(dict.fromkeys([*CELL_OPTIONS, *OF_COMMANDS]))
+SENT_TO_THE_HEAD = [
+    (kind, options_of(kind)) for kind in (CellOptions, P2POptions, CollectiveOptions)
+]
 ODD_TEXTS = ["", " ", "\0", "~\0/", "\x1b", "\ud800", "\u0663", "\u00b2", "a\nb", "<&>", "9" * 5000]
 ODD_NUMBERS = [0, -1, 1, 3, 0.5, 65536, 2**63, 10**400, 5e-324, 1e308, math.inf, math.nan]
 ODD_VALUES = [*ODD_TEXTS, *ODD_NUMBERS, None, True, [], {}, [[]], [None], [0, 0], {"a": []}]
@@ -78,13 +83,17 @@ texts = st.lists(st.sampled_from(PIECES + ODD_TEXTS), max_size=7).map("".join)
 def use_option(option, value):
     checked = read_keywords({option.name: value}, [option]).get(option.name)
     assert not isinstance(checked, float) or checked < threading.TIMEOUT_MAX
+    for kind, its in SENT_TO_THE_HEAD:
+        if checked is not None and option in its:
+            assert signatures.fits(kind(**{option.name: checked}), kind)
     if checked is not None and option in CLUSTER_OPTIONS:
         use_cluster_options(presets.resolve({option.name: checked}))
 
 
 def use_cluster_options(options):
-    """They can be shown, and given to a process."""
+    """They can be shown, given to a process, and sent to the head."""
     assert b"\0" not in os.fsencode(spell_options(options.given()))
+    assert signatures.fits(options, ClusterOptions)
 
 
 def test_every_option_takes_or_refuses_every_odd_value():

@@ -88,7 +88,7 @@ class CellRunner:
                 if traced and (
                     trace := self.connection.request(on_head.timings.trace.latest, view.operation)
                 ):
-                    view.exhibits.append(trace.bundle())
+                    view.extra_outputs.append(trace.bundle())
 
 
 def _call(code: str, options: CellOptions) -> Call[object]:

@@ -30,9 +30,8 @@ from nbdist.protocol.status import ClusterStatus, Progress
 if TYPE_CHECKING:
     import ipyparallel
 
-    from nbdist.timings.collectives import CollectivesResult
-    from nbdist.timings.p2p import P2PResult
-    from nbdist.timings.trace import Trace
+    from nbdist.timings.sweeps.results import CollectivesResult, P2PResult
+    from nbdist.timings.tracing.trace import Trace
 
 # As in trainer.model, models[0] or state['model'].
 _PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*|\[[0-9]+\]|\['\w+'\])*")

@@ -133,7 +133,7 @@ class _Transfer:
         """Memory shared with these ranks, if all of them are on this machine."""
         self._window = self._window or SharedBuffer.create(f"nbdist-{self._id}")
         if self._window and all(
-            self.ask(ranks, on_rank.transfer.open_window, self._window.address)
+            self.ask(ranks, on_rank.transfer.open_shared_buffer, self._window.address)
         ):
             return self._window
         return None

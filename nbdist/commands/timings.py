@@ -23,8 +23,8 @@ from nbdist.timings.options import (
 )
 
 if TYPE_CHECKING:
-    from nbdist.timings.stored import Timings
-    from nbdist.timings.trace import Trace
+    from nbdist.timings.sweeps.results import Timings
+    from nbdist.timings.tracing.trace import Trace
 
 _Sweep = TypeVar("_Sweep", bound=SweepOptions)
 
@@ -90,7 +90,7 @@ def _time(
     from nbdist.cluster import operations, session
     from nbdist.display.current_view import open_view
     from nbdist.protocol.rpc import bind_operation
-    from nbdist.timings.stored import load_timings
+    from nbdist.timings.sweeps.results import load_timings
 
     given = call.given
     own = [each.name for each in options_of(sweep_class) if each.name in given]

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from nbdist.display.topology import Topology, as_reported
 from nbdist.hardware.discovery import read_machine
+from nbdist.hardware.machine_file import load_machine, save_machine
 from nbdist.options import presets
 from nbdist.options.placement import request_of
 from nbdist.placement.layout import NodeLayout, planned_layout
 from nbdist.placement.machine import Machine
-from nbdist.placement.machine_file import load_machine, save_machine
 from nbdist.placement.plan import plan
 from nbdist.text.ranges import format_ranges
 

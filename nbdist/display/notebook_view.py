@@ -92,18 +92,18 @@ class NotebookView(View):
         if self._background:
             texts = [part.text if isinstance(part, Note) else part for part in parts]
             data = record.as_one_output([*texts, *self.error_lines()], self.logs)
-            self._show_text(record.with_exhibits(data, self.exhibits))
+            self._show_text(record.with_extra_outputs(data, self.extra_outputs))
             return
         if self._text_place:
             self._text_place.show({"text/plain": ""})
         if self._owns_cell and (self._text_place or self._widget_place):
-            clear_output(wait=bool(parts or self.exhibits))
+            clear_output(wait=bool(parts or self.extra_outputs))
         for part in parts:
             if isinstance(part, Note):
                 record.publish_notes([part])
             else:
                 record.publish_outputs(part, self.logs)
-        for exhibit in self.exhibits:
+        for exhibit in self.extra_outputs:
             publish_display_data(exhibit)
 
     def _record(self) -> list[Note | Mapping[int, Output]]:

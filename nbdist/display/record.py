@@ -72,7 +72,7 @@ def as_one_output(parts: Sequence[str | Mapping[int, Output]], logs: str) -> dic
     return data
 
 
-def with_exhibits(data: dict[str, str], extras: Sequence[Mapping[str, str]]) -> dict[str, str]:
+def with_extra_outputs(data: dict[str, str], extras: Sequence[Mapping[str, str]]) -> dict[str, str]:
     """One display's data, with these after it."""
     if not extras:
         return data

@@ -47,7 +47,7 @@ class TerminalView(View):
     def show_record(self) -> None:
         self._print({rank: items_of(output) for rank, output in self.earlier.items()})
         self._print({r: [*self._unprinted(r), *o.unfinished] for r, o in self.outputs.items()})
-        for exhibit in self.exhibits:
+        for exhibit in self.extra_outputs:
             print(exhibit["text/plain"], flush=True)
         if self._background and self.error:
             print("\n".join(self.error_lines()), file=sys.stderr, flush=True)

@@ -27,7 +27,7 @@ class View(ABC):
         self.since: dict[int, float] = {}  # and its present one
         self.outputs: dict[int, Output] = {}
         self.earlier: dict[int, Output] = {}
-        self.exhibits: list[dict[str, str]] = []  # shown after the ranks' output; by MIME type
+        self.extra_outputs: list[dict[str, str]] = []  # shown after the ranks' output; by MIME type
         self.logs = ""
         self.error: BaseException | None = None  # what ended the `with` block
         self._opened = self._looked = time.monotonic()

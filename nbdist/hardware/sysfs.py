@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nbdist.errors import OptionError
 from nbdist.placement.machine import NO_NODE, Cpus, NumaNode
-from nbdist.system.files import read_text as read_text
+from nbdist.system.files import read_text
 from nbdist.text.ranges import parse_ranges
 
 _CPUS = "sys/devices/system/cpu"

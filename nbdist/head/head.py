@@ -25,7 +25,7 @@ from nbdist.system.tasks import BackgroundTasks
 
 if TYPE_CHECKING:
     from nbdist.head.ipyparallel_controller import Controller
-    from nbdist.timings.trace import Trace
+    from nbdist.timings.tracing.trace import Trace
 
 _MOST_NEWS = 20
 

@@ -43,7 +43,7 @@ async def status(head: Head, detailed: bool = False) -> ClusterStatus:
                 host=rank.node.host,
                 pid=rank.pid,
                 device=rank.device,
-                placement=rank.placement,
+                seat=rank.placement,
                 observed=rank.observed,
                 state=_state(rank),
             )

@@ -11,9 +11,9 @@ from typing import Any
 import psutil
 
 from nbdist.hardware.gpu_drivers import DriverError, nvml
-from nbdist.hardware.sysfs import read_text
 from nbdist.placement.machine import Gpu
 from nbdist.protocol.status import GpuUsage, Usage
+from nbdist.system.files import read_text
 
 
 def read(processes: Mapping[int, Gpu | None], root: Path = Path("/")) -> list[Usage]:

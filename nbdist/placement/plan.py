@@ -60,7 +60,7 @@ class Plan:
 
     @property
     def seats(self) -> tuple[RankPlacement, ...]:
-        """The name that `placements` had in 0.1."""
+        """The released name of `placements`."""
         return self.placements
 
     @property

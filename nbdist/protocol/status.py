@@ -87,14 +87,14 @@ class RankStatus:
     host: str
     pid: int
     device: str
-    placement: RankPlacement  # as planned
+    seat: RankPlacement  # the released name of `placement`
     observed: Observed | None  # as it was after the start
     state: str
 
     @property
-    def seat(self) -> RankPlacement:
-        """The name that `placement` had in 0.1."""
-        return self.placement
+    def placement(self) -> RankPlacement:
+        """As planned."""
+        return self.seat
 
 
 @dataclass(frozen=True)

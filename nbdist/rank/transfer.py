@@ -16,7 +16,7 @@ _large: dict[str, list[Any]] = {}  # by transfer: the parts that travel in chunk
 _shared: dict[str, SharedBuffer] = {}
 
 
-def open_window(transfer: str, address: BufferAddress) -> bool:
+def open_shared_buffer(transfer: str, address: BufferAddress) -> bool:
     if buffer := SharedBuffer.open(address):
         _shared[transfer] = buffer
     return buffer is not None

@@ -2,7 +2,7 @@ import pytest
 from machines import NAMES, made_up, raw, real
 
 from nbdist.errors import OptionError
-from nbdist.placement.machine_file import from_json, to_json
+from nbdist.hardware.machine_file import from_json, to_json
 from nbdist.placement.plan import PlacementRequest, plan
 from nbdist.text.ranges import format_ranges, parse_ranges
 

@@ -7,8 +7,8 @@ from itertools import combinations
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from nbdist.hardware.machine_file import from_json, to_json
 from nbdist.placement.machine import Gpu, Machine, NumaNode
-from nbdist.placement.machine_file import from_json, to_json
 from nbdist.placement.plan import PlacementRequest, plan
 
 binds = st.sampled_from(["auto", "local"])

@@ -18,8 +18,8 @@ from nbdist.placement.plan import PlacementRequest, plan
 from nbdist.protocol.handshake import LauncherTask
 from nbdist.system import nccl_settings
 from nbdist.system.environment import inheritable
-from nbdist.timings import suspects
 from nbdist.timings.links import link_between, sharing_caveat
+from nbdist.timings.sweeps import suspects
 
 FOUR = real("perlmutter-gpu")
 

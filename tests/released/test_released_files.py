@@ -5,10 +5,10 @@ import json
 import shutil
 import socket
 
+import interface
 import pytest
 from joining import JOIN, Joining
-from released import interface
-from released.releases import environment, every_release, losses, read_json, terminal
+from releases import environment, every_release, losses, read_json, terminal
 
 import nbdist
 

@@ -1,8 +1,8 @@
 """All that a release offered is still there. Additions are fine."""
 
+import interface
 import pytest
-from released import interface
-from released.releases import environment, every_release, losses, read_json, terminal
+from releases import environment, every_release, losses, read_json, terminal
 
 import nbdist
 

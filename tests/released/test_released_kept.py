@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 from live_kernel import PATIENCE, is_gone, wait_until
-from released.releases import environment, every_release, losses, read_json, terminal
+from releases import environment, every_release, losses, read_json, terminal
 
 import nbdist
 

@@ -8,7 +8,7 @@ import sys
 
 import psutil
 from live_kernel import PATIENCE
-from released.releases import environment, every_release, read_json, terminal
+from releases import environment, every_release, read_json, terminal
 
 
 def run_ranks(command, folder, **variables):

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from nbdist.placement.machine_file import from_json, load_machine
+from nbdist.hardware.machine_file import from_json, load_machine
 from nbdist.text.ranges import format_ranges
 
 FOLDER = Path(__file__).parents[1] / "topologies"

@@ -8,7 +8,7 @@ from made_up_timings import sites
 
 from nbdist.rank.timings import gpu_links
 from nbdist.timings.links import crowded, link_between, share_a_core
-from nbdist.timings.sampling import sample
+from nbdist.timings.sweeps.sampling import sample
 
 
 def test_a_link_is_named_for_the_way_that_its_backend_takes():

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 from made_up_timings import p2p
 
-from nbdist.timings import suspects
+from nbdist.timings.sweeps import suspects
 
 
 def slowed(result, pairs, factor):

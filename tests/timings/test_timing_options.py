@@ -4,7 +4,7 @@ import nbdist
 from nbdist.cli import TERMINAL
 from nbdist.options.parser import read_arguments
 from nbdist.text import units
-from nbdist.timings.sampling import named_pairs
+from nbdist.timings.sweeps.sampling import named_pairs
 
 
 def read_p2p(*argv):

@@ -14,10 +14,10 @@ from nbdist.head.timings.preflight import examine
 from nbdist.head.timings.steps import Budget, run_step
 from nbdist.options.cell import check_ranks
 from nbdist.rank.api import on_rank
-from nbdist.timings.collectives import CollectivesResult
 from nbdist.timings.links import crowded
 from nbdist.timings.options import CollectiveOptions
-from nbdist.timings.rows import CollectiveRow, bus_factor, percentile
+from nbdist.timings.sweeps.results import CollectivesResult
+from nbdist.timings.sweeps.rows import CollectiveRow, bus_factor, percentile
 
 _SIZES = (2**10, 2**15, 2**20)
 _SIZES_ON_GPUS = (*_SIZES, 2**25)

@@ -13,13 +13,13 @@ from nbdist.head.operation import Operation
 from nbdist.head.timings.preflight import BenchmarkEnv, examine
 from nbdist.head.timings.steps import Budget, run_step
 from nbdist.rank.api import on_rank
-from nbdist.timings import sampling, suspects
 from nbdist.timings.links import link_between, share_a_core
 from nbdist.timings.options import P2POptions
-from nbdist.timings.p2p import P2PResult
-from nbdist.timings.p2p_findings import OSU_WINDOW
-from nbdist.timings.rows import PairRow, SlowLink
-from nbdist.timings.suspects import Suspect
+from nbdist.timings.sweeps import sampling, suspects
+from nbdist.timings.sweeps.p2p_report import OSU_WINDOW
+from nbdist.timings.sweeps.results import P2PResult
+from nbdist.timings.sweeps.rows import PairRow, SlowLink
+from nbdist.timings.sweeps.suspects import SuspectLink
 
 _SIZES = (8, 2**15, 2**20)
 _SIZES_FOR_FEW_PAIRS = (8, 2**10, 2**15, 2**18, 2**20, 2**22)
@@ -104,7 +104,7 @@ class _PairTimer:
                 slow.append(found)
         return slow, len(unsettled)
 
-    async def _retry(self, suspect: Suspect) -> SlowLink | None:
+    async def _retry(self, suspect: SuspectLink) -> SlowLink | None:
         row, measure = suspect.row, suspect.measure
         self._operation.say(f"Timing {row.src} → {row.dst} again, as it seemed slow")
         own: list[PairRow] = []

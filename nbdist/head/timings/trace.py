@@ -18,8 +18,8 @@ from nbdist.protocol.run import Outcome, RunRequest
 from nbdist.rank.api import on_rank
 from nbdist.text.ranges import name_ranks
 from nbdist.timings.links import NO_LINK
-from nbdist.timings.recording import ClockReading, aligned
-from nbdist.timings.trace import Trace
+from nbdist.timings.tracing.recording import ClockReading, aligned
+from nbdist.timings.tracing.trace import Trace
 
 _COLLECT_SECONDS = 60.0
 _SPANS_PER_RANK = 10_000

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from nbdist.rank.timings.benchmark_group import BenchmarkGroup, hold
-from nbdist.timings.recording import ClockReading
 from nbdist.timings.step_spec import StepSpec
+from nbdist.timings.tracing.recording import ClockReading
 
 Stamp = Any  # a time, or a CUDA event that will have one
 

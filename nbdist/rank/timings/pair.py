@@ -12,8 +12,8 @@ from nbdist.rank.timings import transports
 from nbdist.rank.timings.benchmark_group import BenchmarkGroup, hold
 from nbdist.rank.timings.pacing import repeat
 from nbdist.rank.timings.transports import Direct, Staged
-from nbdist.timings.rows import latency_fields
 from nbdist.timings.step_spec import StepSpec
+from nbdist.timings.sweeps.rows import latency_fields
 
 Fields = dict[str, Any]  # of a PairRow
 

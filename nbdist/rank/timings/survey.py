@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nbdist.hardware.sysfs import read_text
 from nbdist.identity import context
 from nbdist.rank import pinning
 from nbdist.rank.timings import gpu_links
+from nbdist.system.files import read_text
 from nbdist.system.memory import free_memory
 from nbdist.version import __version__
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from nbdist.rank.timings.clocks import Clock, Stamp
-from nbdist.timings.recording import CallSite, MessageChannel, Posts, Recording, Span, Total
+from nbdist.timings.tracing.recording import CallSite, MessageChannel, Posts, Recording, Span, Total
 
 _MOST_ORIGINS = 1000
 _MOST_OPEN = 10_000

@@ -31,7 +31,7 @@ from nbdist.identity import context
 from nbdist.rank.c10d import counters, operators, torch_private
 from nbdist.rank.timings import traffic
 from nbdist.rank.timings.trace_log import TraceLog
-from nbdist.timings.recording import EARLIER_CALL, CallSite, MessageChannel, Recording
+from nbdist.timings.tracing.recording import EARLIER_CALL, CallSite, MessageChannel, Recording
 
 _TAGS_TOLD_APART = 256  # a loop may use a new tag each time
 _MOST_HELD = 256

@@ -12,8 +12,8 @@ from nbdist.timings.charts.curves import Curve, WarmUp
 from nbdist.timings.document import Document, Table
 from nbdist.timings.links import NO_LINK_IN_SHORT, sharing_caveat
 from nbdist.timings.options import OPERATIONS
-from nbdist.timings.rows import CollectiveRow
 from nbdist.timings.sweeps.measurements import CollectiveMeasurements
+from nbdist.timings.sweeps.rows import CollectiveRow
 
 _HEADING = ("backend", "operation", "size", "first call", "median", "p99", "algbw", "busbw")
 _NOTE = (

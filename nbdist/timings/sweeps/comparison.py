@@ -13,8 +13,8 @@ from nbdist.text import units
 from nbdist.text.ranges import format_ranges
 from nbdist.timings.document import Document, Presentable, Table
 from nbdist.timings.files import data_frame
-from nbdist.timings.rows import PairRow
 from nbdist.timings.sweeps.measurements import Measurements
+from nbdist.timings.sweeps.rows import PairRow
 
 _NOTABLE = 1.25  # a smaller ratio is within what one run differs from the next
 _ONE_LINK = 2.0  # a single pair is named if it has changed this much more than its kind

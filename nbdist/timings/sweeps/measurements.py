@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from nbdist.text import units
 from nbdist.timings.links import RankLocation
-from nbdist.timings.rows import CollectiveRow, PairRow, SlowLink
+from nbdist.timings.sweeps.rows import CollectiveRow, PairRow, SlowLink
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

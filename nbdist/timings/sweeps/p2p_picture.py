@@ -12,8 +12,8 @@ from nbdist.text.svg import ALARM, COLOURS, COLUMNS, MARGIN, Canvas
 from nbdist.timings.charts import curves, heatmap
 from nbdist.timings.charts.curves import Curve, WarmUp
 from nbdist.timings.links import NO_LINK_IN_SHORT
-from nbdist.timings.rows import PairRow, middle
 from nbdist.timings.sweeps.measurements import P2PMeasurements
+from nbdist.timings.sweeps.rows import PairRow, middle
 
 View = tuple[str, int, str]  # of a heatmap: backend, size and measure
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from nbdist.timings.recording import MessageChannel, Posts, Recording, Span
+from nbdist.timings.tracing.recording import MessageChannel, Posts, Recording, Span
 
 Partners = list[tuple[int, Span]]  # each with its rank
 

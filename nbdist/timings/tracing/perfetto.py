@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from nbdist.timings.files import FORMAT
-from nbdist.timings.recording import Recording, Span
+from nbdist.timings.tracing.recording import Recording, Span
 
 
 def events(recordings: Sequence[Recording], hosts: Mapping[int, str]) -> dict[str, Any]:

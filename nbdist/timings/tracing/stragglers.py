@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
-from nbdist.timings.recording import CallSite, Recording
 from nbdist.timings.tracing import pairing
+from nbdist.timings.tracing.recording import CallSite, Recording
 
 _LEAST_WAIT_S = 0.02
 _LEAST_SHARE = 0.02  # of the traced time

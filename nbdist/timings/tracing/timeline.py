@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from nbdist.text import units
 from nbdist.text.svg import ALARM, COLOURS, COLUMNS, GREY, LETTER, MARGIN, WIDTH, Canvas
 from nbdist.timings.charts import heatmap
-from nbdist.timings.recording import Recording
+from nbdist.timings.tracing.recording import Recording
 from nbdist.timings.tracing.stragglers import Wait
 
 _LEFT, _RIGHT = MARGIN + 9 * LETTER, WIDTH - MARGIN - 8

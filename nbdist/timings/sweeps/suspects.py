@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nbdist.timings.links import LOOPBACK, SHARED_GPU
-from nbdist.timings.rows import PairRow, percentile
+from nbdist.timings.sweeps.rows import PairRow, percentile
 
 RETRIALS = 5
 
@@ -20,7 +20,7 @@ _LINK_BOUND_BYTES = 2**20
 
 
 @dataclass(frozen=True)
-class Suspect:
+class SuspectLink:
     row: PairRow
     measure: str  # "gb_per_s" or "median_s"
     typical: PairRow  # a link of its kind to hold it against
@@ -36,7 +36,7 @@ def cost(row: PairRow, measure: str) -> float:
     return row.median_s if measure == "median_s" else 1 / row.gb_per_s
 
 
-def find(rows: Sequence[PairRow]) -> list[Suspect]:
+def find(rows: Sequence[PairRow]) -> list[SuspectLink]:
     """By bandwidth at the largest size and latency at the smallest. The worst come first."""
     sizes = [row.bytes for row in rows]
     found = []
@@ -50,7 +50,7 @@ def find(rows: Sequence[PairRow]) -> list[Suspect]:
     return found
 
 
-def _among(kind: Sequence[PairRow], measure: str) -> list[Suspect]:
+def _among(kind: Sequence[PairRow], measure: str) -> list[SuspectLink]:
     suspects = []
     for row in kind:
         others = [other for other in kind if other is not row]
@@ -60,7 +60,7 @@ def _among(kind: Sequence[PairRow], measure: str) -> list[Suspect]:
         alike = [o for o in others if o.shared_core == row.shared_core and _pair(o) != _pair(row)]
         references = [_typical(group, measure) for group in (others, alike) if group]
         typical = max(references, key=lambda each: cost(each, measure))
-        suspect = Suspect(row, measure, typical, _threshold(row, typical, measure))
+        suspect = SuspectLink(row, measure, typical, _threshold(row, typical, measure))
         if suspect.factor >= suspect.threshold:
             suspects.append(suspect)
     return suspects
@@ -83,7 +83,7 @@ def _typical(rows: Sequence[PairRow], measure: str) -> PairRow:
     return next(row for row in rows if cost(row, measure) == wanted)
 
 
-def still_slow(suspect: Suspect, own: Sequence[PairRow], typical: Sequence[PairRow]) -> bool:
+def still_slow(suspect: SuspectLink, own: Sequence[PairRow], typical: Sequence[PairRow]) -> bool:
     """From the retrials of both links so far.
 
     Noise only ever slows a link down, so one good round clears it. And if the whole machine has

@@ -13,8 +13,8 @@ from nbdist.text import units
 from nbdist.text.ranges import format_ranges, name_ranks
 from nbdist.timings import files
 from nbdist.timings.document import MOST_RANKS_IN_A_MATRIX, Document, Presentable, Table, matrix
-from nbdist.timings.recording import EARLIER_CALL, CallSite, Recording, Total
 from nbdist.timings.tracing import perfetto, stragglers, timeline
+from nbdist.timings.tracing.recording import EARLIER_CALL, CallSite, Recording, Total
 
 _MOST_LINES = 25
 _MOST_PAIRS = 10

@@ -9,10 +9,10 @@ from typing import Any
 
 from nbdist.errors import OptionError
 from nbdist.options import json_file, values
-from nbdist.timings import files, p2p_findings
+from nbdist.timings import files
 from nbdist.timings.document import Document, Presentable, as_figure
 from nbdist.timings.files import FORMAT, PathLike
-from nbdist.timings.sweeps import collectives_report, p2p_picture
+from nbdist.timings.sweeps import collectives_report, p2p_picture, p2p_report
 from nbdist.timings.sweeps.comparison import Comparison, compare
 from nbdist.timings.sweeps.measurements import CollectiveMeasurements, Measurements, P2PMeasurements
 
@@ -58,7 +58,7 @@ class P2PResult(P2PMeasurements, Timings):
     """A row for each backend, source, destination and size. It displays itself in a notebook."""
 
     def document(self) -> Document:
-        return p2p_findings.document(self)
+        return p2p_report.document(self)
 
     def svg(self) -> str:
         return p2p_picture.draw(self)

@@ -9,8 +9,8 @@ from nbdist.text import units
 from nbdist.text.ranges import format_ranges
 from nbdist.timings.document import MOST_RANKS_IN_A_MATRIX, Document, Table, matrix
 from nbdist.timings.links import LOOPBACK, NETWORK, SHARED_GPU, sharing_caveat
-from nbdist.timings.rows import PairRow, SlowLink, middle
 from nbdist.timings.sweeps.measurements import P2PMeasurements
+from nbdist.timings.sweeps.rows import PairRow, SlowLink, middle
 
 OSU_WINDOW = 64
 

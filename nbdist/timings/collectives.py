@@ -1,1 +1,0 @@
-from nbdist.timings.stored import CollectivesResult as CollectivesResult

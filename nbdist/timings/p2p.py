@@ -1,1 +1,0 @@
-from nbdist.timings.stored import P2PResult as P2PResult
