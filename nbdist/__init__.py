@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 from nbdist.version import __version__
 
 if TYPE_CHECKING:
+    from nbdist.cluster.cells import Job, Result
     from nbdist.cluster.cluster import Cluster
-    from nbdist.cluster.job import Job
-    from nbdist.cluster.result import Result
     from nbdist.cluster.session import attach, current, start
     from nbdist.errors import (
         ClusterError,
@@ -54,8 +53,8 @@ __all__ = [
 _HOMES = {
     "Cluster": "cluster.cluster",
     "Context": "identity",
-    "Job": "cluster.job",
-    "Result": "cluster.result",
+    "Job": "cluster.cells",
+    "Result": "cluster.cells",
     "attach": "cluster.session",
     "context": "identity",
     "current": "cluster.session",

@@ -3,22 +3,95 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from nbdist.cluster import interrupts, operations
 from nbdist.cluster.connection import HeadConnection
-from nbdist.cluster.job import Job
 from nbdist.cluster.origin import import_path
-from nbdist.cluster.result import Result
 from nbdist.display.current_view import open_view
 from nbdist.display.views import View
-from nbdist.errors import ClusterError, RankError
+from nbdist.errors import ClusterError, Error, RankError
 from nbdist.head.api import on_head
 from nbdist.options.cell import CellOptions
+from nbdist.output.transcript import Output
 from nbdist.protocol.rpc import Call, bind_operation
 from nbdist.protocol.run import RunRequest
 from nbdist.protocol.status import Progress
+from nbdist.text.ranges import name_ranks
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """What the ranks said in a cell. The lists follow `ranks`."""
+
+    ranks: tuple[int, ...]
+    outputs: Mapping[int, Output]
+
+    @property
+    def stdout(self) -> list[str]:
+        return self._text("stdout")
+
+    @property
+    def stderr(self) -> list[str]:
+        return self._text("stderr")
+
+    def _text(self, stream: str) -> list[str]:
+        return [self.outputs.get(rank, Output()).text(stream) for rank in self.ranks]
+
+    def __repr__(self) -> str:
+        return f"<nbdist.Result of {name_ranks(self.ranks)}>"
+
+    def _ipython_display_(self) -> None:
+        """Its output has been shown already."""
+
+
+class Job:
+    """A cell that runs in the background."""
+
+    def __init__(self, interrupt: Callable[[], object], see_through: Callable[[], Any]) -> None:
+        self._interrupt = interrupt
+        self._result: Any = None
+        self._error: BaseException | None = None
+        self._raised = False
+        self._ended = threading.Event()
+
+        def work() -> None:
+            try:
+                self._result = see_through()
+            except BaseException as error:
+                self._error = error
+            self._ended.set()
+
+        threading.Thread(target=work, name="nbdist-background", daemon=True).start()
+
+    @property
+    def done(self) -> bool:
+        return self._ended.is_set()
+
+    @property
+    def failed(self) -> bool:
+        """Whether it has ended in an error that `wait` has not raised yet."""
+        return self._error is not None and not self._raised
+
+    def wait(self, timeout: float | None = None) -> Any:
+        """Give the cell's Result, or raise its error. Interrupting the wait spares the cell."""
+        if not self._ended.wait(timeout):
+            raise Error(f"The background cell is still running after {timeout:g} s.")
+        if self._error is not None:
+            self._raised = True
+            raise self._error
+        return self._result
+
+    def interrupt(self) -> None:
+        if not self.done:
+            self._interrupt()
+
+    def __repr__(self) -> str:
+        return f"<nbdist.Job, {'done' if self.done else 'running'}>"
 
 
 class CellRunner:

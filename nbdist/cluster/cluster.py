@@ -11,12 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from nbdist.cluster import interrupts, operations, transfer
-from nbdist.cluster.cells import CellRunner
+from nbdist.cluster.cells import CellRunner, Job, Result
 from nbdist.cluster.connection import ASK_SECONDS, HeadConnection, HeadDied
 from nbdist.cluster.dry_run import rehearse
-from nbdist.cluster.job import Job
 from nbdist.cluster.origin import import_path, origin
-from nbdist.cluster.result import Result
 from nbdist.display.views import View
 from nbdist.errors import ClusterError, OptionError
 from nbdist.head.api import on_head

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbdist.errors import Aborted, Failure, Interrupted, RankError
-from nbdist.head.failures import rank_error
 from nbdist.head.hangs import messages, stacks
 from nbdist.head.hangs.monitor import HangMonitor
 from nbdist.head.head import Head
@@ -20,8 +19,9 @@ from nbdist.options.cell import CellOptions
 from nbdist.protocol.rpc import bind
 from nbdist.protocol.run import Outcome, RunRequest
 from nbdist.rank.api import on_rank
-from nbdist.text.ranges import name_ranks
+from nbdist.text.ranges import label, name_ranks
 
+_MOST_TRACEBACKS = 16
 _STACKS_S = 0.6  # how long a rank that holds the GIL may delay an interrupt
 # As gloo and NCCL word it. Our own error has its class's name also where torch has wrapped it.
 _LOST_CONNECTION = re.compile(
@@ -132,7 +132,7 @@ async def _conclude(head: Head, operation: Operation, monitor: HangMonitor) -> d
         if failures and (mid_step or monitor.communicated()):
             report = await heal.settle(head, operation, mid_step)
     if failures:
-        raise rank_error(failures, report)
+        raise _rank_error(failures, report)
     if report:
         operation.note(report, warning=True)
     return {rank.number: answer.result() for rank, answer in monitor.answers.items()}
@@ -162,7 +162,7 @@ async def _recover(
         lines += ["Your variables are intact.", settled]
     was_cut = monitor.any_broken() and not stop.hung and monitor.used_gloo()
     damage = stop.damage or (messages.MAY_BE_DAMAGED if was_cut else "")
-    error = rank_error(failures, "\n".join(filter(None, [*lines, stop.stacks, damage])))
+    error = _rank_error(failures, "\n".join(filter(None, [*lines, stop.stacks, damage])))
     if stop.by_user:
         return Interrupted(error.report)
     return RankError(str(error), [*error.failures, *deaths.failures(dead)], error.report)
@@ -170,3 +170,18 @@ async def _recover(
 
 def _is_lost_connection(failure: Failure) -> bool:
     return bool(_LOST_CONNECTION.search(f"{failure.name}: {failure.message}"))
+
+
+def _rank_error(by_rank: Mapping[int, Failure], verdict: str = "") -> RankError:
+    """The error to raise. A verdict, which says what became of the cell, follows the tracebacks."""
+    alike = messages.fold(sorted(by_rank.items()))
+    failures = [dataclasses.replace(each, ranks=tuple(ranks)) for each, ranks in alike.items()]
+    summaries = [f"{label(each.ranks)} {_summary(each)}" for each in failures]
+    tracebacks = [f"{label(each.ranks)} {each.traceback}" for each in failures[:_MOST_TRACEBACKS]]
+    report = [*tracebacks, "\n".join(summaries[_MOST_TRACEBACKS:]), verdict]
+    message = "\n".join(filter(None, [*summaries, verdict]))
+    return RankError(message, failures, "\n\n".join(filter(None, report)))
+
+
+def _summary(failure: Failure) -> str:
+    return f"{failure.name}: {failure.message}" if failure.message else failure.name

@@ -25,7 +25,7 @@ async def connect(head: Head, operation: Operation) -> tuple[dict[str, Any], int
 async def _start(head: Head, slots: list[int]) -> dict[str, Any]:
     controller = head.controller = Controller(head.folder, head.nodes.head_address, slots)
     engine, client = await controller.connections()
-    answers = head.ranks.call(head.ranks.all, on_rank.shell.ipyparallel_engine.register, engine)
+    answers = head.ranks.call(head.ranks.all, on_rank.shell.interpreter.register_engine, engine)
     await gather_ranks(answers, head.options.start_timeout, None)
     controller.client = client
     return client

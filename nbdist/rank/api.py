@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     import nbdist.rank.recovery.sync
     import nbdist.rank.setup
     import nbdist.rank.shell.debugger
+    import nbdist.rank.shell.interpreter
     import nbdist.rank.shell.introspection
-    import nbdist.rank.shell.ipyparallel_engine
     import nbdist.rank.shell.prompts
     import nbdist.rank.timings.benchmark_group
     import nbdist.rank.timings.clocks

@@ -28,7 +28,7 @@ _FLUSH_SECONDS = 0.2  # how long an unfinished line may stay unseen during a cel
 def prepare(scratch: str, path: list[str]) -> None:
     """In the fork server: all that the ranks have in common."""
     patches.use_text_bars()
-    patches.install()
+    patches.find_classes_in_cells()
     interpreter.create(scratch)
     setup.import_torch()
     import_path.extend(path)

@@ -10,7 +10,7 @@ from made_up_timings import p2p
 import nbdist
 from nbdist.display.topology import Topology
 from nbdist.errors import OptionError
-from nbdist.head.startup import layout, shared_gpus
+from nbdist.head.startup import backends, layout
 from nbdist.launch.slurm.commands import Shape, resources, step_resources
 from nbdist.options.cluster import ClusterOptions
 from nbdist.placement.layout import planned_layout
@@ -110,10 +110,10 @@ def test_the_tasks_of_another_launcher_share_gpus(machines):
 
 
 def test_a_node_with_enough_gpus_keeps_its_own_links_and_takes_the_others_network():
-    enough = shared_gpus.settings(shared(nproc=4), sockets_only=True, host_id="a")
+    enough = backends.sharing_settings(shared(nproc=4), sockets_only=True, host_id="a")
     assert enough["NCCL_NET"] == "Socket"
     assert not {"NCCL_HOSTID", "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"} & set(enough)
-    assert shared_gpus.settings(shared(nproc=4), sockets_only=False, host_id="a") == {}
+    assert backends.sharing_settings(shared(nproc=4), sockets_only=False, host_id="a") == {}
 
 
 def test_topology_shows_the_sharing():

@@ -1,4 +1,4 @@
-"""Puts verdicts, waits, stacks and heals into words. Pure."""
+"""Puts verdicts, waits and stacks into words. Pure."""
 
 from __future__ import annotations
 
@@ -9,20 +9,11 @@ from typing import TypeVar
 from nbdist.head.hangs.gpu_queues import States, differs, is_absent, rival
 from nbdist.head.hangs.verdict import FINISHED, Stuck, Verdict, awaited, waits_of
 from nbdist.protocol.hang_state import CommOp, Frame, Launch, Phase, RankState
-from nbdist.protocol.recovery import Rescued, StepFate, Suspect
-from nbdist.text.ranges import format_ranges, label, name_ranks
+from nbdist.text.ranges import label, name_ranks
 
 Key = TypeVar("Key", bound=Hashable)
 
 MAY_BE_DAMAGED = "A tensor that was being reduced or received may be partly overwritten."
-GRADIENTS_DROPPED = "The failed step's gradients were dropped, so that no later step runs on them."
-
-_MOST_NAMES = 20
-_STEP_FATES = {
-    StepFate.NONE_RAN: "No torch.optim step ran on it.",
-    StepFate.RAN: "With --safe-steps off an optimizer step ran on it, so the weights are suspect.",
-    StepFate.CUT: "It was part of an optimizer step, so the weights may be partly updated.",
-}
 _MOST_SENTENCES = 8
 _LIBRARY_FRAMES = 4
 _CHECK_HINT = "%%distributed --check compares shapes and dtypes before each collective."
@@ -46,7 +37,7 @@ def describe_verdict(verdict: Verdict) -> str:
         f"{subject(ranks)} {'began' if began else agree(ranks, 'waits in', 'wait in')} {rest}."
         for (began, rest), ranks in alike.items()
     ]
-    return _bounded(sentences)
+    return bounded(sentences)
 
 
 def describe_damage(verdict: Verdict) -> str:
@@ -62,22 +53,7 @@ def describe_damage(verdict: Verdict) -> str:
 
 def describe_nccl_errors(errors: Mapping[int, str]) -> str:
     alike = fold(sorted(errors.items()))
-    return _bounded(
-        [f"NCCL gave up on {name_ranks(ranks)}: {why}." for why, ranks in alike.items()]
-    )
-
-
-def describe_suspects(suspects: Mapping[int, Suspect]) -> str:
-    """A GPU runs what is queued behind an aborted kernel, on whatever that left in its tensor."""
-    sentences = []
-    for suspect, ranks in fold(sorted(suspects.items())).items():
-        start = suspect.where.partition(",")[0] or "there"
-        sentences.append(
-            f"On {name_ranks(ranks)}, {suspect.call}{_aside(suspect.where + suspect.during)} was "
-            f"aborted. Its result is suspect, and so is all that the GPU computed from {start} on: "
-            f"compute that again. {_STEP_FATES[suspect.step]}"
-        )
-    return _bounded(sentences)
+    return bounded([f"NCCL gave up on {name_ranks(ranks)}: {why}." for why, ranks in alike.items()])
 
 
 def describe_left_open(states: States) -> str:
@@ -90,7 +66,7 @@ def describe_left_open(states: States) -> str:
         for peer in operation.members[1:]
         if launch.detached and operation.pairwise and is_absent(states[peer], operation)
     )
-    return _bounded(
+    return bounded(
         [
             f"{subject(ranks)} left {call} open on the GPU. Until rank {peer} matches it, "
             "torch.cuda.synchronize() waits for it there, and so may later calls on its group. "
@@ -110,79 +86,19 @@ def describe_waits(states: States, seconds: Mapping[int, float]) -> str:
     sentences = []
     for (call, peers), ranks in fold(waits).items():
         doing = fold((peer, _doing(states.get(peer, RankState(peer)))) for peer in peers)
-        whom = " and ".join(name_ranks(some) + _aside(what) for what, some in doing.items())
+        whom = " and ".join(name_ranks(some) + aside(what) for what, some in doing.items())
         waited = max(seconds[rank] for rank in ranks)
         sentences.append(
             f"{subject(ranks)} {agree(ranks, 'has', 'have')} waited {waited:.0f} s "
             f"in {call} for {whom}."
         )
-    return _bounded(sentences)
+    return bounded(sentences)
 
 
 def describe_stacks(stacks: Mapping[int, Sequence[Frame] | None]) -> str:
     """Each distinct stack once. None stands for a rank that did not answer."""
     blocks = fold((rank, _stack_text(stacks[rank])) for rank in sorted(stacks))
     return "\n".join(f"{label(ranks)} {text}" for text, ranks in blocks.items())
-
-
-def describe_unresponsive(ranks: Sequence[int]) -> str:
-    return (
-        f"{subject(ranks)} {agree(ranks, 'has', 'have')} not stopped: a loop in C ignores the "
-        "interrupt, and so does code that catches KeyboardInterrupt. An optimizer step holds it "
-        "off for up to ten seconds, and a wait for a busy GPU until that is done.\n"
-        f"Wait, or interrupt again to replace {name_ranks(ranks)} and lose "
-        f"{agree(ranks, 'its', 'their')} variables."
-    )
-
-
-def describe_heal(
-    empty: Sequence[int],
-    survivors: Sequence[int],
-    stale: str,
-    rescued: Mapping[int, Rescued],
-    at_hand: Sequence[str],
-    intact: bool,
-    others_emptied: bool,
-) -> str:
-    """`at_hand` are the names that rescued ranks have lost, and that the first survivor has.
-
-    `others_emptied` means that a refill without --into would overwrite a survivor too.
-    """
-    rebuilt = "The process groups were rebuilt."
-    if stale:
-        rebuilt = (
-            f"The process groups could not be rebuilt in place: {stale}.\nMake your subgroups, "
-            "device meshes and DDP or FSDP wrappers again."
-        )
-    if not empty:
-        return f"{rebuilt} Your variables {'are intact' if intact else 'are kept, but see below'}."
-    sentences = [
-        f"{subject(ranks)} {agree(ranks, 'was', 'were')} replaced{fate}."
-        for fate, ranks in fold((rank, _fate(rescued.get(rank))) for rank in empty).items()
-        for fate in [fate or agree(ranks, " and is empty", " and are empty")]
-    ]
-    if not survivors:
-        return " ".join([*sentences, rebuilt])
-    sentences.append(f"{subject(survivors)} kept {agree(survivors, 'its', 'their')} variables.")
-    # A refill of everything would overwrite what was rescued.
-    has_own = any(each.kept for each in rescued.values())
-    lost = list(at_hand) * has_own
-    if has_own and not lost and len(rescued) == len(empty):
-        return " ".join([*sentences, rebuilt])
-    source, what = survivors[0], "those" if lost else "the"
-    into = f" --into {format_ranges(empty)}" * others_emptied
-    return (
-        f"{' '.join(sentences)} {rebuilt}\n"
-        f"To copy {what} variables of rank {source} into {name_ranks(empty)}:\n"
-        f"  %nbdist refill {' '.join([*lost, '--rank'])} {source}{into}"
-    )
-
-
-def describe_late_aborts(ranks: Sequence[int]) -> str:
-    return (
-        f"On {name_ranks(ranks)}, NCCL's abort had not returned by its deadline and was left "
-        "running. The GPU may still be busy, or a CUDA graph holds a collective: capture it again."
-    )
 
 
 def fold(pairs: Iterable[tuple[int, Key]]) -> dict[Key, list[int]]:
@@ -199,18 +115,6 @@ def subject(ranks: Iterable[int]) -> str:
 
 def agree(ranks: Sequence[int], one: str, many: str) -> str:
     return one if len(ranks) == 1 else many
-
-
-def _fate(rescued: Rescued | None) -> str:
-    def listed(names: Sequence[str]) -> str:
-        more = len(names) - _MOST_NAMES
-        return ", ".join(names[:_MOST_NAMES]) + f" and {more} more" * (more > 0)
-
-    if rescued is None or not (rescued.kept or rescued.lost):
-        return ""
-    kept = f"; carried over from the CPU: {listed(rescued.kept)}" if rescued.kept else ""
-    lost = f"; lost, as on the GPU or not to be copied: {listed(rescued.lost)}"
-    return kept + lost * bool(rescued.lost)
 
 
 def _only_began(stuck: Stuck, states: States) -> bool:
@@ -250,7 +154,7 @@ def _reason(stuck: Stuck, states: States, rank: int, its: Stuck | None) -> tuple
     # On NCCL a rank may have begun it, and its GPU be held up before it.
     has_begun = stuck.launch and not is_absent(state, operation)
     if state.phase is Phase.RAISED and not has_begun:
-        text = f"raised {state.error}{_aside(state.where)}"
+        text = f"raised {state.error}{aside(state.where)}"
     elif state.phase is Phase.EXCLUDED and not has_begun:
         return "is left out by --ranks", "are left out by --ranks"
     elif alike and clashes and alike.splits:
@@ -276,8 +180,8 @@ def _describe_overflow(states: States) -> str:
         f"The ranks' tensors differ in size: {name_ranks(full)} "
         f"{agree(full, 'was sent more than its', 'were sent more than their')} tensor holds."
     ]
-    witness = states[full[0]]
-    candidates = witness.waits or witness.latest
+    first_full = states[full[0]]
+    candidates = first_full.waits or first_full.latest
     # An earlier collective, such as one of DDP's buckets, may be open too.
     unequal = [
         each
@@ -291,23 +195,23 @@ def _describe_overflow(states: States) -> str:
     passed = []
     for rank in operation.members:
         state = states.get(rank, RankState(rank))
-        theirs = operation if state is witness else rival(operation, state)
+        theirs = operation if state is first_full else rival(operation, state)
         if theirs:
             call = _call(state) if theirs in state.waits else theirs.name
             passed.append((rank, f"passed {theirs.tensors} to {call}."))
     lines += [f"{subject(ranks)} {what}" for what, ranks in fold(passed).items()]
-    return _bounded(lines if operation.pairwise else [*lines, _CHECK_HINT])
+    return bounded(lines if operation.pairwise else [*lines, _CHECK_HINT])
 
 
 def _call(state: RankState, operation: CommOp | None = None) -> str:
     waits, launch = waits_of(state)
     if launch:
         return _launch_call(launch, waits[0])
-    return (state.call or (operation or waits[0]).name) + _aside(state.where + state.during)
+    return (state.call or (operation or waits[0]).name) + aside(state.where + state.during)
 
 
 def _launch_call(launch: Launch, operation: CommOp) -> str:
-    return (launch.call or operation.name) + _aside(launch.where + launch.during)
+    return (launch.call or operation.name) + aside(launch.where + launch.during)
 
 
 def _doing(state: RankState) -> str:
@@ -316,11 +220,11 @@ def _doing(state: RankState) -> str:
     return "its GPU is still busy" if state.phase in FINISHED and state.queue else state.where
 
 
-def _aside(text: str) -> str:
+def aside(text: str) -> str:
     return f" ({text})" if text else ""
 
 
-def _bounded(sentences: Sequence[str]) -> str:
+def bounded(sentences: Sequence[str]) -> str:
     more = len(sentences) - _MOST_SENTENCES
     return "\n".join([*sentences[:_MOST_SENTENCES], *([f"… and {more} more."] * (more > 0))])
 

@@ -10,11 +10,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from nbdist.errors import ClusterError, Failure, fault_error
-from nbdist.head.hangs import gpu_queues, messages
+from nbdist.head.hangs import gpu_queues
 from nbdist.head.head import Head
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank
-from nbdist.head.recovery import deaths, gpu_failures, replicas
+from nbdist.head.recovery import deaths, messages, replicas
 from nbdist.head.startup import start
 from nbdist.head.state import log
 from nbdist.head.waiting import Answers, GivenUp, T, gather_ranks, outcomes_of, wait_for_ranks
@@ -89,7 +89,7 @@ async def heal(
     at_hand = next(iter((await _values_of(head, operation, found)).values()), [])
     intact, others_emptied = not (suspects or late), any(rank.replaced for rank in kept)
     report = messages.describe_heal(new, survivors, stale, rescued, at_hand, intact, others_emptied)
-    lines = [gpu_failures.describe(rescued, failures), report, *damage, settled]
+    lines = [messages.describe_lost_gpus(rescued, failures), report, *damage, settled]
     return "\n".join(filter(None, lines))
 
 

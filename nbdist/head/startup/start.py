@@ -13,7 +13,7 @@ from nbdist.head.nodes.agents import AgentHandle
 from nbdist.head.nodes.membership import Stage
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank, RankDied
-from nbdist.head.startup import addresses, backends, layout, shared_gpus
+from nbdist.head.startup import addresses, backends, layout
 from nbdist.head.startup.addresses import open_store
 from nbdist.head.state import HeadState, log
 from nbdist.head.waiting import Answers, T, gather_ranks
@@ -181,7 +181,7 @@ def lay_out(
 def adopt_plan(head: Head, operation: Operation, node: AgentHandle, planned: Plan) -> None:
     node.plan = planned
     layout.explain(node, head.options, operation)
-    for warning in shared_gpus.overruled(node, head.sockets_only):
+    for warning in backends.overruled(node, head.sockets_only):
         operation.note(warning, warning=True)
 
 
@@ -240,7 +240,7 @@ def _environment(head: Head, rank: Rank, node_sizes: Sequence[int]) -> dict[str,
     for name, value in ours.items():
         environ[name] = options.env.get(name) or site.get(name) or value
     # A slot is one process's for good, while its number may pass to another rank.
-    return environ | shared_gpus.settings(
+    return environ | backends.sharing_settings(
         node.plan, head.sockets_only, f"nbdist-{head.id}-{rank.slot}"
     )
 

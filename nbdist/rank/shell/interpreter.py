@@ -12,7 +12,8 @@ import bdb
 import contextlib
 import re
 import sys
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
+from functools import partial
 from types import TracebackType
 from typing import Any
 
@@ -24,6 +25,7 @@ from IPython.core.profiledir import ProfileDir
 from traitlets import Type
 from traitlets.config import Config
 
+from nbdist.identity import context
 from nbdist.output.events import Clear, Display
 from nbdist.rank.shell import output
 from nbdist.rank.shell.tracebacks import cell_name, format_exception
@@ -200,3 +202,12 @@ def create(scratch: str) -> None:
 def current() -> RankShell:
     shell: RankShell = RankShell.instance()
     return shell
+
+
+def register_engine(connection: Mapping[str, Any]) -> None:
+    """Make this rank an engine of an ipyparallel controller."""
+    from nbdist import ipyparallel_adapter
+
+    shell = current()
+    on_request = partial(setattr, shell, "serving_engine")
+    ipyparallel_adapter.register_engine(connection, context().rank, shell, on_request)

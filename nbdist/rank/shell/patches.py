@@ -1,4 +1,4 @@
-"""Lets `inspect.getsource` find a class that was defined in a cell, as it would in a script."""
+"""Makes `inspect` and tqdm work on a rank as they would in a script."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from typing import Any
 from nbdist.rank.shell.tracebacks import is_cell
 
 
-def install() -> None:
+def find_classes_in_cells() -> None:
+    """For `inspect.getsource`."""
     plain = inspect.getfile
 
     @functools.wraps(plain)
@@ -35,14 +36,14 @@ def _cell_of(cls: type) -> str | None:
     return None
 
 
-_NAME = "tqdm.notebook"
+_TQDM_NOTEBOOK = "tqdm.notebook"
 
 
 class _TextBars:
     """Finds and loads `tqdm.notebook`. It has no widgets, so tqdm.auto falls back to text too."""
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name == _NAME else None  # type: ignore[arg-type]
+        return ModuleSpec(name, self) if name == _TQDM_NOTEBOOK else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
@@ -63,11 +64,11 @@ class _TextBars:
         def tnrange(*args: int, **kwargs: Any) -> Any:
             return tqdm_notebook(range(*args), **kwargs)
 
-        tqdm_notebook.__module__, tqdm_notebook.__qualname__ = _NAME, "tqdm_notebook"
+        tqdm_notebook.__module__, tqdm_notebook.__qualname__ = _TQDM_NOTEBOOK, "tqdm_notebook"
         bars = {"tqdm": tqdm_notebook, "tqdm_notebook": tqdm_notebook}
         vars(module).update(bars, trange=tnrange, tnrange=tnrange)
 
 
 def use_text_bars() -> None:
-    """Call before anything imports tqdm. Imports nothing itself."""
+    """A widget made on a rank has no page to live in. Call this before anything imports tqdm."""
     sys.meta_path.insert(0, _TextBars())
