@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from nbdist.errors import Error
 
@@ -22,15 +22,51 @@ _INHERITED = "NBDIST_CONTEXT"
 
 FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's batch, external and interactive steps
 
-# Rank, local rank, world size and local world size. In this order, because torchrun may run under
-# any of the others, and mpirun under Slurm.
-_VARIABLES = {
-    "torchrun": ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
-    "openmpi": tuple(
-        f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "LOCAL_RANK", "SIZE", "LOCAL_SIZE")
+
+class LauncherVariables(NamedTuple):
+    """The environment variables in which a launcher describes each of its processes."""
+
+    source: str  # as in `Context`
+    command: str
+    ranks: tuple[str, str]  # global and local
+    sizes: tuple[str, str]
+    run: tuple[str, ...]  # these tell its runs apart
+    node_rank: str = ""
+
+
+# In this order, because torchrun may run under any of the others, and mpirun under Slurm.
+LAUNCHERS = TORCHRUN, OPENMPI, MPICH, SLURM = (
+    LauncherVariables(
+        "torchrun",
+        "torchrun",
+        ("RANK", "LOCAL_RANK"),
+        ("WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+        ("TORCHELASTIC_RUN_ID", "MASTER_PORT"),
+        "GROUP_RANK",
     ),
-    "mpich": ("PMI_RANK", "MPI_LOCALRANKID", "PMI_SIZE", "MPI_LOCALNRANKS"),
-}
+    LauncherVariables(
+        "openmpi",
+        "mpirun",
+        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
+        ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+        ("PMIX_NAMESPACE",),
+    ),
+    LauncherVariables(
+        "mpich",
+        "mpirun",
+        ("PMI_RANK", "MPI_LOCALRANKID"),
+        ("PMI_SIZE", "MPI_LOCALNRANKS"),
+        ("PMI_JOBID",),
+    ),
+    LauncherVariables(
+        "slurm",
+        "srun",
+        ("SLURM_PROCID", "SLURM_LOCALID"),
+        ("SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
+        ("SLURM_JOB_ID", "SLURM_STEP_ID"),
+        "SLURM_NODEID",
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -82,25 +118,26 @@ def context() -> Context:
 
 
 def _read(environ: Mapping[str, str]) -> Context:
-    for source, names in _VARIABLES.items():
-        if names[0] in environ and names[1] in environ:
-            rank, local_rank, size, local_size = (_number(environ, name) for name in names)
+    for names in (TORCHRUN, OPENMPI, MPICH):
+        if all(name in environ for name in names.ranks):
+            rank, local_rank, size, local_size = (
+                _number(environ, name) for name in (*names.ranks, *names.sizes)
+            )
             node_rank = 0 if size == local_size else None
-            if source == "torchrun" and "GROUP_RANK" in environ:
-                node_rank = _number(environ, "GROUP_RANK")
+            if names.node_rank and names.node_rank in environ:
+                node_rank = _number(environ, names.node_rank)
             numbers = (rank, local_rank, size, local_size, node_rank)
             run, device, backend = json.loads(environ.get(_INHERITED, '["", "", null]'))
             if run == environ.get("TORCHELASTIC_RUN_ID"):  # not a torchrun that a cell started
                 return Context(*numbers, device, backend, "nbdist")
-            return Context(*numbers, "", _backend(), source)
+            return Context(*numbers, "", _backend(), names.source)
     # A batch script has a job's task count too, but is one process.
     if "SLURM_STEP_ID" in environ and _number(environ, "SLURM_STEP_ID") < FIRST_SPECIAL_STEP:
         rank, local_rank, size, node = (
-            _number(environ, f"SLURM_{name}")
-            for name in ("PROCID", "LOCALID", "STEP_NUM_TASKS", "NODEID")
+            _number(environ, name) for name in (*SLURM.ranks, SLURM.sizes[0], SLURM.node_rank)
         )
-        local_size = _tasks_on(node, environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
-        return Context(rank, local_rank, size, local_size, node, "", _backend(), "slurm")
+        local_size = _tasks_on(node, environ.get(SLURM.sizes[1], ""))
+        return Context(rank, local_rank, size, local_size, node, "", _backend(), SLURM.source)
     if "RANK" in environ and "WORLD_SIZE" in environ and _number(environ, "WORLD_SIZE") > 1:
         _number(environ, "LOCAL_RANK")  # raises: a rank of something must not pass for alone
     return Context(0, 0, 1, 1, 0, "", _backend(), "alone")

@@ -10,12 +10,12 @@ import sysconfig
 
 from nbdist.errors import StartError
 from nbdist.launch import prestart
+from nbdist.launch.agent_command import agent_command
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.launching import named_launcher
 from nbdist.protocol.agent_config import ForkserverConfig
 from nbdist.protocol.run import PACKAGES, STANDARD_LIBRARY
 from nbdist.protocol.status import KernelOrigin
-from nbdist.system import processes
 from nbdist.system.environment import inheritable
 
 
@@ -39,11 +39,11 @@ def order_early_agent(options: ClusterOptions) -> bytes:
     plain = not (launcher or options.nnodes or "SLURM_JOB_ID" in here.environ)
     if options.setup or not (plain or launcher == "local"):
         return b""
-    command = processes.python_command(options.python or here.python, "nbdist.node.boot")
-    recipe = ForkserverConfig(
+    command = agent_command(options.python or here.python, setup=None)
+    forkserver = ForkserverConfig(
         here.folder, dict(options.env), list(options.preload), list(import_path())
     )
-    return prestart.order(command, here.folder, here.environ, vars(recipe))
+    return prestart.order(command, here.folder, here.environ, vars(forkserver))
 
 
 def import_path() -> tuple[str, ...]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from nbdist.system.processes import python_command
 
-# The setup command is an argument, not part of the script. It gets no input, because the ticket
-# waits there. Under bash, `module` and `source` work as they do in a job script. It is all one
-# line, since ssh may hand it to a csh.
+# The setup command is an argument, not part of the script. It gets no input, because the agent's
+# config waits there. Under bash, `module` and `source` work as they do in a job script. It is all
+# one line, since ssh may hand it to a csh.
 _WITH_SETUP = (
     'setup=$1; shift; run_setup() { eval "$setup"; }; run_setup </dev/null || '
     '{ status=$?; echo "--setup failed with status $status" >&2; exit $status; }; exec "$@"'
@@ -19,9 +19,3 @@ def agent_command(python: str, setup: str | None) -> list[str]:
 
 def after_setup(setup: str | None, command: list[str]) -> list[str]:
     return ["bash", "-c", _WITH_SETUP, "nbdist-setup", setup, *command] if setup else command
-
-
-def what_to_check(python: str, setup: str | None) -> str:
-    """The fix for an agent that did not start."""
-    fix = f"that {python} is a Python 3.10 or later with nbdist's dependencies"
-    return f"Check the --setup command, and {fix}." if setup else f"Check {fix}."

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from nbdist.errors import StartError
 from nbdist.system import processes
 
 _PATIENCE_SECONDS = 3.0
@@ -21,15 +22,19 @@ class Child:
         log: Path,
         folder: str,
         environ: Mapping[str, str],
-        feed: bytes = b"",
+        fix: str,
+        stdin: bytes = b"",
         started: subprocess.Popen[bytes] | None = None,
     ) -> None:
-        """Raises OSError. Its input stays open after `feed`, until we stop it or die."""
+        """Raises StartError, with `fix`. Its input stays open until we stop it or die."""
         self.log = log
-        self._process = started or processes.start_logged(command, log, folder, environ)
+        try:
+            self._process = started or processes.start_logged(command, log, folder, environ)
+        except OSError as error:
+            raise StartError(f"Cannot run {command[0]}: {error.strerror}.\n{fix}") from None
         self._loop = asyncio.get_running_loop()
         self.exit: asyncio.Future[int] = self._loop.create_future()
-        threading.Thread(target=self._attend, args=(feed,), daemon=True).start()
+        threading.Thread(target=self._feed_and_wait, args=(stdin,), daemon=True).start()
 
     async def ended(self, seconds: float | None = None) -> bool:
         return bool((await asyncio.wait([self.exit], timeout=seconds))[0])
@@ -49,10 +54,10 @@ class Child:
             self._process.kill()
         await self.ended()
 
-    def _attend(self, feed: bytes) -> None:
+    def _feed_and_wait(self, stdin: bytes) -> None:
         assert self._process.stdin
         with contextlib.suppress(OSError, ValueError):  # it has ended, and its log says why
-            self._process.stdin.write(feed)
+            self._process.stdin.write(stdin)
             self._process.stdin.flush()
         status = self._process.wait()
         with contextlib.suppress(RuntimeError):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pkgutil
 import shutil
 import socket
 
@@ -12,21 +11,30 @@ from nbdist.options.cluster import ClusterOptions
 from nbdist.options.launching import named_launcher
 from nbdist.protocol.status import KernelOrigin
 
-_CLASSES = {
-    "local": "local:LocalLauncher",
-    "local in a job": "slurm.in_place:InPlaceLauncher",
-    "slurm": "slurm.launcher:SlurmLauncher",
-    "ssh": "ssh:SshLauncher",
-    "external": "external:ExternalLauncher",
-}
+
+def choose(
+    options: ClusterOptions, origin: KernelOrigin, current: Launcher | None = None
+) -> type[Launcher]:
+    """As the options say, or else as the surroundings suggest. Only that one is imported."""
+    named = named_launcher(options)
+    if not named and current and current.holds_nodes:
+        return type(current)  # a restart with --nnodes 1 must not move the ranks to the login node
+    chosen: type[Launcher]
+    match named or _suggested(options, origin):
+        case "slurm":
+            from nbdist.launch.slurm.launcher import SlurmLauncher as chosen
+        case "ssh":
+            from nbdist.launch.ssh import SshLauncher as chosen
+        case "external":
+            from nbdist.launch.external import ExternalLauncher as chosen
+        case "local" if _in_job(origin):
+            from nbdist.launch.slurm.in_place import InPlaceLauncher as chosen
+        case "local":
+            from nbdist.launch.local import LocalLauncher as chosen
+    return chosen
 
 
-def choose(options: ClusterOptions, origin: KernelOrigin, current: str = "") -> str:
-    """The launcher's name: as the options say, or else as the surroundings suggest."""
-    if named := named_launcher(options):
-        return named
-    if current == "slurm":  # a restart with --nnodes 1 must not move the ranks to the login node
-        return current
+def _suggested(options: ClusterOptions, origin: KernelOrigin) -> str:
     if options.nnodes and options.nnodes.most > 1:
         if _has_slurm(origin):
             return "slurm"
@@ -43,13 +51,6 @@ def choose(options: ClusterOptions, origin: KernelOrigin, current: str = "") -> 
     if on_its_node and one_node:
         return "local"
     return "slurm" if _slurm_knows_the_job(origin) else "local"
-
-
-def launcher_class(name: str, origin: KernelOrigin) -> type[Launcher]:
-    name = "local in a job" if name == "local" and _in_job(origin) else name
-    found = pkgutil.resolve_name(f"nbdist.launch.{_CLASSES[name]}")
-    assert isinstance(found, type)
-    return found
 
 
 def _has_slurm(origin: KernelOrigin) -> bool:

@@ -17,6 +17,7 @@ from nbdist.protocol.agent_config import AgentConfig
 
 class ExternalLauncher(Launcher):
     name = "external"
+    started_by_user = True
 
     _written: tuple[Path, AgentConfig] | None = None
 
@@ -39,12 +40,12 @@ class ExternalLauncher(Launcher):
             command += " --node-rank K"
         return f"Run this on each node, or for each rank under torchrun, srun or mpirun:\n{command}"
 
-    def launch(self, ticket: AgentConfig) -> None:
+    def launch(self, config: AgentConfig) -> None:
         if not self.options.join_file:
             with contextlib.suppress(OSError):  # writing will say what is wrong
                 self._path.parent.mkdir(mode=0o700, exist_ok=True)
-        join_file.write(self._path, ticket)
-        self._written = self._path, ticket
+        join_file.write(self._path, config)
+        self._written = self._path, config
         self.listener.announce(self.describe())
 
     async def replenish(self) -> None:
@@ -52,7 +53,7 @@ class ExternalLauncher(Launcher):
 
     async def stop_agents(self) -> None:
         if self._written:
-            (path, ticket), self._written = self._written, None
+            (path, config), self._written = self._written, None
             with contextlib.suppress(OSError, StartError):
-                if join_file.read(path).keys == ticket.keys:  # or a later cluster has taken it over
+                if join_file.read(path).keys == config.keys:  # or a later cluster has taken it over
                     path.unlink()

@@ -2,40 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
-import os
-import re
-import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
 from nbdist.errors import StartError
 from nbdist.options import json_file
-from nbdist.protocol.agent_config import AgentConfig, Keys
+from nbdist.protocol.agent_config import AgentConfig, check_connection
+from nbdist.system import private_file
 
 FORMAT = 1
 
 _MOST_MIB = 4
-_KEY = re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")  # 32 bytes in ZeroMQ's Z85
+# True of every agent that has a join file, and so not stored.
+_IMPLIED = {"remote": True, "started_by_user": True, "place_variable": ""}
 
 
-def write(path: Path, ticket: AgentConfig) -> None:
-    """In one step, and for the user's eyes only. It replaces nothing but another join file."""
+def write(path: Path, config: AgentConfig) -> None:
+    """It replaces nothing but another join file."""
     try:
         if path.exists() and not _may_replace(path):
             raise StartError(
                 f"Will not write the join file over {path}, which is something else.\n"
                 "Give --join-file another name."
             )
-        descriptor, draft = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
-        try:
-            with os.fdopen(descriptor, "w") as file:
-                json.dump({"format": FORMAT, **asdict(ticket)}, file, indent=1)
-            os.replace(draft, path)
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(draft)
+        stored = {key: value for key, value in asdict(config).items() if key not in _IMPLIED}
+        private_file.write_json(path, {"format": FORMAT, **stored})
     except OSError as error:
         raise StartError(
             f"Cannot write the join file {path}: {error.strerror}.\n"
@@ -51,9 +42,9 @@ def read(path: Path) -> AgentConfig:
                 f"{path} has format {version}, from another version of nbdist, and this "
                 f"one reads format {FORMAT}.\nInstall the notebook's version here."
             )
-        ticket: AgentConfig = json_file.decode(AgentConfig, fields, json_file.for_system)
-        _check_usable(ticket)
-        return ticket
+        config: AgentConfig = json_file.decode(AgentConfig, fields | _IMPLIED, json_file.for_system)
+        _check_usable(config)
+        return config
     except OSError as error:
         raise StartError(
             f"Cannot read the join file {path}: {error.strerror}.\n"
@@ -66,22 +57,14 @@ def read(path: Path) -> AgentConfig:
         ) from None
 
 
-def check_connection(host: str, port: int, keys: Keys) -> None:
-    """Raises ValueError for what no socket would take."""
-    if not (host.encode("idna") and 0 < port < 65536):
-        raise ValueError(f"{host}:{port} is no address")
-    if not all(map(_KEY.fullmatch, asdict(keys).values())):
-        raise ValueError("a key is damaged")
-
-
-def _check_usable(ticket: AgentConfig) -> None:
-    if not ticket.addresses:
+def _check_usable(config: AgentConfig) -> None:
+    if not config.addresses:
         raise ValueError("it has no address")
-    for host, port in ticket.addresses:
-        check_connection(host, port, ticket.keys)
-    if ticket.launcher != "external" or ticket.cancel_job != "never":
+    for host, port in config.addresses:
+        check_connection(host, port, config.keys)
+    if config.launcher != "external" or config.cancel_job != "never":
         raise ValueError("it is for another launcher")
-    if not all(name and "=" not in name for name in ticket.recipe.env):
+    if not all(name and "=" not in name for name in config.recipe.env):
         raise ValueError("a variable has no proper name")
 
 

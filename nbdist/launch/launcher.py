@@ -1,19 +1,17 @@
-"""What every launcher does."""
+"""What every launcher does. A new one is a subclass, and a case in `choice.py`."""
 
 from __future__ import annotations
 
 import abc
-import asyncio
-from collections.abc import Coroutine
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from nbdist.launch.agent_command import agent_command
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.nodes import NodeCount
 from nbdist.protocol.agent_config import AgentConfig
-from nbdist.protocol.handshake import Handshake
 from nbdist.protocol.status import JobStatus, KernelOrigin
+from nbdist.system.tasks import BackgroundTasks
 
 
 class LauncherListener(Protocol):
@@ -25,28 +23,36 @@ class LauncherListener(Protocol):
 
 
 class Launcher(abc.ABC):
-    name: str
+    name: str  # only to show: code asks for one of the capabilities below
+    # Its agents may be on other machines, so they look for the head and send it heartbeats.
+    remote = True
+    # The user starts its agents. So they come at any time, choose their node ranks, speak to a
+    # terminal, and cannot be launched again.
+    started_by_user = False
+    # It has queued for its nodes, so a restart stays with it unless another is named.
+    holds_nodes = False
+
+    listener: LauncherListener  # the head sets it; `describe` needs none
 
     def __init__(
-        self,
-        options: ClusterOptions,
-        origin: KernelOrigin,
-        cluster_id: str,
-        folder: Path,
-        listener: LauncherListener,
+        self, options: ClusterOptions, origin: KernelOrigin, cluster_id: str, folder: Path
     ) -> None:
         self.options = options  # a restart replaces these two
         self.origin = origin
         self.cluster_id = cluster_id
         self.folder = folder
-        self.listener = listener
-        self.queued = ""  # while a scheduler keeps it waiting: how things stand
-        self._tasks: set[asyncio.Task[None]] = set()
+        self.arrived: set[int] = set()  # the places whose agents the head has let in
+        self.tasks = BackgroundTasks()  # they run until the agents are stopped
 
     @property
     def size(self) -> NodeCount | None:
         """How many nodes to expect, once `acquire` is done. None lets the first comers decide."""
         return self.options.nnodes or NodeCount(1, 1)
+
+    @property
+    def queued(self) -> str:
+        """While a scheduler keeps it waiting: how things stand."""
+        return ""
 
     @property
     def python(self) -> str:
@@ -55,6 +61,13 @@ class Launcher(abc.ABC):
     @property
     def agent_command(self) -> list[str]:
         return agent_command(self.python, self.options.setup)
+
+    @property
+    def what_to_check(self) -> str:
+        """The fix for an agent that did not start."""
+        setup = "the --setup command, and " if self.options.setup else ""
+        python = f"{self.python} is a Python 3.10 or later with nbdist's dependencies"
+        return f"Check {setup}that {python}."
 
     def agent_settings(self) -> object:
         """All that a running agent cannot change."""
@@ -68,19 +81,16 @@ class Launcher(abc.ABC):
         """Get hold of the nodes, keeping what is held if it still suits the options."""
 
     @abc.abstractmethod
-    def launch(self, ticket: AgentConfig) -> None:
+    def launch(self, config: AgentConfig) -> None:
         """Start the agents. Raises StartError, or later reports a fault if they do not come."""
 
     def expected(self) -> dict[int, str]:
         """The hosts that have been launched on, by their places."""
         return {}
 
-    def arrived(self, hello: Handshake) -> None:  # noqa: B027
-        """This agent is in. From now on, its end is noticed by its heartbeats."""
-
-    async def lost(self, hello: Handshake) -> str:
-        """This agent is gone. Says why, if the launcher knows."""
-        return ""
+    async def lost(self, place: int, cause: str) -> str:
+        """This agent is gone. Gives the head's `cause`, or a better one if the launcher knows."""
+        return cause
 
     async def replenish(self) -> None:  # noqa: B027
         """Ask again for nodes that an elastic cluster lacks."""
@@ -94,18 +104,9 @@ class Launcher(abc.ABC):
 
     async def stop_agents(self) -> None:
         """End the agents, but keep what was acquired."""
-        tasks = list(self._tasks)
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await self.tasks.cancel()
+        self.arrived.clear()
 
     async def close(self) -> None:
         """End the agents, and give back what was held for them."""
         await self.stop_agents()
-
-    def in_background(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Run a job until the agents are stopped."""
-        task = asyncio.create_task(job)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task

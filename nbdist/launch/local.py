@@ -4,40 +4,29 @@ from __future__ import annotations
 
 import shlex
 
-from nbdist.errors import StartError
 from nbdist.launch import prestart
-from nbdist.launch.agent_command import what_to_check
 from nbdist.launch.child import Child
 from nbdist.launch.launcher import Launcher
 from nbdist.protocol.agent_config import AgentConfig
-from nbdist.protocol.handshake import Handshake
 from nbdist.system import processes
 
 
 class LocalLauncher(Launcher):
     name = "local"
+    remote = False
 
     _agent: Child | None = None
-    _arrived = False
 
     def describe(self) -> str:
         return shlex.join(self.agent_command)
 
-    def launch(self, ticket: AgentConfig) -> None:
+    def launch(self, config: AgentConfig) -> None:
         command, log = self.agent_command, self.folder / prestart.LOG
         where = self.origin.folder, self.origin.environ
-        try:
-            agent = Child(command, log, *where, ticket.to_line(), prestart.take(command, *where))
-        except OSError as error:
-            raise StartError(
-                f"Cannot run {command[0]}: {error.strerror}.\n"
-                "Give --python the path of a Python that has torch and ipyparallel."
-            ) from None
-        self._agent, self._arrived = agent, False
-        self.in_background(self._watch(agent))
-
-    def arrived(self, hello: Handshake) -> None:
-        self._arrived = True
+        started = prestart.take(command, *where)
+        fix = "Give --python the path of a Python that has torch and ipyparallel."
+        self._agent = Child(command, log, *where, fix, config.to_line(), started)
+        self.tasks.start(self._watch(self._agent))
 
     async def stop_agents(self) -> None:
         await super().stop_agents()
@@ -48,7 +37,6 @@ class LocalLauncher(Launcher):
         await agent.ended()
         how = processes.describe_exit(agent.exit.result())
         fact = f"The agent on this machine {how}."
-        if not self._arrived:
-            fix = what_to_check(self.python, self.options.setup)
-            fact = f"The ranks' Python did not start: it {how}.\n{fix}"
+        if not self.arrived:
+            fact = f"The ranks' Python did not start: it {how}.\n{self.what_to_check}"
         self.listener.report_fault(processes.with_log(fact, agent.tail()))

@@ -8,13 +8,11 @@ import re
 import shlex
 from typing import Any
 
-from nbdist.errors import StartError
-from nbdist.launch.agent_command import what_to_check
 from nbdist.launch.child import Child
 from nbdist.launch.launcher import Launcher
 from nbdist.options.nodes import NodeCount
 from nbdist.protocol.agent_config import AgentConfig
-from nbdist.protocol.handshake import Handshake
+from nbdist.protocol.handshake import HEAD_UNREACHABLE
 from nbdist.system import processes
 
 _SSH_FAILED = 255
@@ -44,7 +42,6 @@ class SshLauncher(Launcher):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._sessions: dict[int, Child] = {}
-        self._present: set[int] = set()
         self._given_up: set[int] = set()
 
     @property
@@ -61,28 +58,24 @@ class SshLauncher(Launcher):
     def expected(self) -> dict[int, str]:
         return dict(enumerate(self.options.hosts))
 
-    def launch(self, ticket: AgentConfig) -> None:
-        self._ticket = ticket
+    def launch(self, config: AgentConfig) -> None:
+        self._config = config
         for place in self.expected():
             self._connect(place)
-            self.in_background(self._attend(place))
+            self.tasks.start(self._await_arrival(place))
 
-    def arrived(self, hello: Handshake) -> None:
-        self._present.add(hello.place or 0)
-
-    async def lost(self, hello: Handshake) -> str:
-        place = hello.place or 0
+    async def lost(self, place: int, cause: str) -> str:
         session = self._sessions[place]
         ended = await session.ended(1.0)
-        self._present.discard(place)
+        self.arrived.discard(place)
         await session.stop()
         if self.options.elastic:
             self._given_up.add(place)
-            self.in_background(self._reconnect(place))
+            self.tasks.start(self._reconnect(place))
         if not ended:
-            return ""
+            return cause
         how = processes.describe_exit(session.exit.result())
-        fact = f"The ssh session to {self.options.hosts[place]} {how}."
+        fact = f"{cause}\nThe ssh session to {self.options.hosts[place]} {how}."
         return processes.with_log(fact, session.tail())
 
     async def replenish(self) -> None:
@@ -90,51 +83,47 @@ class SshLauncher(Launcher):
             await self._reconnect(place, delay=0)
 
     async def stop_agents(self) -> None:
+        grace = {place: 3.0 * (place in self.arrived) for place in self._sessions}
         await super().stop_agents()
-        grace = {place: 3.0 * (place in self._present) for place in self._sessions}
         await asyncio.gather(*(each.stop(grace[place]) for place, each in self._sessions.items()))
-        for held in (self._sessions, self._present, self._given_up):
-            held.clear()
+        self._sessions.clear()
+        self._given_up.clear()
 
     def _connect(self, place: int) -> None:
         host = self.options.hosts[place]
         # BatchMode does not reach a jump host's ssh, which has no terminal but might open a window.
         environ = {**self.origin.environ, "SSH_ASKPASS_REQUIRE": "never"}
-        ticket = dataclasses.replace(self._ticket, place=place).to_line()
+        line = dataclasses.replace(self._config, place=place).to_line()
         log = self.folder / f"ssh-{place}.log"
-        try:
-            session = Child(command(host, self.agent_command), log, "/", environ, ticket)
-        except OSError as error:
-            raise StartError(
-                f"Cannot run ssh: {error.strerror}.\nInstall OpenSSH's client, or put it on PATH."
-            ) from None
-        self._sessions[place] = session
+        fix = "Install OpenSSH's client, or put it on PATH."
+        ssh = command(host, self.agent_command)
+        self._sessions[place] = Child(ssh, log, "/", environ, fix, line)
 
     async def _reconnect(self, place: int, delay: float = _FIRST_RETRY_SECONDS) -> None:
         await asyncio.sleep(delay)
         if place in self._given_up:
             self._given_up.discard(place)
             self._connect(place)
-            self.in_background(self._attend(place))
+            self.tasks.start(self._await_arrival(place))
 
-    async def _attend(self, place: int) -> None:
-        """See a host's agent in. An elastic cluster keeps trying a host that may only be late."""
+    async def _await_arrival(self, place: int) -> None:
+        """An elastic cluster keeps trying a host that may only be late."""
         pause, said = _FIRST_RETRY_SECONDS, ""
         while True:
             session = self._sessions[place]
-            while not await session.ended(0.2) and place not in self._present:
+            while not await session.ended(0.2) and place not in self.arrived:
                 pass
-            if place in self._present:
+            if place in self.arrived:
                 return
-            reason, retry = self._failure(self.options.hosts[place], session)
+            fact, retry = self._failure(self.options.hosts[place], session)
+            reason = processes.with_log(fact, session.tail())
             if not (retry and self.options.elastic):
                 self._given_up.add(place)
-            if (
-                not self._present and self.size.most - len(self._given_up) < self.size.least
-            ) or not self.options.elastic:
+            too_few = self.size.most - len(self._given_up) < self.size.least
+            if (too_few and not self.arrived) or not self.options.elastic:
                 self.listener.report_fault(reason)
-            elif reason.partition("\n")[0] != said:
-                said = reason.partition("\n")[0]
+            elif fact != said:
+                said = fact
                 self.listener.announce(reason, warning=True)
             if place in self._given_up:
                 return
@@ -144,12 +133,11 @@ class SshLauncher(Launcher):
             self._connect(place)
 
     def _failure(self, host: str, session: Child) -> tuple[str, bool]:
+        """What to tell the user, and whether to try again."""
         status, log = session.exit.result(), session.tail()
         if status != _SSH_FAILED:
-            fix = what_to_check(self.python, self.options.setup)
-            fix = "" if "could not reach the head" in log else f"\n{fix}"
-            fact = f"The agent did not start on {host}: it {processes.describe_exit(status)}.{fix}"
-            return processes.with_log(fact, log), False
+            fix = "" if status == HEAD_UNREACHABLE else f"\n{self.what_to_check}"
+            how = processes.describe_exit(status)
+            return f"The agent did not start on {host}: it {how}.{fix}", False
         _, cause, fix, retry = next(each for each in _CAUSES if re.search(each[0], log))
-        fact = f"Cannot log in to {host}: {cause}.\n{fix.format(host=host)}"
-        return processes.with_log(fact, log), retry
+        return f"Cannot log in to {host}: {cause}.\n{fix.format(host=host)}", retry

@@ -1,1 +1,1 @@
-"""What runs once on each node: the agent, the warm template and the store."""
+"""What runs once on each node: the agent, the fork server and the store."""

@@ -16,14 +16,15 @@ from typing import Any, NoReturn
 
 from nbdist.errors import Error
 from nbdist.hardware.discovery import read_machine
-from nbdist.node import boot, forkserver
+from nbdist.node import forkserver
 from nbdist.node.forkserver_link import ForkserverLink
-from nbdist.node.head_link import Dismissed, HeadLink
+from nbdist.node.forkserver_process import ForkserverProcess
+from nbdist.node.head_link import Dismissed, HeadLink, HeadUnreachable
 from nbdist.node.rank_link import RankLink
 from nbdist.placement.machine import Gpu, Machine
 from nbdist.protocol.agent_config import AgentConfig, ForkserverConfig
 from nbdist.protocol.events import AgentError, FromRanks, NodeFault, RankEvent, Runtime, ToRanks
-from nbdist.protocol.handshake import WELCOME, LauncherTask
+from nbdist.protocol.handshake import HEAD_UNREACHABLE, WELCOME, LauncherTask
 from nbdist.protocol.rpc import Dispatcher
 from nbdist.protocol.status import Usage
 from nbdist.system import network, ports, processes
@@ -34,14 +35,12 @@ _OWN_END_SECONDS = 0.3
 
 
 class Agent:
-    """The head calls the public methods, through `api.on_agent`."""
+    """The head calls the public methods other than `serve`, through `api.on_agent`."""
 
-    def __init__(
-        self, ticket: AgentConfig, started: boot.StartedForkserver, head: HeadLink
-    ) -> None:
-        self._ticket = ticket
+    def __init__(self, config: AgentConfig, started: ForkserverProcess) -> None:
+        self._config = config
         self._loop = asyncio.get_running_loop()
-        self._template = self._link(started)
+        self._forkserver = self._link(started)
         self._ranks: dict[int, RankLink] = {}
         self._store: int | None = None
         self._unclaimed_exits: dict[int, int] = {}
@@ -50,28 +49,28 @@ class Agent:
         self._posted = asyncio.Event()
         self._tasks = BackgroundTasks()
         self._dispatcher = Dispatcher(lambda call: call.run(self))
-        self._head = head
+        self._head = HeadLink(config)
         self._probe: socket.socket | None = None
 
-    async def prepare(self, recipe: ForkserverConfig) -> tuple[Machine, Runtime]:
-        """Have a template that follows the recipe, and describe the node."""
-        if recipe != self._template.started.recipe or not await self._template.is_current():
+    async def prepare(self, wanted: ForkserverConfig) -> tuple[Machine, Runtime]:
+        """Have a fork server with this config, and describe the node."""
+        if wanted != self._forkserver.started.config or not await self._forkserver.is_current():
             await self.clear()
-            self._template.close()
-            self._template = self._link(boot.start_template(recipe, self._ticket.scratch))
+            self._forkserver.close()
+            self._forkserver = self._link(ForkserverProcess(wanted, self._config.scratch))
         own = dict(os.environ)
-        os.environ.update(recipe.env)  # it may hide GPUs
+        os.environ.update(wanted.env)  # it may hide GPUs
         try:
             machine = read_machine()
         finally:
             os.environ.clear()
             os.environ.update(own)
-        return machine, await self._template.runtime()
+        return machine, await self._forkserver.runtime()
 
     async def open_store(self, address: str, port: int, flag: str) -> int:
         """Start a store, on a free port if given 0, and give its port."""
         with _listen("The ranks' store", address, port, flag) as listener:
-            self._store = await self._template.fork(forkserver.STORE, [listener.fileno()])
+            self._store = await self._forkserver.fork(forkserver.STORE, [listener.fileno()])
             return int(listener.getsockname()[1])
 
     async def close_store(self) -> None:
@@ -119,11 +118,11 @@ class Agent:
             if not self._forking:
                 self._unclaimed_exits.clear()
 
-    async def interrupt(self, works: dict[int, int]) -> None:
+    async def interrupt(self, runs: dict[int, int]) -> None:
         """Interrupt, in each slot, the RunRequest with this count."""
-        for slot, work in works.items():
+        for slot, run in runs.items():
             if slot in self._ranks:
-                self._ranks[slot].interrupt(work)
+                self._ranks[slot].interrupt(run)
 
     async def kill(self, slot: int) -> None:
         if slot in self._ranks:
@@ -137,11 +136,11 @@ class Agent:
         deadline = self._loop.time() + _FAREWELL_SECONDS
         while self._ranks and self._loop.time() < deadline:
             await asyncio.sleep(0.002)
-        self._template.kill_children()
+        self._forkserver.kill_children()
         self._drop_ranks()
 
-    async def _serve(self, task: LauncherTask | None) -> None:
-        """RunRequest until the head or the launcher tells us to leave, or is gone."""
+    async def serve(self, task: LauncherTask | None) -> None:
+        """Serve until the head or the launcher tells us to leave, or is gone."""
         on_failure(lambda fact: self._post(AgentError(fact)))
         leaving = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
@@ -153,13 +152,13 @@ class Agent:
                 self._loop.remove_reader(0)
                 leaving.set()
 
-        if self._ticket.launcher != "external":
+        if not self._config.started_by_user:  # a launcher holds our input open
             self._loop.add_reader(0, read_input)
         try:
             await _first_of(leaving.wait(), self._take_part(task))
         finally:
             await self.clear()
-            self._template.close()
+            self._forkserver.close()
             await self._head.cancel_abandoned_job()
 
     async def _take_part(self, task: LauncherTask | None) -> None:
@@ -183,15 +182,16 @@ class Agent:
                 await asyncio.sleep(0)  # it begins before the next message, which keeps their order
             case _ if message != WELCOME:
                 raise TypeError(f"Not a message for an agent: {type(message).__name__}")
-            case _ if self._ticket.launcher == "external":
-                print(f"{socket.gethostname()} joined {self._ticket.cluster}.", flush=True)
+            case _ if self._config.started_by_user:
+                print(f"{socket.gethostname()} joined {self._config.cluster}.", flush=True)
 
     async def _send(self) -> None:
         while True:
             await self._posted.wait()
             self._posted.clear()
             while self._outbox:
-                await self._head.send(self._outbox.popleft())
+                with reporting("A message for the head was dropped"):
+                    await self._head.send(self._outbox.popleft())
 
     def _post(self, message: Any) -> None:
         self._outbox.append(message)
@@ -209,7 +209,7 @@ class Agent:
         ours, theirs = socket.socketpair()
         reading, writing = os.pipe()
         try:
-            pid = await self._template.fork(forkserver.RANK, [theirs.fileno(), writing])
+            pid = await self._forkserver.fork(forkserver.RANK, [theirs.fileno(), writing])
         except BaseException:
             ours.close()
             os.close(reading)
@@ -223,10 +223,10 @@ class Agent:
             self._child_exited(pid, self._unclaimed_exits.pop(pid))
         return pid
 
-    def _link(self, started: boot.StartedForkserver) -> ForkserverLink:
+    def _link(self, started: ForkserverProcess) -> ForkserverLink:
         # When a job ends, all its processes are signalled in turn. If ours is about to come, the
         # user should hear of the job's end, and not of the ranks that happened to go first.
-        pause = 0.0 if self._ticket.launcher == "local" else _OWN_END_SECONDS
+        pause = _OWN_END_SECONDS if self._config.remote else 0.0
 
         def child_exited(pid: int, status: int) -> None:
             if pause and status in (-signal.SIGTERM, -signal.SIGKILL):
@@ -235,7 +235,7 @@ class Agent:
                 self._child_exited(pid, status)
 
         def died(status: int) -> None:
-            self._loop.call_later(pause, self._template_died, link, status)
+            self._loop.call_later(pause, self._forkserver_died, link, status)
 
         link = ForkserverLink(started, child_exited, died)
         return link
@@ -245,15 +245,15 @@ class Agent:
         if slot is not None:
             self._ranks.pop(slot).exited(status)
         elif pid == self._store:
-            self._post(NodeFault("store", status, processes.log_tail(self._template.started.log)))
+            self._post(NodeFault("store", status, processes.log_tail(self._forkserver.started.log)))
         elif self._forking:
             self._unclaimed_exits[pid] = status
 
-    def _template_died(self, link: ForkserverLink, status: int) -> None:
-        if link is not self._template:
+    def _forkserver_died(self, link: ForkserverLink, status: int) -> None:
+        if link is not self._forkserver:
             return
-        log = processes.log_tail(self._template.started.log)
-        self._post(NodeFault("agent's template", status, log))
+        log = processes.log_tail(self._forkserver.started.log)
+        self._post(NodeFault("fork server", status, log))
         processes.kill_descendants()
         processes.reap_children()
         self._drop_ranks()
@@ -281,19 +281,18 @@ async def _first_of(*jobs: Coroutine[Any, Any, Any]) -> None:
             task.cancel()
 
 
-def run(
-    ticket: AgentConfig, started: boot.StartedForkserver, task: LauncherTask | None
-) -> NoReturn:
+def run(config: AgentConfig, started: ForkserverProcess, task: LauncherTask | None) -> NoReturn:
     async def serve() -> None:
-        await Agent(ticket, started, HeadLink(ticket))._serve(task)
+        await Agent(config, started).serve(task)
 
     status, last_words = 0, ""
     try:
         asyncio.run(serve())
     except Dismissed as reason:
-        last_words = str(reason) if ticket.launcher == "external" else ""
+        last_words = str(reason) if config.started_by_user else ""
     except Error as error:
-        status, last_words = 1, str(error)
+        tells_launcher = isinstance(error, HeadUnreachable) and not config.started_by_user
+        status, last_words = HEAD_UNREACHABLE if tells_launcher else 1, str(error)
     except Exception:
         status, last_words = 1, traceback.format_exc()
     with contextlib.suppress(Exception):

@@ -1,4 +1,4 @@
-"""The warm process that imports torch once and forks a node's ranks and store.
+"""The fork server: it imports torch once, and forks a node's ranks and store.
 
 It has one thread and no network, and never touches a GPU, which keeps it safe to fork. The agent
 asks for a child by sending one byte, the role, with the child's descriptors attached.
@@ -6,6 +6,7 @@ asks for a child by sending one byte, the role, with the child's descriptors att
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib
 import json
@@ -26,13 +27,26 @@ RANK, STORE, CHECK = b"r", b"s", b"c"
 
 
 def main() -> None:
-    agent = socket.socket(fileno=int(sys.argv[1]))
-    scratch = sys.argv[2]
+    """Also where a child starts that `_spawn` has made."""
+    scratch, imports, *rest = sys.argv[1:]
+    preload, import_path = json.loads(imports)
+    if len(rest) == 1:
+        _serve(socket.socket(fileno=int(rest[0])), scratch, preload, import_path)
+    native_decision, role, *descriptors = rest
+    if role.encode() == RANK:
+        _warm_up(scratch, preload, import_path, native_decision)
+        gc.enable()
+    _become(role.encode(), [int(descriptor) for descriptor in descriptors])
+
+
+def _serve(
+    agent: socket.socket, scratch: str, preload: list[str], import_path: list[str]
+) -> NoReturn:
+    agent.set_inheritable(False)
     processes.adopt_orphans()
     signal.signal(signal.SIGTERM, lambda *_: _leave(scratch))
     processes.signal_on_parent_death(signal.SIGTERM)
-    preload, import_path = json.loads(sys.argv[3])
-    warm_up(scratch, preload, import_path)
+    _warm_up(scratch, preload, import_path)
     runtime = _describe_runtime()
     files = _module_times()
     gc.freeze()  # or each child's first collection would copy every page
@@ -43,7 +57,7 @@ def main() -> None:
     wake.setblocking(False)
     signal.set_wakeup_fd(wake.fileno(), warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    try:
+    with contextlib.suppress(ConnectionError):
         while True:
             ready = select.select([agent, woken], [], [])[0]
             if woken in ready:
@@ -64,17 +78,15 @@ def main() -> None:
                 signal.set_wakeup_fd(-1)
                 for own in (agent, woken, wake):
                     own.close()
-                become(role, descriptors)
+                _become(role, descriptors)
             for descriptor in descriptors:
                 os.close(descriptor)
             transport.send(agent, pid)
-    except ConnectionError:
-        pass
     _leave(scratch)
 
 
-def warm_up(
-    scratch: str, preload: list[str], import_path: list[str], gate: str | None = None
+def _warm_up(
+    scratch: str, preload: list[str], import_path: list[str], native_decision: str | None = None
 ) -> None:
     """Do everything that all ranks would otherwise do each for itself."""
     gc.disable()
@@ -87,14 +99,16 @@ def warm_up(
         from nbdist.rank import main as rank_main
 
         rank_main.prepare(scratch, import_path)
-        from nbdist.rank.native import gate as native_gate
+        from nbdist.rank.native import gate
 
-        native_gate.settle(gate)  # before an import can start a thread
+        gate.settle(native_decision)  # before an import can start a thread
         for name in preload:
             importlib.import_module(name)
         pinning.prepare()
     except BaseException as error:
-        _print_without_our_frames(error)
+        from nbdist.rank.shell.tracebacks import format_exception  # it leaves our frames out
+
+        print(format_exception(error), file=sys.stderr, flush=True)
         os._exit(1)
     for name, value in quiet.items():
         if os.environ.get(name) == value:
@@ -103,7 +117,7 @@ def warm_up(
     sys.stdout.flush()
 
 
-def become(role: bytes, descriptors: list[int]) -> NoReturn:
+def _become(role: bytes, descriptors: list[int]) -> NoReturn:
     """Turn this child into a rank or the store."""
     try:
         os.setpgid(0, 0)
@@ -126,13 +140,13 @@ def become(role: bytes, descriptors: list[int]) -> NoReturn:
 
 
 def _spawn(role: bytes, descriptors: list[int]) -> int:
+    """Start a child afresh, where forking is not safe."""
     from nbdist.rank.native import memory
 
     for descriptor in descriptors:
         os.set_inheritable(descriptor, True)
-    os.set_inheritable(int(sys.argv[1]), False)
-    arguments = [*sys.argv[2:4], memory.closed, role.decode(), *map(str, descriptors)]
-    command = processes.python_command(sys.executable, "nbdist.node.spawned", *arguments)
+    arguments = [*sys.argv[1:3], memory.closed, role.decode(), *map(str, descriptors)]
+    command = processes.python_command(sys.executable, "nbdist.node.forkserver", *arguments)
     return os.posix_spawn(sys.executable, command, os.environ)
 
 
@@ -160,11 +174,8 @@ def _why_unsafe_to_fork() -> str:
     # This also catches cuInit and torch's thread pools. jemalloc restarts its threads itself.
     names = []
     for task in os.listdir("/proc/self/task"):
-        try:
-            with open(f"/proc/self/task/{task}/comm") as comm:
-                names.append(comm.read())
-        except OSError:
-            continue
+        with contextlib.suppress(OSError), open(f"/proc/self/task/{task}/comm") as comm:
+            names.append(comm.read())
     if sum(not name.startswith("jemalloc") for name in names) > 1:
         return "an import has started threads"
     return ""
@@ -174,18 +185,10 @@ def _module_times() -> dict[str, int]:
     """When each imported file last changed, to notice an upgrade or an edit before a restart."""
     times = {}
     for module in list(sys.modules.values()):
-        try:
+        with contextlib.suppress(AttributeError, OSError, TypeError):
             path = object.__getattribute__(module, "__file__")  # lazy modules stay asleep
             times[path] = os.stat(path).st_mtime_ns
-        except (AttributeError, OSError, TypeError):
-            continue
     return times
-
-
-def _print_without_our_frames(error: BaseException) -> None:
-    from nbdist.rank.shell.tracebacks import format_exception
-
-    print(format_exception(error), file=sys.stderr, flush=True)
 
 
 def _leave(scratch: str) -> NoReturn:

@@ -1,4 +1,4 @@
-"""The agent's handle on its template."""
+"""The agent's handle on its fork server."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 from nbdist.errors import StartError
 from nbdist.node import forkserver
-from nbdist.node.boot import StartedForkserver
+from nbdist.node.forkserver_process import ForkserverProcess
 from nbdist.protocol import transport
 from nbdist.protocol.events import Runtime
 from nbdist.system import processes
@@ -20,7 +20,7 @@ from nbdist.system import processes
 class ForkserverLink:
     def __init__(
         self,
-        started: StartedForkserver,
+        started: ForkserverProcess,
         on_child_exit: Callable[[int, int], None],
         on_death: Callable[[int], None],
     ) -> None:
@@ -29,7 +29,7 @@ class ForkserverLink:
         self._on_death = on_death
         self._loop = asyncio.get_running_loop()
         self._runtime: asyncio.Future[Runtime] = self._loop.create_future()
-        self._answers = [self._runtime]  # the template answers in the order that it is asked
+        self._answers = [self._runtime]  # the fork server answers in the order that it is asked
         self._gone = False
         self._loop.add_reader(started.connection, self._read)
 

@@ -16,6 +16,7 @@ from nbdist.protocol import transport
 from nbdist.protocol.events import Answer, Began, Exited, RankEvent
 from nbdist.protocol.frames import FrameReader
 from nbdist.system import processes
+from nbdist.system.tasks import reporting
 
 _PIPE_BYTES = 256 * 1024
 _GATHER_SECONDS = 0.02  # between reads of a pipe, so that a flood comes in few pieces
@@ -57,10 +58,10 @@ class RankLink:
         if idle:
             self._write()
 
-    def interrupt(self, work: int) -> None:
+    def interrupt(self, run: int) -> None:
         """Interrupt the rank's nth RunRequest, as soon as it has begun."""
-        if self._began < work:
-            self._interrupt_at = work
+        if self._began < run:
+            self._interrupt_at = run
             return
         self._interrupt_at = None
         with contextlib.suppress(ProcessLookupError):
@@ -85,9 +86,10 @@ class RankLink:
         """Pass on the rank's last words, and end what it left running."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
-        while self._read_answers():
-            pass
-        self._drain()
+        with reporting("The last output of a rank was dropped"):  # its exit must still be told
+            while self._read_answers():
+                pass
+            self._drain()
         self._emit([Exited(status, self._oom.killed(status))])
         self.close()
 
@@ -114,7 +116,7 @@ class RankLink:
             self._loop.add_writer(self._connection, self._write)
             return
         except OSError:
-            self._unsent.clear()  # the rank has died, which the template will report
+            self._unsent.clear()  # the rank has died, which the fork server will report
         self._loop.remove_writer(self._connection)
 
     def _read_answers(self) -> bool:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from nbdist.version import __version__
+
+_KEY = r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}"  # 32 bytes in ZeroMQ's Z85
 
 
 @dataclass(frozen=True)
@@ -19,9 +22,17 @@ class Keys:
     secret: str
 
 
+def check_connection(host: str, port: int, keys: Keys) -> None:
+    """Raises ValueError for what no socket would take."""
+    if not (host.encode("idna") and 0 < port < 65536):
+        raise ValueError(f"{host}:{port} is no address")
+    if not all(re.fullmatch(_KEY, key) for key in asdict(keys).values()):
+        raise ValueError("a key is damaged")
+
+
 @dataclass(frozen=True)
 class ForkserverConfig:
-    """How a node's template is made."""
+    """How a node's fork server is started."""
 
     folder: str
     env: dict[str, str]
@@ -31,17 +42,22 @@ class ForkserverConfig:
 
 @dataclass(frozen=True)
 class AgentConfig:
+    """Do not rename a field: join files and agents of other versions have these names."""
+
     cluster: str  # its --rdzv-id, or else its id
     addresses: list[tuple[str, int]]  # of the head; an agent takes one that it can reach
     keys: Keys
     recipe: ForkserverConfig
     scratch: str  # where the agent keeps its files, if the node has this folder
-    launcher: str = "local"
-    place: int | None = None  # among the nodes; in a Slurm step, that of the step's first node
+    launcher: str  # its name, for those same readers
+    place: int | None = None  # among the nodes
     # When an agent cancels its Slurm job: "never", when the head is known to be "dead", or also
     # when the head is merely "unreachable".
     cancel_job: str = "never"
     version: str = __version__
+    remote: bool = True  # these two are as on `Launcher`
+    started_by_user: bool = False
+    place_variable: str = ""  # where agents share one config, its value is added to `place`
 
     def to_line(self) -> bytes:
         return json.dumps(asdict(self)).encode() + b"\n"

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
 import socket
 import time
@@ -11,10 +9,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from nbdist.errors import ClusterError
-from nbdist.launch.join_file import check_connection
 from nbdist.options import json_file
 from nbdist.options.values import suggest
-from nbdist.protocol.agent_config import Keys
+from nbdist.protocol.agent_config import Keys, check_connection
+from nbdist.system import private_file
 from nbdist.system.processes import birth_of
 
 FORMAT = 1
@@ -58,14 +56,9 @@ def make_folder() -> Path:
 
 
 def write(path: Path, record: ClusterRecord) -> None:
-    partial = path.with_suffix(".partial")
     try:
-        with open(partial, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            json.dump({"format": FORMAT, **asdict(record)}, file, indent=1)
-        partial.replace(path)
+        private_file.write_json(path, {"format": FORMAT, **asdict(record)})
     except OSError as error:
-        with contextlib.suppress(OSError):
-            partial.unlink()
         raise _cannot_record(path.parent, error) from None
 
 

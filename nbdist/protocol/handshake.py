@@ -5,6 +5,7 @@ Both messages are plain dictionaries, so that two versions of nbdist can tell ea
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from nbdist.system.network import Address
 
 SILENCE_SECONDS = 8  # without a heartbeat for this long, the head gives a node up
+HEAD_UNREACHABLE = os.EX_UNAVAILABLE  # the exit status by which an agent tells its launcher so
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Handshake:
     host: str
     pid: int
     version: str
-    ticket_version: str
+    ticket_version: str  # of its config or join file. Other versions look for this name.
     cluster: str
     place: int | None = None  # the node rank that it was given or asks for
     task: LauncherTask | None = None
@@ -46,13 +48,7 @@ class Handshake:
         return self.host, frozenset(address.ip for address in self.addresses)
 
     def to_message(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_message(cls, message: Mapping[str, Any]) -> Handshake:
-        task = message["task"] and LauncherTask(**message["task"])
-        addresses = tuple(Address(**each) for each in message["addresses"])
-        return cls(**{**message, "task": task, "addresses": addresses})
+        return {**asdict(self), "addresses": [*map(asdict, self.addresses)]}
 
 
 WELCOME = {"welcome": True}
@@ -64,4 +60,4 @@ def dismissal(reason: str, failed: bool) -> dict[str, Any]:
 
 def heartbeat_identity(identity: bytes) -> bytes:
     """The name of an agent's second connection, which carries only heartbeats."""
-    return identity + b"/pulse"
+    return identity + b"/heartbeat"

@@ -106,10 +106,10 @@ def test_a_client_without_the_secret_gets_nothing_in_or_out(ranks, tmp_path):
             return open, (str(tmp_path / "ran"), "w")
 
     status = ranks.status(detailed=True)
-    gates = [at for at in status.listening if at.process == "head" and ":" not in at.address]
-    assert len(gates) >= 2
+    ports = [at for at in status.listening if at.process == "head" and ":" not in at.address]
+    assert len(ports) >= 2
     with zmq.Context() as context:
-        for at in gates:
+        for at in ports:
             with context.socket(zmq.DEALER) as stranger:
                 stranger.linger = 0
                 events = stranger.get_monitor_socket(zmq.EVENT_DISCONNECTED)

@@ -75,8 +75,8 @@ def test_nodes_join_by_hand_and_wrong_ones_are_refused_on_both_sides(tmp_path, c
 def test_a_start_that_times_out_names_who_came_and_who_is_missing(tmp_path):
     with Joining(tmp_path, nnodes=3, start_timeout=8) as joining:
         came = joining.join("--node-rank", "1")
-        attendance = r"Arrived: \S+ \(node rank 1\). Missing: node rank 0,2"
-        with pytest.raises(nbdist.StartError, match=attendance):
+        arrivals = r"Arrived: \S+ \(node rank 1\). Missing: node rank 0,2"
+        with pytest.raises(nbdist.StartError, match=arrivals):
             _ = joining.cluster
         assert "Missing: node rank 0,2" in came.communicate(timeout=PATIENCE)[0]
         assert came.returncode == 1

@@ -28,6 +28,12 @@ def test_a_missing_python_is_named_with_its_host():
         nbdist.start(hosts="node2", python="/no/python")
 
 
+def test_python_is_not_blamed_for_a_head_that_cannot_be_reached():
+    with pytest.raises(nbdist.StartError, match="node2 could not reach the head") as raised:
+        nbdist.start(hosts="node2", interface="lo")
+    assert "Python 3.10" not in str(raised.value)
+
+
 def test_remote_ranks_end_with_a_killed_head(new_kernel):
     setup = """--setup "export SAID='a \\"b\\"; c'" """
     cell = new_kernel.run(

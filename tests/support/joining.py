@@ -1,5 +1,9 @@
-"""Starts a cluster with the external launcher, and runs `nbdist join` for it."""
+"""Starts a cluster with the external launcher, and runs `nbdist join` for it.
 
+`running_pool` is only the part of a head that has the nodes, in the test's own process.
+"""
+
+import asyncio
 import contextlib
 import subprocess
 import sys
@@ -9,6 +13,10 @@ import psutil
 from live_kernel import PATIENCE, wait_until
 
 import nbdist
+from nbdist.cluster.origin import origin
+from nbdist.head.nodes.pool import NodePool
+from nbdist.options.cluster import ClusterOptions
+from nbdist.protocol.agent_config import ForkserverConfig
 
 JOIN = (sys.executable, "-m", "nbdist", "join")
 
@@ -62,3 +70,40 @@ class Joining:
         with contextlib.suppress(nbdist.Error):
             self._start.result().stop()
         self._thread.shutdown()
+
+
+class User:
+    """What a head would pass on from its pool."""
+
+    def __init__(self):
+        self.told, self.faults = [], []
+
+    def announce(self, text, warning=False, now_or_never=False):
+        self.told.append(text)
+
+    def report_fault(self, reason, root_cause=False):
+        self.faults.append(reason)
+
+
+async def until(condition):
+    while not (found := condition()):
+        await asyncio.sleep(0.01)
+    return found
+
+
+@contextlib.asynccontextmanager
+async def running_pool(folder, **options):
+    """A pool that has begun to gather its nodes, and its user. The block has a time limit."""
+    limit = asyncio.get_running_loop().call_later(PATIENCE, asyncio.current_task().cancel)
+    pool = NodePool("test", folder, print, user := User())
+    forkserver = ForkserverConfig(str(folder), {}, [], [])
+    start = asyncio.create_task(
+        pool.provide(ClusterOptions(**options), origin(), forkserver, lambda text: None)
+    )
+    try:
+        yield pool, user
+    finally:
+        limit.cancel()
+        start.cancel()
+        await pool.release()
+        pool.agents.gate.close()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ipaddress
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+from nbdist.options import json_file
 from nbdist.options.nodes import NodeCount
 from nbdist.protocol.handshake import Handshake
 from nbdist.text.ranges import format_ranges, name_ranks
@@ -13,31 +15,40 @@ from nbdist.version import __version__
 T = TypeVar("T")
 
 
-def version_refusal(message: Mapping[str, Any]) -> str:
-    """Before the rest is read: another version may word it otherwise."""
+def read_handshake(message: Mapping[str, Any]) -> Handshake:
+    """Raises ValueError, with the cause of the refusal."""
+    # Versions come first, since another one may word the rest otherwise.
     for key, what in (("version", "it runs"), ("ticket_version", "its join file is from")):
-        if message.get(key) != __version__:
-            return (
-                f"{what} nbdist {message.get(key)}, and the notebook has version {__version__}.\n"
+        if message.get(key, __version__) != __version__:
+            raise ValueError(
+                f"{what} nbdist {message[key]}, and the notebook has version {__version__}.\n"
                 "Install the same version on both."
             )
-    return ""
+    try:
+        handshake: Handshake = json_file.decode(Handshake, message, str)
+        for address in handshake.addresses:
+            ipaddress.ip_address(address.ip)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"its handshake is malformed: {error}.\nInstall the same nbdist on both machines."
+        ) from None
+    return handshake
 
 
 def refusal(
-    hello: Handshake,
+    handshake: Handshake,
     others: Sequence[Handshake],
     cluster: str,
     size: NodeCount | None,
     static: bool,
 ) -> str:
     """Why this agent cannot join those that are in, or nothing."""
-    if hello.cluster != cluster:
+    if handshake.cluster != cluster:
         return (
-            f"it asks for the cluster {hello.cluster}, and this one is {cluster}.\n"
+            f"it asks for the cluster {handshake.cluster}, and this one is {cluster}.\n"
             "Check --rdzv-id, and that this is the right join file."
         )
-    if task := hello.task:
+    if task := handshake.task:
         for other in others:
             if other.task and (other.task.launch, other.task.rank) == (task.launch, task.rank):
                 return (
@@ -45,7 +56,7 @@ def refusal(
                     "Run one launch at a time."
                 )
         return ""
-    if hello.place is None:
+    if handshake.place is None:
         if static and size and size.most > 1:
             return (
                 "with --rdzv-backend static node ranks are fixed, and it gave none.\n"
@@ -53,15 +64,15 @@ def refusal(
             )
         return ""
     for other in others:
-        if other.place == hello.place:
+        if other.place == handshake.place:
             return (
-                f"node rank {hello.place} is already taken, by {other.host} (pid {other.pid}).\n"
+                f"node rank {other.place} is already taken, by {other.host} (pid {other.pid}).\n"
                 "Give each node its own --node-rank."
             )
     most = size.most if size else 1
-    if hello.place >= most:
+    if handshake.place >= most:
         return (
-            f"it asks for node rank {hello.place}, but the cluster's go up to {most - 1}.\n"
+            f"it asks for node rank {handshake.place}, but the cluster's go up to {most - 1}.\n"
             "Node ranks count from 0, up to one less than --nnodes."
         )
     return ""
@@ -69,8 +80,8 @@ def refusal(
 
 def nodes_of_launch(tasks: Mapping[T, Handshake]) -> list[list[T]]:
     """A launcher's processes by the host that they share, once all of them have come."""
-    ranks = {key: hello.task.rank for key, hello in tasks.items() if hello.task}
-    if any(hello.task and hello.task.size > len(tasks) for hello in tasks.values()):
+    ranks = {key: each.task.rank for key, each in tasks.items() if each.task}
+    if any(each.task and each.task.size > len(tasks) for each in tasks.values()):
         return []
     hosts: dict[object, list[T]] = {}
     for key in sorted(ranks, key=ranks.__getitem__):
@@ -91,29 +102,31 @@ def in_order(places: Mapping[T, int | None]) -> list[T]:
     return order
 
 
-def attendance(hellos: Sequence[Handshake], expected: Mapping[int, str], least: int) -> str:
+def describe_arrivals(
+    handshakes: Sequence[Handshake], expected: Mapping[int, str], least: int
+) -> str:
     """Who has come and who is missing."""
     ranks_of: dict[str, list[int]] = {}
     launches: dict[tuple[str, str, int], set[int]] = {}
     came = []
-    for hello in hellos:
-        if task := hello.task:
-            ranks_of.setdefault(hello.host, []).append(task.rank)
+    for handshake in handshakes:
+        if task := handshake.task:
+            ranks_of.setdefault(handshake.host, []).append(task.rank)
             launches.setdefault((task.launcher, task.launch, task.size), set()).add(task.rank)
-        elif hello.place is None or expected:
-            came.append(hello.host)
+        elif handshake.place is None or expected:
+            came.append(handshake.host)
         else:
-            came.append(f"{hello.host} (node rank {hello.place})")
+            came.append(f"{handshake.host} (node rank {handshake.place})")
     came += [f"{host} ({name_ranks(ranks)})" for host, ranks in ranks_of.items()]
 
-    places = {hello.place for hello in hellos}
+    places = {handshake.place for handshake in handshakes}
     missing = [host for place, host in expected.items() if place not in places]
     for (launcher, _, size), ranks in launches.items():
         if absent := set(range(size)) - ranks:
             missing.append(f"{name_ranks(absent)} of {launcher}")
     if not missing and (lacking := least - len(came)) > 0:
         free = [place for place in range(least) if place not in places]
-        named = hellos and None not in places and not expected
+        named = handshakes and None not in places and not expected
         missing = [f"node rank {format_ranges(free)}" if named else f"{lacking} of {least} nodes"]
     text = f"Arrived: {', '.join(came) or 'none'}"
     return f"{text}. Missing: {', '.join(missing)}" if missing else text

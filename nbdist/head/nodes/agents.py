@@ -21,12 +21,12 @@ from nbdist.protocol.rpc import P, R
 from nbdist.system import processes
 from nbdist.system.tasks import BackgroundTasks, reporting
 
-_PULSE_SECONDS = 0.25
+_HEARTBEAT_CHECK_SECONDS = 0.25
 
 
 @dataclass(eq=False)
 class AgentHandle:
-    """An agent. Where a foreign launcher starts one for each rank, several share a machine."""
+    """An agent. Where torchrun or the like starts one for each rank, several share a machine."""
 
     identity: bytes  # of its connection
     handshake: Handshake
@@ -55,15 +55,14 @@ class AgentHandle:
 class Handlers:
     handshake: Callable[[bytes, Mapping[str, Any]], None]
     event: Callable[[int, RankEvent], None]
-    fault: Callable[[AgentHandle, str], None]  # a process that its ranks depend on has ended
-    silence: Callable[[AgentHandle], None]
-    intruder: Callable[[str], None]
+    fault: Callable[[str], None]  # a process that ranks depend on has ended
+    silence: Callable[[AgentHandle], object]
     warning: Callable[[str], None]
 
 
 class Agents:
     def __init__(self, handlers: Handlers) -> None:
-        self.gate = Server(handlers.intruder)
+        self.gate = Server(self._warn_of_intruder)
         self.linked: dict[bytes, AgentHandle] = {}
         self._handlers = handlers
         self._ids = itertools.count()
@@ -74,7 +73,7 @@ class Agents:
         self.linked[node.identity] = node
         self.gate.send(node.identity, handshake.WELCOME)
         if node.remote:
-            self._tasks.start(self._feel_pulse(node))
+            self._tasks.start(self._watch_heartbeat(node))
 
     def dismiss(self, node: AgentHandle, reason: str, failed: bool) -> None:
         """Send an agent away. Whatever it says from now on is ignored."""
@@ -83,7 +82,7 @@ class Agents:
         node.gone = node.gone or reason
         node.calls.fail_all(ClusterError(node.gone))
 
-    def has_pulse(self, node: AgentHandle) -> bool:
+    def has_heartbeat(self, node: AgentHandle) -> bool:
         return node.remote and self.gate.send(handshake.heartbeat_identity(node.identity), None)
 
     def call(
@@ -106,10 +105,15 @@ class Agents:
         if not node.gone:
             self.gate.send(node.identity, message)
 
-    async def _feel_pulse(self, node: AgentHandle) -> None:
-        # ZeroMQ closes the pulse's connection when its heartbeats stop.
-        while not node.gone and self.has_pulse(node):
-            await asyncio.sleep(_PULSE_SECONDS)
+    def _warn_of_intruder(self, address: str) -> None:
+        who = f"a client at {address}" if address else "a client"
+        hint = "A node of yours may have a stale join file."
+        self._handlers.warning(f"Refused {who}: its secret is wrong. {hint}")
+
+    async def _watch_heartbeat(self, node: AgentHandle) -> None:
+        # ZeroMQ closes the heartbeats' connection when they stop.
+        while not node.gone and self.has_heartbeat(node):
+            await asyncio.sleep(_HEARTBEAT_CHECK_SECONDS)
         if not node.gone:
             self._handlers.silence(node)
 
@@ -134,7 +138,7 @@ class Agents:
                 node.calls.deliver(message)
             case NodeFault(str(process), int() | None as status, str(log)):
                 fact = f"The {process} on {node.host} {processes.describe_exit(status)}."
-                self._handlers.fault(node, processes.with_log(fact, log))
+                self._handlers.fault(processes.with_log(fact, log))
             case AgentError(str(fact)):
                 self._handlers.warning(f"In the agent on {node.host}: {fact}. It goes on.")
             case _:

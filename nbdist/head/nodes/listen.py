@@ -6,6 +6,7 @@ import zmq
 
 from nbdist.errors import StartError
 from nbdist.head.server import Server
+from nbdist.launch.launcher import Launcher
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.launching import meeting
 from nbdist.system import network
@@ -16,26 +17,27 @@ def settings(options: ClusterOptions) -> object:
     return meeting(options).nodes, options.interface, options.standalone
 
 
-async def open_gate(gate: Server, options: ClusterOptions, launcher: str) -> None:
+async def for_agents(server: Server, launcher: Launcher) -> None:
     """Listen wherever a node might come, and nowhere else."""
-    ips, port = await _choose(options, launcher)
-    for address in list(gate.addresses):
+    ips, port = await _choose(launcher)
+    for address in list(server.addresses):
         if address[0] not in ips or port not in (0, address[1]):
-            await gate.stop_listening(address)
+            await server.stop_listening(address)
     failure = None
     for ip in ips:
-        if ip not in dict(gate.addresses):
+        if ip not in dict(server.addresses):
             try:
-                gate.listen(ip, port)
+                server.listen(ip, port)
             except zmq.ZMQError as error:
                 failure = network.cannot_listen(
                     "The head", ip, port, error.errno, "--rdzv-endpoint"
                 )
-    if failure and not gate.addresses:
+    if failure and not server.addresses:
         raise failure
 
 
-async def _choose(options: ClusterOptions, launcher: str) -> tuple[list[str], int]:
+async def _choose(launcher: Launcher) -> tuple[list[str], int]:
+    options = launcher.options
     if endpoint := meeting(options).nodes:
         try:
             ip = await network.resolve_own(endpoint.host, "--rdzv-endpoint")
@@ -45,10 +47,10 @@ async def _choose(options: ClusterOptions, launcher: str) -> tuple[list[str], in
             ) from None
         ips, port = [ip], endpoint.port or 0
         # This machine's name is loopback only here. Other nodes know it by another address.
-        if launcher != "local" and network.is_loopback_alias(endpoint.host, ip):
+        if launcher.remote and network.is_loopback_alias(endpoint.host, ip):
             ips += _outward(options)
         return list(dict.fromkeys(ips)), port
-    if launcher == "local" or (launcher == "external" and options.standalone):
+    if not launcher.remote or (launcher.started_by_user and options.standalone):
         return ["127.0.0.1"], 0
     return _outward(options), 0
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
 import math
 import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -23,6 +23,7 @@ from nbdist.protocol.agent_config import AgentConfig, ForkserverConfig
 from nbdist.protocol.events import RankEvent
 from nbdist.protocol.handshake import SILENCE_SECONDS, Handshake, dismissal
 from nbdist.protocol.status import KernelOrigin
+from nbdist.system.tasks import BackgroundTasks, reporting
 
 _LEAVING_SECONDS = 3.0
 _STOPPED = "The cluster was stopped."
@@ -53,13 +54,12 @@ class NodePool:
         self._id, self._folder, self._listener = cluster_id, folder, listener
         self._launched_with: object = None
         self._changed = asyncio.Event()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = BackgroundTasks()
         handlers = Handlers(
             self._admit,
             on_event,
-            self._fault,
-            self._silent,
-            self._intruder,
+            listener.report_fault,
+            lambda node: self._tasks.start(self._lose(node)),
             lambda text: listener.announce(text, warning=True),
         )
         self.agents = agents = Agents(handlers)
@@ -84,49 +84,40 @@ class NodePool:
         self,
         options: ClusterOptions,
         origin: KernelOrigin,
-        recipe: ForkserverConfig,
+        forkserver: ForkserverConfig,
         say: Callable[[str], None],
     ) -> None:
         """Have an agent on each node, keeping the job and the agents that suit the options."""
         self.all, self.failure = [], ""
-        current = self.launcher.name if self.launcher else ""
-        name = await asyncio.to_thread(choice.choose, options, origin, current)
-        if current and current != name:
+        kind = await asyncio.to_thread(choice.choose, options, origin, self.launcher)
+        if self.launcher and type(self.launcher) is not kind:
             await self.release()
-        launcher = self.launcher = self.launcher or choice.launcher_class(name, origin)(
-            options, origin, self._id, self._folder, self
-        )
+        launcher = self.launcher = self.launcher or kind(options, origin, self._id, self._folder)
         launcher.options, launcher.origin = options, origin
+        launcher.listener = self
         wanted = (
             *(launcher.agent_settings(), listen.settings(options)),
             *(options.nnodes, options.rdzv_id, is_static(options)),
         )
-        telling = asyncio.create_task(self._keep_telling(launcher, say))
+        progress = BackgroundTasks().start(self._show_progress(launcher, say))
         try:
             complete = self.membership.can_run and not self.spoiled
-            if wanted != self._launched_with or not (complete or launcher.name == "external"):
-                await self._launch(launcher, recipe)
+            if wanted != self._launched_with or not (complete or launcher.started_by_user):
+                await self._launch(launcher, forkserver)
                 self._launched_with = wanted
             elif not complete:
                 await launcher.replenish()
             await self._gather()
         finally:
-            telling.cancel()
+            progress.cancel()
 
     def take_members(self) -> None:
         """Give node ranks to the members and to those that wait. Members keep their order."""
         self.membership = self.membership.resize()
-        groups = dict(
-            zip(self.membership.members, self.group(self.membership.members), strict=True)
-        )
-        staying = [
-            member for member in dict.fromkeys(n.member for n in self.all) if member in groups
-        ]
-        new = {
-            name: agents[0].handshake.place
-            for name, agents in groups.items()
-            if name not in staying
-        }
+        members = self.membership.members
+        groups = dict(zip(members, self.group(members), strict=True))
+        staying = [each for each in dict.fromkeys(n.member for n in self.all) if each in groups]
+        new = {each: groups[each][0].handshake.place for each in members if each not in staying}
         self.arrange([groups[member] for member in (*staying, *admission.in_order(new))])
 
     def arrange(self, machines: list[list[AgentHandle]]) -> None:
@@ -136,9 +127,9 @@ class NodePool:
         self.all = [node for agents in machines for node in agents]
 
     def attendance(self) -> str:
-        hellos = [node.handshake for node in self.agents.linked.values()]
+        handshakes = [node.handshake for node in self.agents.linked.values()]
         expected = self.launcher.expected() if self.launcher else {}
-        return admission.attendance(hellos, expected, self.membership.least)
+        return admission.describe_arrivals(handshakes, expected, self.membership.least)
 
     def who_waits(self) -> str:
         hosts = ", ".join(agents[0].host for agents in self.group(self.membership.waiting))
@@ -160,7 +151,7 @@ class NodePool:
     def report_fault(self, reason: str) -> None:
         """From the launcher, which knows more than a lost heartbeat tells."""
         self.spoiled = True
-        if self.launcher and self.launcher.name == "local":
+        if self.launcher and not self.launcher.remote:  # no lost heartbeat will drop its agent
             for node in list(self.agents.linked.values()):
                 self.agents.dismiss(node, reason, failed=True)
         self._listener.report_fault(reason, root_cause=True)
@@ -173,17 +164,20 @@ class NodePool:
         self.membership = self.membership.lose(member, time.monotonic())
         self._changed.set()
 
-    async def _launch(self, launcher: Launcher, recipe: ForkserverConfig) -> None:
+    async def _launch(self, launcher: Launcher, forkserver: ForkserverConfig) -> None:
         await self._dismiss_all()
-        options, gate = launcher.options, self.agents.gate
-        await listen.open_gate(gate, options, launcher.name)  # a bad address fails before a queue
+        options, server = launcher.options, self.agents.gate
+        await listen.for_agents(server, launcher)  # a bad address fails before a queue
         await launcher.acquire()
         size = launcher.size
         least, most = (size.least, size.most) if size else (1, 1)
         self.membership, self.spoiled = Membership(least, most, options.last_call), False
         cluster, scratch = options.rdzv_id or self._id, str(self._folder)
+        config = AgentConfig(
+            cluster, server.addresses, server.keys, forkserver, scratch, launcher.name
+        )
         launcher.launch(
-            AgentConfig(cluster, gate.addresses, gate.keys, recipe, scratch, launcher.name)
+            replace(config, remote=launcher.remote, started_by_user=launcher.started_by_user)
         )
 
     async def _gather(self) -> None:
@@ -192,15 +186,15 @@ class NodePool:
             self.membership = self.membership.tick(time.monotonic())
         self.take_members()
         assert self.launcher
-        if not self.launcher.options.elastic and self.launcher.name != "external":
+        if not self.launcher.options.elastic and not self.launcher.started_by_user:
             used = {node.handshake.head_ip for node in self.all}
             for address in [each for each in self.agents.gate.addresses if each[0] not in used]:
                 await self.agents.gate.stop_listening(address)
 
-    async def _keep_telling(self, launcher: Launcher, say: Callable[[str], None]) -> None:
+    async def _show_progress(self, launcher: Launcher, say: Callable[[str], None]) -> None:
         while True:
             state = self.membership
-            if launcher.name == "local":
+            if not launcher.remote:
                 say("Starting Python")
             elif state.phase is Stage.LAST_CALL:
                 left = max(0, math.ceil((state.closes_at or 0) - time.monotonic()))
@@ -214,15 +208,14 @@ class NodePool:
     async def _dismiss_all(self) -> None:
         self._launched_with, self.all = None, []
         self.membership = Membership(1, 1, 0)
-        for task in self._tasks:
-            task.cancel()
         leaving = list(self.agents.linked.values())
         for node in leaving:
             self.agents.dismiss(node, self.failure or _STOPPED, failed=bool(self.failure))
+        await self._tasks.cancel()
         if self.launcher:
             await self.launcher.stop_agents()
         deadline = time.monotonic() + _LEAVING_SECONDS
-        while any(map(self.agents.has_pulse, leaving)) and time.monotonic() < deadline:
+        while any(map(self.agents.has_heartbeat, leaving)) and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
 
     def _admit(self, sender: bytes, message: Mapping[str, Any]) -> None:
@@ -230,37 +223,38 @@ class NodePool:
         if launcher is None or self._launched_with is None:
             self.agents.gate.send(sender, dismissal(_STOPPED, failed=True))
             return
-        if cause := admission.version_refusal(message) or self._refusal(launcher, message):
+        try:
+            handshake = admission.read_handshake(message)
+            cause = self._refusal(launcher, handshake)
+        except ValueError as error:
+            cause = str(error)
+        if cause:
             reason = f"Refused {message.get('host')} (pid {message.get('pid')}): {cause}"
             self.agents.gate.send(sender, dismissal(reason, failed=True))
-            if launcher.name == "external" or self.membership.started:
-                self._listener.announce(reason, warning=True)
+            if launcher.started_by_user or self.membership.started:
+                self.announce(reason, warning=True)
             else:
                 self._listener.report_fault(reason)
             return
-        node = AgentHandle(sender, Handshake.from_message(message), remote=launcher.name != "local")
+        node = AgentHandle(sender, handshake, launcher.remote)
         self.agents.welcome(node)
-        launcher.arrived(node.handshake)
+        launcher.arrived.add(handshake.place or 0)
         machines = [[node]]
-        if task := node.handshake.task:
-            others = (each for each in self.agents.linked.values() if not each.member)
-            same = {
-                n: n.handshake
-                for n in others
-                if n.handshake.task and n.handshake.task.launch == task.launch
-            }
+        if task := handshake.task:
+            tasks = ((n, n.handshake.task) for n in self.agents.linked.values() if not n.member)
+            same = {n: n.handshake for n, other in tasks if other and other.launch == task.launch}
             machines = admission.nodes_of_launch(same)
         if machines:
-            self._enrol(launcher, machines)
+            self._add_members(launcher, machines)
         self._changed.set()
 
-    def _refusal(self, launcher: Launcher, message: Mapping[str, Any]) -> str:
-        hello, options = Handshake.from_message(message), launcher.options
-        if launcher.name != "external":  # the places are the launcher's own, and it knows them
-            hello, options = dataclasses.replace(hello, place=None), ClusterOptions()
+    def _refusal(self, launcher: Launcher, handshake: Handshake) -> str:
+        if not launcher.started_by_user:  # the places are the launcher's own, and it knows them
+            handshake = replace(handshake, place=None)
+        static = launcher.started_by_user and is_static(launcher.options)
         others = [node.handshake for node in self.agents.linked.values()]
         cluster = launcher.options.rdzv_id or self._id
-        cause = admission.refusal(hello, others, cluster, launcher.size, is_static(options))
+        cause = admission.refusal(handshake, others, cluster, launcher.size, static)
         if not cause and self.membership.full:
             return (
                 f"the cluster already has all {self.membership.most} of its nodes.\n"
@@ -268,7 +262,7 @@ class NodePool:
             )
         return cause
 
-    def _enrol(self, launcher: Launcher, machines: list[list[AgentHandle]]) -> None:
+    def _add_members(self, launcher: Launcher, machines: list[list[AgentHandle]]) -> None:
         state = self.membership
         if launcher.size is None and not state.present:
             state = Membership(len(machines), len(machines), 0)
@@ -280,44 +274,28 @@ class NodePool:
             )
             for node in (node for agents in machines for node in agents):
                 self.agents.dismiss(node, reason, failed=True)
-            self._listener.announce(reason, warning=True)
+            self.announce(reason, warning=True)
             return
         was_started = state.started
         for agents in machines:
             for node in agents:
-                node.member = agents[0].identity.decode()
+                node.member = agents[0].identity.hex()
             state = state.arrive(agents[0].member, time.monotonic())
         self.membership = state
         if was_started and self.all:
             self._listener.nodes_changed("")
 
-    def _intruder(self, address: str) -> None:
-        who = f"a client at {address}" if address else "a client"
-        self._listener.announce(
-            f"Refused {who}: its secret is wrong. A node of yours may have a stale join file.",
-            warning=True,
-        )
-
-    def _fault(self, node: AgentHandle, reason: str) -> None:
-        self._listener.report_fault(reason)
-
-    def _silent(self, node: AgentHandle) -> None:
-        self._tasks.add(task := asyncio.create_task(self._lose(node)))
-        task.add_done_callback(self._tasks.discard)
-
     async def _lose(self, node: AgentHandle) -> None:
         assert self.launcher
-        cause = await self.launcher.lost(node.handshake)
+        cause = (
+            f"its agent has ended, or has not been heard for {SILENCE_SECONDS} s, as after a node "
+            "failure or a cut in the network."
+        )
+        with reporting(f"The launcher failed over the loss of {node.host}"):
+            cause = await self.launcher.lost(node.handshake.place or 0, cause)
         if node.gone:
             return
-        reason = (
-            f"Lost the node {node.host}: its agent has ended, or has not been heard for "
-            f"{SILENCE_SECONDS} s, as after a node failure or a cut in the network."
-        )
-        if cause.startswith("Slurm job"):
-            reason = f"Lost the node {node.host}: {cause}"
-        elif cause:
-            reason += f"\n{cause}"
+        reason = f"Lost the node {node.host}: {cause}"
         had_ranks = node in self.all
         if node.member:
             self.drop(node.member, reason)
@@ -325,11 +303,11 @@ class NodePool:
             self.agents.dismiss(node, reason, failed=True)
         if self.launcher.options.elastic and had_ranks:
             self._listener.nodes_changed(reason)
-        elif had_ranks or not (self.launcher.options.elastic or self.launcher.name == "external"):
-            self.spoiled = self.launcher.name != "external"
+        elif had_ranks or not (self.launcher.options.elastic or self.launcher.started_by_user):
+            self.spoiled = not self.launcher.started_by_user
             self._listener.report_fault(reason)
         else:
-            self._listener.announce(reason, warning=True)
+            self.announce(reason, warning=True)
 
 
 def _task_rank(node: AgentHandle) -> int:

@@ -48,24 +48,22 @@ async def choose_addresses(
     nodes: NodePool, options: ClusterOptions, agents: Sequence[AgentHandle]
 ) -> None:
     """Give each node an address that the others have really reached."""
-    by_host = {node.handshake.machine: node for node in reversed(agents)}
-    _check_interfaces(list(by_host.values()), options)
-    handshakes = [node.handshake for node in by_host.values()]
+    hosts = [*{node.handshake.machine: node for node in reversed(agents)}.values()]
+    _check_interfaces(hosts, options)
+    handshakes = [node.handshake for node in hosts]
 
     async def choose(index: int, node: AgentHandle) -> None:
-        ring = [*by_host.values()][index + 1 :] + [*by_host.values()][:index]
+        ring = hosts[index + 1 :] + hosts[:index]
         failures = []
         # NCCL keeps to the interface that it began with, so one that is in use stays if it can.
         in_use = node.interface and node.address
-        for address in sorted(
-            candidates(node.handshake, handshakes, options), key=lambda a: a.ip != in_use
-        ):
+        likeliest = candidates(node.handshake, handshakes, options)
+        for address in sorted(likeliest, key=lambda each: each.ip != in_use):
             failure = ring and await _try_address(nodes, node, address.ip, ring[:_MOST_CLIENTS])
             if not failure:
-                for agent in (
-                    each for each in agents if each.handshake.machine == node.handshake.machine
-                ):
-                    agent.address, agent.interface = address.ip, address.interface
+                for agent in agents:
+                    if agent.handshake.machine == node.handshake.machine:
+                        agent.address, agent.interface = address.ip, address.interface
                 return
             failures.append(failure)
         failures = failures or [f"{node.host} has no address that another node could reach."]
@@ -75,7 +73,7 @@ async def choose_addresses(
             "Choose a network that the nodes share with --interface, or open the firewall."
         )
 
-    await asyncio.gather(*(choose(*each) for each in enumerate(by_host.values())))
+    await asyncio.gather(*(choose(*each) for each in enumerate(hosts)))
 
 
 def _check_interfaces(hosts: Sequence[AgentHandle], options: ClusterOptions) -> None:
@@ -123,10 +121,17 @@ async def _probe_connect(
 
 async def put_store_owner_first(nodes: NodePool, options: ClusterOptions) -> None:
     """Unless node ranks are fixed, node 0 is whichever has --master-addr."""
-    met, machines = meeting(options), nodes.machines
-    if not met.store_host or met.static or any(m[0].handshake.place is not None for m in machines):
+    rendezvous, machines = meeting(options), nodes.machines
+    if (
+        not rendezvous.store_host
+        or rendezvous.static
+        or any(m[0].handshake.place is not None for m in machines)
+    ):
         return
-    asked = (nodes.call(m[0], on_agent.own_address, name=met.store_host, flag="") for m in machines)
+    asked = (
+        nodes.call(m[0], on_agent.own_address, name=rendezvous.store_host, flag="")
+        for m in machines
+    )
     answers = await asyncio.gather(*asked, return_exceptions=True)
     owners = [m for m, answer in zip(machines, answers, strict=True) if isinstance(answer, str)]
     nodes.arrange(owners[:1] + [each for each in machines if each not in owners[:1]])
@@ -134,24 +139,32 @@ async def put_store_owner_first(nodes: NodePool, options: ClusterOptions) -> Non
 
 async def open_store(head: Head) -> None:
     """Start the store on node 0, in place of any other, and see that every node reaches it."""
-    nodes, met = head.nodes, meeting(head.options)
-    first, flag = nodes.all[0], " or ".join(map(flag_of, met.store_options))
+    nodes, rendezvous = head.nodes, meeting(head.options)
+    first, flag = nodes.all[0], " or ".join(map(flag_of, rendezvous.store_options))
     by_machine = {node.handshake.machine: node for node in nodes.all}
     others = [node for machine, node in by_machine.items() if machine != first.handshake.machine]
     host = ip = first.address
-    if met.store_host:
+    if rendezvous.store_host:
         try:
-            ip = await _store_address(head, first, met.store_host, flag_of(met.store_options[0]))
-            host = met.store_host
+            ip = await _store_address(
+                head, first, rendezvous.store_host, flag_of(rendezvous.store_options[0])
+            )
+            host = rendezvous.store_host
         except StartError:
             if head.state is HeadState.STARTING:
                 raise
-            head.announce(f"The node at {met.store_host} is gone, so MASTER_ADDR is now {ip}.")
+            head.announce(
+                f"The node at {rendezvous.store_host} is gone, so MASTER_ADDR is now {ip}."
+            )
         if others and network.is_loopback_alias(host, ip):
             host = ip = first.address
-            head.announce(f"On {first.host}, {met.store_host} is loopback, so MASTER_ADDR is {ip}.")
+            head.announce(
+                f"On {first.host}, {rendezvous.store_host} is loopback, so MASTER_ADDR is {ip}."
+            )
     await asyncio.gather(*(nodes.call(node, on_agent.close_store) for node in nodes.all))
-    port = await nodes.call(first, on_agent.open_store, address=ip, port=met.store_port, flag=flag)
+    port = await nodes.call(
+        first, on_agent.open_store, address=ip, port=rendezvous.store_port, flag=flag
+    )
     head.store = (host, port)
     if failure := await _probe_connect(nodes, others, host, port, f"the store on {first.host}"):
         raise StartError(

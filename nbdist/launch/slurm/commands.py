@@ -1,4 +1,4 @@
-"""What to ask Slurm for, and the commands that ask. Pure."""
+"""How Slurm's commands are built: the resources to ask for, then salloc and srun. Pure."""
 
 from __future__ import annotations
 
@@ -138,7 +138,7 @@ def step_resources(options: ClusterOptions) -> Resources:
 
 
 def allocation_command(
-    options: ClusterOptions, each: Resources, name: str, nodes: int, exclude: Sequence[str] = ()
+    options: ClusterOptions, per_node: Resources, name: str, nodes: int, exclude: Sequence[str] = ()
 ) -> list[str]:
     """salloc, because sbatch waits seconds for the scheduler's next round even on an idle site."""
     arguments = list(options.slurm_arg)
@@ -147,7 +147,7 @@ def allocation_command(
         arguments.append(f"--exclude={','.join([*own, *exclude])}")
     return [
         *("salloc", "--no-shell", f"--job-name={name}"),
-        *_layout(options, each, nodes),
+        *_layout(options, per_node, nodes),
         *_flags({name: getattr(options, name) for name in NEW_JOB_OPTIONS}),
         *_flags({"mem": options.mem}),
         *arguments,
@@ -156,7 +156,7 @@ def allocation_command(
 
 def step_command(
     options: ClusterOptions,
-    each: Resources,
+    per_node: Resources,
     job: str,
     hosts: Sequence[str],
     ours: bool,
@@ -165,7 +165,7 @@ def step_command(
     nodes = len(hosts)
     return [
         *("srun", f"--jobid={job}", "--job-name=nbdist", f"--ntasks={nodes}"),
-        *_layout(options, each, nodes),
+        *_layout(options, per_node, nodes),
         *([f"--nodelist={','.join(hosts)}"] if options.elastic else []),
         # The notebook may itself be a step of this job, and the agent does the pinning.
         *("--overlap", "--cpu-bind=none", "--distribution=block", "--mpi=none"),
@@ -176,10 +176,10 @@ def step_command(
     ]
 
 
-def _layout(options: ClusterOptions, each: Resources, nodes: int) -> list[str]:
+def _layout(options: ClusterOptions, per_node: Resources, nodes: int) -> list[str]:
     return [
         *(f"--nodes={nodes}", "--ntasks-per-node=1"),
-        *_flags({"cpus-per-task": each.cpus, "gpus-per-node": each.gpus}),
+        *_flags({"cpus-per-task": per_node.cpus, "gpus-per-node": per_node.gpus}),
         *(["--no-kill"] if options.elastic else []),
     ]
 

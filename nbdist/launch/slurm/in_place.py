@@ -7,7 +7,7 @@ from typing import Any
 
 from nbdist.errors import StartError
 from nbdist.launch.local import LocalLauncher
-from nbdist.launch.slurm import clock
+from nbdist.launch.slurm import time_limit
 from nbdist.launch.slurm.job import SlurmJob
 from nbdist.launch.slurm.queries import Slurm
 from nbdist.protocol.agent_config import AgentConfig
@@ -21,15 +21,15 @@ class InPlaceLauncher(LocalLauncher):
         super().__init__(*arguments)
         self._jobs: list[SlurmJob] = []
 
-    def launch(self, ticket: AgentConfig) -> None:
-        super().launch(ticket)
-        self.in_background(self._follow())
+    def launch(self, config: AgentConfig) -> None:
+        super().launch(config)
+        self.tasks.start(self._follow())
 
     async def jobs(self, fresh: bool = False) -> tuple[JobStatus, ...]:
-        return await clock.statuses(self._jobs, fresh)
+        return await time_limit.statuses(self._jobs, fresh)
 
     def reminder(self) -> str:
-        return clock.reminder(self._jobs)
+        return time_limit.reminder(self._jobs)
 
     async def _follow(self) -> None:
         job = SlurmJob(Slurm(self.origin.environ), self.origin.environ.get("SLURM_JOB_ID", ""))
@@ -37,7 +37,7 @@ class InPlaceLauncher(LocalLauncher):
             await job.refresh()
             if job.running:
                 self._jobs = [job]
-                await clock.follow(self._jobs, self.listener)
+                await time_limit.follow(self._jobs, self.listener)
             elif not self.options.launcher:
                 self.listener.announce(
                     f"SLURM_JOB_ID names job {job.id}, which does not run. The ranks are on this "

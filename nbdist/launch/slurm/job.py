@@ -13,13 +13,18 @@ from pathlib import Path
 
 from nbdist.errors import StartError
 from nbdist.launch.child import Child
-from nbdist.launch.slurm import queries, reasons
-from nbdist.launch.slurm.queries import JobInfo, Slurm, Unanswered
+from nbdist.launch.slurm import reasons
+from nbdist.launch.slurm.queries import NEEDS_SLURM, JobInfo, Slurm, Unanswered
+from nbdist.launch.slurm.reasons import JobEnd
 from nbdist.protocol.status import JobStatus
 
 # Between questions about a queued job. salloc is told of its start at once, without asking.
 _PAUSES = (2.0, 3.0, 5.0, 5.0, 5.0, 10.0, 10.0, 10.0, 20.0)
 _CLEARING_SECONDS = 3.0
+
+
+class NodeFailed(StartError):
+    """A node has failed under a job that was about to start."""
 
 
 class SlurmJob:
@@ -30,7 +35,8 @@ class SlurmJob:
         self.hosts: list[str] = []
         self.places: dict[int, str] = {}  # the hosts that have agents
         self.steps: dict[int, Child] = {}  # by place; one step may serve them all
-        self.end = ""  # what became of it
+        self.end: JobEnd | None = None
+        self.queued = ""  # while it waits to run: how things stand
         self._slurm = slurm
         self._salloc: Child | None = None
         self._asking = asyncio.Lock()
@@ -48,7 +54,7 @@ class SlurmJob:
             nodes=info.nodelist if info else "",
             seconds_left=info.left if info and not self.end else None,
             ours=self.ours,
-            reason=self.end or (info.reason if info else ""),
+            reason=self.end.value if self.end else info.reason if info else "",
         )
 
     async def refresh(self, unless_within: float = 0.0) -> None:
@@ -70,18 +76,10 @@ class SlurmJob:
         self.hosts = await asyncio.to_thread(self._slurm.hosts, nodelist)
 
     async def submit(
-        self,
-        command: Sequence[str],
-        log: Path,
-        folder: str,
-        on_id: Callable[[str], None],
-        on_waiting: Callable[[str], None],
+        self, command: Sequence[str], log: Path, folder: str, on_id: Callable[[str], None]
     ) -> None:
         """Wait until the job runs. Raises StartError. The caller cancels it on any failure."""
-        try:
-            self._salloc = salloc = Child(command, log, folder, self._slurm.environ)
-        except OSError as error:
-            raise queries.missing("salloc", error) from None
+        self._salloc = salloc = Child(command, log, folder, self._slurm.environ, NEEDS_SLURM)
         while not await salloc.ended(0.05) and not self._read_id():
             pass
         if self._read_id():
@@ -93,8 +91,8 @@ class SlurmJob:
                 await self.refresh()
             if self.info:
                 if reasons.never_starts(self.info):
-                    raise StartError(reasons.never_starts(await self._sharpened(self.info)))
-                on_waiting(reasons.waiting(self.info))
+                    raise StartError(reasons.never_starts(await self._with_exact_reason(self.info)))
+                self.queued = reasons.waiting(self.info)
         if not self.id and salloc.exit.result():
             partitions: list[str] = []
             with contextlib.suppress(Unanswered):
@@ -103,12 +101,15 @@ class SlurmJob:
         if not self.id:
             raise StartError(f"salloc named no job.\nCheck --slurm-arg. It said: {salloc.tail()}")
         await self.learn_hosts()
+        self.queued = ""
         if not self.running:
-            ending = await self.ending() or "did not start"
-            raise StartError(f"Job {self.id} {ending} while it was queued.\n{salloc.tail(3)}")
+            end, said = await self.ending(), salloc.tail(3)
+            kind = NodeFailed if reasons.is_node_failure(end, said) else StartError
+            how = end.value if end else "did not start"
+            raise kind(f"Job {self.id} {how} while it was queued.\n{said}")
 
-    async def ending(self) -> str:
-        """What became of it, or nothing while it runs."""
+    async def ending(self) -> JobEnd | None:
+        """What became of it, or None while it runs."""
         deadline = time.monotonic() + _CLEARING_SECONDS
         while not self.end:
             try:
@@ -121,7 +122,7 @@ class SlurmJob:
             log = "\n".join(step.tail(50) for step in set(self.steps.values()))
             self.end = reasons.ending(self.info, log)
             if not self.end and (not self.info or time.monotonic() > deadline):
-                self.end = "was cancelled" if "CANCELLED AT" in log else "has ended"
+                self.end = JobEnd.CANCELLED if "CANCELLED AT" in log else JobEnd.COMPLETED
             await asyncio.sleep(0 if self.end else 0.5)
         return self.end
 
@@ -143,7 +144,7 @@ class SlurmJob:
             return False
         return True
 
-    async def _sharpened(self, info: JobInfo) -> JobInfo:
+    async def _with_exact_reason(self, info: JobInfo) -> JobInfo:
         """Until the scheduler's next round, too much time shows only as PartitionConfig."""
         with contextlib.suppress(Unanswered):
             limit = await asyncio.to_thread(self._slurm.time_limit, info.partition)

@@ -4,26 +4,24 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
 import itertools
 import re
 import shlex
+from dataclasses import replace
 from typing import Any
 
 from nbdist.errors import OptionError, StartError
-from nbdist.launch.agent_command import what_to_check
 from nbdist.launch.child import Child
 from nbdist.launch.launcher import Launcher
-from nbdist.launch.slurm import clock, queries
-from nbdist.launch.slurm import commands as request
+from nbdist.launch.slurm import commands, queries, reasons, time_limit
 from nbdist.launch.slurm.guard import Guard
-from nbdist.launch.slurm.job import SlurmJob
-from nbdist.launch.slurm.queries import JobInfo, Slurm
+from nbdist.launch.slurm.job import NodeFailed, SlurmJob
+from nbdist.launch.slurm.queries import NEEDS_SLURM, JobInfo, Slurm
 from nbdist.options.launching import NEW_JOB_OPTIONS, STEP_OPTIONS, by_slurm_arg
 from nbdist.options.nodes import NodeCount
 from nbdist.options.parser import flag_of
 from nbdist.protocol.agent_config import AgentConfig
-from nbdist.protocol.handshake import Handshake
+from nbdist.protocol.handshake import HEAD_UNREACHABLE
 from nbdist.protocol.status import JobStatus
 from nbdist.system import processes
 from nbdist.text.units import count
@@ -34,6 +32,7 @@ _MOST_FAILED_NODES = 3
 
 class SlurmLauncher(Launcher):
     name = "slurm"
+    holds_nodes = True
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -41,10 +40,9 @@ class SlurmLauncher(Launcher):
         self._job_name = f"nbdist-{self.cluster_id}"
         # Slurm never grows a job, so each node beyond the minimum has a job of its own.
         self._jobs: list[SlurmJob] = []
-        self._terms: dict[str, Any] = {}  # the options that the jobs were got with
-        self._each = request.Resources()
+        self._job_options: dict[str, Any] = {}  # the options that the jobs were got with
+        self._per_node = commands.Resources()
         self._size = NodeCount(1, 1)
-        self._present: set[int] = set()
         self._places = itertools.count()
         self._logs = itertools.count()
         self._guard: Guard | None = None
@@ -55,20 +53,25 @@ class SlurmLauncher(Launcher):
     def size(self) -> NodeCount:
         return self._size
 
+    @property
+    def queued(self) -> str:
+        return next((job.queued for job in self._jobs if job.queued), "")
+
     def agent_settings(self) -> object:
-        return super().agent_settings(), self._wanted_terms()
+        return super().agent_settings(), self._wanted_job_options()
 
     def describe(self) -> str:
-        options, commands = self.options, []
+        options, lines = self.options, []
         if job := self._existing_job():
             nodes = self._size_in(job, self._slurm.job(job)).most
-            each = request.step_resources(options)
+            per_node = commands.step_resources(options)
         else:
-            nodes, each = (options.nnodes.least if options.nnodes else 1), self._resources()
-            commands.append(request.allocation_command(options, each, self._job_name, nodes))
+            nodes, per_node = (options.nnodes.least if options.nnodes else 1), self._resources()
+            salloc = commands.allocation_command(options, per_node, self._job_name, nodes)
+            lines.append(shlex.join(salloc))
         agent, hosts = self.agent_command, ["NODE"] * (1 if options.elastic else nodes)
-        commands.append(request.step_command(options, each, job or "JOB", hosts, not job, agent))
-        lines = [shlex.join(command) for command in commands]
+        srun = commands.step_command(options, per_node, job or "JOB", hosts, not job, agent)
+        lines.append(shlex.join(srun))
         if options.elastic:
             more = "" if job else ", and each beyond the minimum a job, with --nodes=1"
             lines.append(f"Each node gets a step of its own{more}.")
@@ -76,62 +79,59 @@ class SlurmLauncher(Launcher):
 
     async def acquire(self) -> None:
         self._slurm.environ = queries.clean_environment(self.origin.environ)
-        if self._jobs and self._jobs[0].ours and self._wanted_terms() != self._terms:
+        if self._jobs and self._jobs[0].ours and self._wanted_job_options() != self._job_options:
             await asyncio.to_thread(self._check_request)  # a slip must not cost the job
         if not await self._keep_jobs():
             await self._give_back(*self._jobs)
-            self._terms = self._wanted_terms()
+            self._job_options = self._wanted_job_options()
         if job_id := self._existing_job():
             job = SlurmJob(self._slurm, job_id)
             await job.learn_hosts()
             self._size = self._size_in(job_id, job.info)
             job.id = job.info.id if job.info else job_id
-            self._each, self._jobs = request.step_resources(self.options), [job]
+            self._per_node, self._jobs = commands.step_resources(self.options), [job]
             return
         self._size = self.options.nnodes or NodeCount(1, 1)
         if not self._jobs:
             if inside := self.origin.environ.get("SLURM_JOB_ID"):
-                flag = next(flag_of(name) for name in NEW_JOB_OPTIONS if self._terms[name])
+                flag = next(flag_of(name) for name in NEW_JOB_OPTIONS if self._job_options[name])
                 self.listener.announce(f"{flag} asks for a new job, so job {inside} is not used.")
-            self._each = await asyncio.to_thread(self._resources)
+            self._per_node = await asyncio.to_thread(self._resources)
             await self._submit(self._size.least)
 
-    def launch(self, ticket: AgentConfig) -> None:
-        self._ticket, self._places = ticket, itertools.count()
+    def launch(self, config: AgentConfig) -> None:
+        self._config = replace(config, place_variable="SLURM_NODEID")
+        self._places = itertools.count()
         for job in self._jobs:
             hosts = job.hosts[: self._size.most - len(self.expected())]
             # A node that reboots aborts its whole step, even under --no-kill.
             for some in [[host] for host in hosts] if self.options.elastic else [hosts]:
                 self._start_step(job, some)
-        self.in_background(clock.follow(self._jobs, self.listener))
+        self.tasks.start(time_limit.follow(self._jobs, self.listener))
         self._grow()
 
     def expected(self) -> dict[int, str]:
         return {place: host for job in self._jobs for place, host in job.places.items()}
 
-    def arrived(self, hello: Handshake) -> None:
-        self._present.add(hello.place or 0)
-
-    async def lost(self, hello: Handshake) -> str:
-        place = hello.place or 0
+    async def lost(self, place: int, cause: str) -> str:
         job = next((job for job in self._jobs if place in job.places), None)
         if job is None:
-            return ""
-        step, ending = job.steps[place], ""
+            return cause
+        step, end = job.steps[place], None
         with contextlib.suppress(asyncio.TimeoutError):  # the cell waits for this
-            ending = await asyncio.wait_for(job.ending(), _EXPLAINING_SECONDS)
+            end = await asyncio.wait_for(job.ending(), _EXPLAINING_SECONDS)
         log = step.tail() if "error" in step.tail().lower() else ""
         if self.options.elastic:
             job.places.pop(place, None)
-            self.in_background(step.stop())
+            self.tasks.start(step.stop())
             if not job.places and job.ours:
-                self.in_background(self._give_back(job))
+                self.tasks.start(self._give_back(job))
             # To renew a job that was cancelled or ran out is the user's decision.
-            if not ending or "node failure" in ending:
+            if end in (None, reasons.JobEnd.NODE_FAIL):
                 self._grow()
-        if ending:
-            return f"Slurm job {job.id} {ending}."
-        return processes.with_log(f"It was in Slurm job {job.id}.", log)
+        if end:
+            return f"Slurm job {job.id} {end.value}."
+        return processes.with_log(f"{cause}\nIt was in Slurm job {job.id}.", log)
 
     async def replenish(self) -> None:
         """First on the nodes that our jobs still hold, where only an agent has died."""
@@ -143,15 +143,14 @@ class SlurmLauncher(Launcher):
         self._grow()
 
     async def jobs(self, fresh: bool = False) -> tuple[JobStatus, ...]:
-        return await clock.statuses(self._jobs, fresh)
+        return await time_limit.statuses(self._jobs, fresh)
 
     def reminder(self) -> str:
-        return clock.reminder(self._jobs)
+        return time_limit.reminder(self._jobs)
 
     async def stop_agents(self) -> None:
         await super().stop_agents()
         await asyncio.gather(*(job.stop_steps() for job in self._jobs))
-        self._present.clear()
 
     async def close(self) -> None:
         await self.stop_agents()
@@ -164,16 +163,16 @@ class SlurmLauncher(Launcher):
             return None
         return self.options.jobid or self.origin.environ.get("SLURM_JOB_ID")
 
-    def _wanted_terms(self) -> dict[str, Any]:
-        terms = {name: getattr(self.options, name) for name in (*NEW_JOB_OPTIONS, *STEP_OPTIONS)}
-        return {**terms, "jobid": self._existing_job(), "elastic": self.options.elastic}
+    def _wanted_job_options(self) -> dict[str, Any]:
+        wanted = {name: getattr(self.options, name) for name in (*NEW_JOB_OPTIONS, *STEP_OPTIONS)}
+        return {**wanted, "jobid": self._existing_job(), "elastic": self.options.elastic}
 
     async def _keep_jobs(self) -> bool:
         """Whether the jobs that we hold can serve the options as they now are."""
         if not (self._jobs and self._jobs[0].ours):
             return False
-        wanted = self._wanted_terms()
-        if changed := [name for name in wanted if wanted[name] != self._terms[name]]:
+        wanted = self._wanted_job_options()
+        if changed := [name for name in wanted if wanted[name] != self._job_options[name]]:
             flag = "--nnodes" if changed[0] == "elastic" else flag_of(changed[0])
             self.listener.announce(f"{flag} has changed, so job {self._jobs[0].id} is given back.")
             return False
@@ -219,31 +218,28 @@ class SlurmLauncher(Launcher):
                 f"Choose a --partition among {', '.join(known)}."
             )
 
-    def _resources(self) -> request.Resources:
+    def _resources(self) -> commands.Resources:
         shapes = []
         with contextlib.suppress(StartError):  # salloc will say what is wrong, if anything is
             shapes = self._slurm.shapes(
                 self.options.partition or by_slurm_arg(self.options, "partition")
             )
-        return request.resources(self.options, shapes)
+        return commands.resources(self.options, shapes)
 
     async def _submit(self, nodes: int) -> SlurmJob:
         self._guard = self._guard or Guard(self._job_name, self._slurm.environ)
         taken = list(self.expected().values())
-        command = request.allocation_command(self.options, self._each, self._job_name, nodes, taken)
+        command = commands.allocation_command(
+            self.options, self._per_node, self._job_name, nodes, taken
+        )
         log = self.folder / f"salloc-{next(self._logs)}.log"
         self._jobs.append(job := SlurmJob(self._slurm))
         try:
-            await job.submit(command, log, self.origin.folder, self._guard.cover, self._set_queued)
+            await job.submit(command, log, self.origin.folder, self._guard.cover)
         except BaseException:
             await self._give_back(job)
             raise
-        finally:
-            self.queued = ""
         return job
-
-    def _set_queued(self, text: str) -> None:
-        self.queued = text
 
     async def _give_back(self, *jobs: SlurmJob) -> None:
         # A job stays in the list until it is gone, so that `close` finishes what is interrupted.
@@ -261,41 +257,39 @@ class SlurmLauncher(Launcher):
         # One node that is cut off must not cancel a job in which others can go on.
         alone = not self.options.elastic or len(job.hosts) == 1
         cancel = ("unreachable" if alone else "dead") if job.ours else "never"
-        ticket = dataclasses.replace(self._ticket, place=min(places), cancel_job=cancel)
-        command = request.step_command(
-            self.options, self._each, job.id, hosts, job.ours, self.agent_command
+        config = replace(self._config, place=min(places), cancel_job=cancel)
+        command = commands.step_command(
+            self.options, self._per_node, job.id, hosts, job.ours, self.agent_command
         )
         log = self.folder / f"srun-{next(self._logs)}.log"
-        try:
-            step = Child(command, log, self.origin.folder, self._slurm.environ, ticket.to_line())
-        except OSError as error:
-            raise queries.missing("srun", error) from None
+        where = self.origin.folder, self._slurm.environ
+        step = Child(command, log, *where, NEEDS_SLURM, config.to_line())
         job.places.update(places)
         job.steps.update(dict.fromkeys(places, step))
-        self.in_background(self._attend(job, step, places))
+        self.tasks.start(self._watch_step(job, step, places))
 
-    async def _attend(self, job: SlurmJob, step: Child, places: dict[int, str]) -> None:
-        """See a step's agents in, and afterwards say why its job ended."""
-        while not places.keys() <= self._present:
+    async def _watch_step(self, job: SlurmJob, step: Child, places: dict[int, str]) -> None:
+        """Wait for a step's agents, and afterwards say why its job ended."""
+        while not places.keys() <= self.arrived:
             if await step.ended(0.2) or re.search(r"srun: error: .*: tasks? \d", step.tail(50)):
                 await step.ended(1.0)
                 await self._failed_to_start(job, step, places)
                 return
         await step.ended()
-        if not self.options.elastic and (ending := await job.ending()):
-            self.listener.report_fault(f"Slurm job {job.id} {ending}.")
+        if not self.options.elastic and (end := await job.ending()):
+            self.listener.report_fault(f"Slurm job {job.id} {end.value}.")
 
     async def _failed_to_start(self, job: SlurmJob, step: Child, places: dict[int, str]) -> None:
-        absent = ", ".join(host for place, host in places.items() if place not in self._present)
+        absent = ", ".join(host for place, host in places.items() if place not in self.arrived)
         log = step.tail()
-        if ending := await job.ending():
-            fact = f"Slurm job {job.id} {ending} while it was starting."
+        if end := await job.ending():
+            fact = f"Slurm job {job.id} {end.value} while it was starting."
         elif "Unable to create step" in log:
             fact = f"Slurm refused a step in job {job.id}.\nAsk for no more than the job holds."
         else:
             fact = f"The agents of job {job.id} did not start on {absent}."
-            if "could not reach the head" not in log:
-                fact += f"\n{what_to_check(self.python, self.options.setup)}"
+            if f"exit code {HEAD_UNREACHABLE}" not in log:
+                fact += f"\n{self.what_to_check}"
         if min(places) < self._size.least:
             self.listener.report_fault(processes.with_log(fact, log))
         else:
@@ -303,12 +297,12 @@ class SlurmLauncher(Launcher):
             job.places.pop(min(places), None)
             if not job.places and job.ours:
                 await self._give_back(job)
-            if "node failure" in f"{ending}{log}".lower():  # Slurm had not yet noticed it
+            if reasons.is_node_failure(end, log):
                 self._grow()
 
     def _grow(self) -> None:
         if not self._existing_job() and (self._growing is None or self._growing.done()):
-            self._growing = self.in_background(self._queue_for_more())
+            self._growing = self.tasks.start(self._queue_for_more())
 
     async def _queue_for_more(self) -> None:
         """One job at a time, so that each can be kept off the nodes that we have."""
@@ -322,6 +316,6 @@ class SlurmLauncher(Launcher):
             except StartError as error:
                 # Slurm may grant the very node that we have lost, before it notices the loss.
                 failures += 1
-                if "node failure" not in str(error) or failures > _MOST_FAILED_NODES:
+                if not isinstance(error, NodeFailed) or failures > _MOST_FAILED_NODES:
                     self.listener.announce(f"No further node is asked for. {error}", warning=True)
                     return

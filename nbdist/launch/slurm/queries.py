@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from nbdist.errors import StartError
 from nbdist.launch.slurm.commands import Shape
 
+NEEDS_SLURM = "Start the notebook on a login node, with Slurm on PATH, or use --hosts."
+
 _ANSWER_SECONDS = 30
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 _DROPPED = ("SLURM_", "SLURMD_", "SRUN_", "SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_")
@@ -49,13 +51,6 @@ def clean_environment(environ: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def missing(program: str, error: OSError) -> StartError:
-    return StartError(
-        f"Cannot run Slurm's {program}: {error.strerror}.\n"
-        "Start the notebook on a login node, with Slurm on PATH, or use --hosts."
-    )
-
-
 class Slurm:
     """Each method blocks until Slurm has answered."""
 
@@ -73,7 +68,7 @@ class Slurm:
                 timeout=_ANSWER_SECONDS,
             )
         except OSError as error:
-            raise missing(command[0], error) from None
+            raise StartError(f"Cannot run {command[0]}: {error.strerror}.\n{NEEDS_SLURM}") from None
         except subprocess.TimeoutExpired:
             raise Unanswered(
                 f"Slurm's {command[0]} gave no answer in {_ANSWER_SECONDS} s."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import re
 from collections.abc import Sequence
 
@@ -49,24 +50,27 @@ _REJECTIONS = (
     ("", "Add --dry-run to see the command."),
 )
 
-_LIMIT = "reached its time limit"
-_FAILURE = "was ended by a node failure"
-_ENDS = {
-    "TIMEOUT": _LIMIT,
-    "CANCELLED": "was cancelled",
-    "PREEMPTED": "was preempted",
-    "NODE_FAIL": _FAILURE,
-    "BOOT_FAIL": "was ended because a node failed to boot",
-    "OUT_OF_MEMORY": "ran out of memory",
-    "DEADLINE": "reached its deadline",
-    "COMPLETED": "has ended",
-    "FAILED": "has failed",
-}
+
+class JobEnd(enum.Enum):
+    """What became of a job, by Slurm's names for its states."""
+
+    TIMEOUT = "reached its time limit"
+    CANCELLED = "was cancelled"
+    PREEMPTED = "was preempted"
+    NODE_FAIL = "was ended by a node failure"
+    BOOT_FAIL = "was ended because a node failed to boot"
+    OUT_OF_MEMORY = "ran out of memory"
+    DEADLINE = "reached its deadline"
+    REQUEUED = "was requeued"
+    COMPLETED = "has ended"
+    FAILED = "has failed"
+
+
 _SIGNS = {
-    "DUE TO TIME LIMIT|TimeLimit": _LIMIT,
-    "DUE TO PREEMPTION": "was preempted",
-    "DUE TO NODE FAILURE|NodeDown": _FAILURE,
-    "DUE TO JOB REQUEUE": "was requeued",
+    "DUE TO TIME LIMIT|TimeLimit": JobEnd.TIMEOUT,
+    "DUE TO PREEMPTION": JobEnd.PREEMPTED,
+    "DUE TO NODE FAILURE|NodeDown": JobEnd.NODE_FAIL,
+    "DUE TO JOB REQUEUE": JobEnd.REQUEUED,
 }
 LIVE = ("RUNNING", "CONFIGURING", "SUSPENDED", "RESIZING", "SIGNALING", "STOPPED")
 
@@ -98,11 +102,16 @@ def rejection(log: str, partitions: Sequence[str]) -> str:
     return f"Slurm rejected the job: {'; '.join(said)}\n{fix.replace('{partitions}', among)}"
 
 
-def ending(job: JobInfo | None, log: str) -> str:
-    """What became of a job, as in `was cancelled`. Nothing while it runs, or if unclear."""
+def ending(job: JobInfo | None, log: str) -> JobEnd | None:
+    """None while it runs, or if unclear."""
     if job and job.state in LIVE:
-        return ""
-    if job and job.state in _ENDS:
-        return _ENDS[job.state]
+        return None
+    if job and job.state in JobEnd.__members__:
+        return JobEnd[job.state]
     evidence = f"{job.reason if job else ''}\n{log}"
-    return next((words for sign, words in _SIGNS.items() if re.search(sign, evidence)), "")
+    return next((end for sign, end in _SIGNS.items() if re.search(sign, evidence)), None)
+
+
+def is_node_failure(end: JobEnd | None, log: str) -> bool:
+    """salloc and srun may say so before the controller has noticed."""
+    return end is JobEnd.NODE_FAIL or "node failure" in log.lower()

@@ -6,6 +6,7 @@ from nbdist.errors import OptionError
 from nbdist.launch.slurm import reasons
 from nbdist.launch.slurm.commands import Resources, Shape, resources
 from nbdist.launch.slurm.queries import JobInfo, clean_environment, parse_duration, parse_gpus
+from nbdist.launch.slurm.reasons import JobEnd
 from nbdist.options.cluster import ClusterOptions
 
 DGX = Shape(256, 2, {"a100": 8})
@@ -63,17 +64,13 @@ def test_an_enclosing_job_does_not_shape_our_commands():
 
 
 @pytest.mark.parametrize(
-    ("state", "log", "words"),
+    ("state", "log", "end"),
     [
-        ("PREEMPTED", "", "was preempted"),
-        ("NODE_FAIL", "", "was ended by a node failure"),
-        (
-            "COMPLETING",
-            "*** STEP 1.0 ON a CANCELLED AT 12:00 DUE TO PREEMPTION ***",
-            "was preempted",
-        ),
-        ("RUNNING", "DUE TO NODE FAILURE", ""),
+        ("PREEMPTED", "", JobEnd.PREEMPTED),
+        ("NODE_FAIL", "", JobEnd.NODE_FAIL),
+        ("COMPLETING", "*** STEP 1.0 CANCELLED AT 12:00 DUE TO PREEMPTION ***", JobEnd.PREEMPTED),
+        ("RUNNING", "DUE TO NODE FAILURE", None),
     ],
 )
-def test_the_end_of_a_job_is_put_in_words(state, log, words):
-    assert reasons.ending(JobInfo("1", state, "", "", None, 1, "a", "gpu"), log) == words
+def test_the_end_of_a_job_is_read_from_its_state_or_its_log(state, log, end):
+    assert reasons.ending(JobInfo("1", state, "", "", None, 1, "a", "gpu"), log) is end

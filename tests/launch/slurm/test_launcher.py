@@ -190,7 +190,8 @@ def test_busy_ranks_and_a_busy_head_are_not_dead_but_an_unplugged_node_is(
         ({"nproc": 8}, r"(?s)have 4.*--nnodes 2 --nproc 4"),
         ({"partition": "stuck", "start_timeout": 4}, r"given up after 4 s.*PENDING"),
         ({"python": "/no/python"}, r"(?s)did not start on node.*/no/python: No such file"),
-        ({"interface": "lo"}, r"node\d could not reach the head at 127.0.0.1:\d+"),
+        # With no advice to check Python before the log.
+        ({"interface": "lo"}, r"(?s)\d\.\nThe end.*node\d could not reach the head at 127.0.0.1:"),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
 )
