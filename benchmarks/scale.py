@@ -117,7 +117,7 @@ async def simulated(kept: list[Head]) -> None:
             figures = (1000 * empty, 1000 * head, 1000 * kernel, 100 * watching / wall)
             print(f"| {count} | {' | '.join(f'{each:.0f}' for each in figures)} |", flush=True)
     for head in kept:
-        head.nodes.agents.gate.close()
+        head.nodes.agents.server.close()
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from nbdist.cluster import interrupts, operations, transfer
 from nbdist.cluster.cells import CellRunner, Job, Result
 from nbdist.cluster.connection import ASK_SECONDS, HeadConnection, HeadDied
-from nbdist.cluster.dry_run import rehearse
+from nbdist.cluster.dry_run import describe_start
 from nbdist.cluster.origin import import_path, origin
 from nbdist.display.views import View
 from nbdist.errors import ClusterError, OptionError
@@ -235,7 +235,7 @@ class Cluster:
     def restart_with(self, given: Mapping[str, Any]) -> None:
         changed = presets.resolve(given, self.options)
         if changed.dry_run:
-            rehearse(changed)
+            describe_start(changed)
             return
         self._cells.drop_jobs()
         try:

@@ -10,7 +10,7 @@ from nbdist.cluster.origin import origin
 from nbdist.options.cluster import ClusterOptions
 
 
-def rehearse(options: ClusterOptions, say: Callable[[str], None] = print) -> None:
+def describe_start(options: ClusterOptions, say: Callable[[str], None] = print) -> None:
     from nbdist.launch.choice import choose
 
     here = origin()

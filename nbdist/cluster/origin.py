@@ -32,7 +32,7 @@ def origin() -> KernelOrigin:
     return KernelOrigin(sys.executable, folder, environ)
 
 
-def order_early_agent(options: ClusterOptions) -> bytes:
+def order_prestart(options: ClusterOptions) -> bytes:
     """Empty unless the launcher is sure to be the local one, with no command to run first."""
     here = origin()
     launcher = named_launcher(options)

@@ -11,8 +11,8 @@ from typing import Any, Literal, overload
 from nbdist.cluster import interrupts
 from nbdist.cluster.cluster import Cluster
 from nbdist.cluster.connection import HeadConnection
-from nbdist.cluster.dry_run import rehearse
-from nbdist.cluster.origin import order_early_agent
+from nbdist.cluster.dry_run import describe_start
+from nbdist.cluster.origin import order_prestart
 from nbdist.display.current_view import open_view
 from nbdist.display.views import View
 from nbdist.errors import ClusterError, OptionError
@@ -38,7 +38,7 @@ def start(**options: Any) -> Cluster | None:
     `with` block leaves that one running. In a script, each call starts a cluster of its own.
     """
     given = read_keywords(options, CLUSTER_OPTIONS)
-    if rehearsed(given):
+    if showed_dry_run(given):
         return None
     ipython = sys.modules.get("IPython")
     if not (ipython and ipython.get_ipython()):
@@ -98,12 +98,12 @@ def require() -> Cluster:
     raise ClusterError("No cluster is running.\nStart one with %nbdist start or %%distributed.")
 
 
-def rehearsed(given: Mapping[str, Any]) -> bool:
+def showed_dry_run(given: Mapping[str, Any]) -> bool:
     """If these options ask for a dry run, show it. Then nothing else is to be done."""
     if current() and not given.get("dry_run"):
         return False
     if (options := presets.resolve(given)).dry_run:
-        rehearse(options)
+        describe_start(options)
     return options.dry_run
 
 
@@ -125,7 +125,7 @@ def _start_new(
     given: Mapping[str, Any], first_cell: CellOptions | None, view: View | None
 ) -> Cluster:
     options, cluster = presets.resolve(given), None
-    prestart = order_early_agent(options)
+    prestart = order_prestart(options)
     try:
         with interrupts.postponed():
             _under_way.add(cluster := Cluster(HeadConnection(prestart=prestart), ClusterOptions()))

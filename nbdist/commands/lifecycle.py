@@ -17,7 +17,7 @@ def start(call: Invocation) -> None:
     from nbdist.cluster import session
     from nbdist.display.status import headline
 
-    if session.rehearsed(call.given):
+    if session.showed_dry_run(call.given):
         return
     verb = "Already running:" if call.current else "Started"
     status = session.ensure(call.given).status()

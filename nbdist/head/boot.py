@@ -1,11 +1,11 @@
-"""Where a head starts. It imports little, so that an early agent can begin at once."""
+"""Where a head starts. It imports little, so that a prestarted agent can begin at once."""
 
 from __future__ import annotations
 
 import signal
 import sys
 
-from nbdist.launch import prestart
+from nbdist.launch.prestart import PrestartedAgent
 from nbdist.system import processes
 
 
@@ -15,9 +15,9 @@ def main() -> None:
     processes.use_all_cpus_of(int(kernel))
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    if order := sys.stdin.buffer.read():
-        prestart.start(order, folder)
+    order = sys.stdin.buffer.read()
+    agent = PrestartedAgent(order, folder) if order else None
 
     from nbdist.head import main as head
 
-    head.run(cluster_id, folder, int(kernel), token)
+    head.run(cluster_id, folder, int(kernel), token, agent)

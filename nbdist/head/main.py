@@ -24,6 +24,7 @@ from nbdist.head.head import Head
 from nbdist.head.ownership import Ownership
 from nbdist.head.server import Server
 from nbdist.head.state import HeadState, log
+from nbdist.launch.prestart import PrestartedAgent
 from nbdist.protocol.rpc import Dispatcher
 from nbdist.system import processes
 from nbdist.system.tasks import on_failure
@@ -32,22 +33,27 @@ from nbdist.version import __version__
 _PLEASE_REPORT = "It goes on. Please report this, with the output of %nbdist logs --head."
 
 
-def run(cluster_id: str, folder: str, kernel: int, token: str) -> None:
+def run(
+    cluster_id: str, folder: str, kernel: int, token: str, agent: PrestartedAgent | None
+) -> None:
     # Standard error is head.log, which `%nbdist logs --head` shows.
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     log.setLevel(logging.INFO)
     log.info("nbdist %s on Python %s, process %d", __version__, sys.version.split()[0], os.getpid())
     try:
         asyncio.new_event_loop().run_until_complete(
-            _live(cluster_id, Path(folder), Ownership(token, kernel))
+            _live(cluster_id, Path(folder), Ownership(token, kernel), agent)
         )
     except BaseException:
         log.exception("The head has failed")  # the folder stays, so that the kernel can show this
         _exit(1)
 
 
-async def _live(cluster_id: str, folder: Path, ownership: Ownership) -> NoReturn:
+async def _live(
+    cluster_id: str, folder: Path, ownership: Ownership, agent: PrestartedAgent | None
+) -> NoReturn:
     head = Head(cluster_id, folder, ownership, resize.on_nodes_changed)
+    head.nodes.prestarted = agent
     server = Server()
     try:
         await _serve(head, server)

@@ -80,7 +80,7 @@ async def _enough_nodes(head: Head, operation: Operation) -> None:
     nodes = head.nodes
     while not nodes.membership.can_run and not head.has_failed:
         queued = nodes.launcher.queued if nodes.launcher else ""
-        operation.say(queued or f"Waiting for nodes. {nodes.attendance()}")
+        operation.say(queued or f"Waiting for nodes. {nodes.describe_arrivals()}")
         await nodes.changed(0.2)
     head.require_no_fault()
 

@@ -115,7 +115,7 @@ async def _listening(head: Head) -> tuple[Listening, ...]:
 
 def _of_head(head: Head, port: OpenPort) -> Listening:
     process, purpose, source = "head", "the notebook's requests", "automatic"
-    if (port.ip, port.port) in head.nodes.agents.gate.addresses:
+    if (port.ip, port.port) in head.nodes.agents.server.addresses:
         purpose = "rendezvous: nodes meet here"
         if meeting(head.options).nodes:
             source = _source(head, "rdzv_endpoint")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from nbdist.launch.agent_command import agent_command
+from nbdist.launch.prestart import PrestartedAgent
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.nodes import NodeCount
 from nbdist.protocol.agent_config import AgentConfig
@@ -32,7 +33,8 @@ class Launcher(abc.ABC):
     # It has queued for its nodes, so a restart stays with it unless another is named.
     holds_nodes = False
 
-    listener: LauncherListener  # the head sets it; `describe` needs none
+    listener: LauncherListener  # the head sets these two; `describe` needs neither
+    prestarted: PrestartedAgent | None
 
     def __init__(
         self, options: ClusterOptions, origin: KernelOrigin, cluster_id: str, folder: Path

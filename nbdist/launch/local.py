@@ -23,7 +23,7 @@ class LocalLauncher(Launcher):
     def launch(self, config: AgentConfig) -> None:
         command, log = self.agent_command, self.folder / prestart.LOG
         where = self.origin.folder, self.origin.environ
-        started = prestart.take(command, *where)
+        started = self.prestarted.take(command, *where) if self.prestarted else None
         fix = "Give --python the path of a Python that has torch and ipyparallel."
         self._agent = Child(command, log, *where, fix, config.to_line(), started)
         self.tasks.start(self._watch(self._agent))

@@ -51,7 +51,7 @@ def distributed(line: str, cell: str | None = None) -> None:
     options = CellOptions(**{o.name: given.pop(o.name) for o in CELL_OPTIONS if o.name in given})
     if options.safe_steps and not session.current():  # the cell that starts the cluster sets it
         given["safe_steps"] = options.safe_steps
-    if session.rehearsed(given):
+    if session.showed_dry_run(given):
         return
     if options.background:
         session.ensure(given, options).begin_cell(cell, options)

@@ -39,7 +39,7 @@ def test_a_malformed_message_from_the_head_is_reported_and_the_agent_goes_on(tmp
         async with running_pool(tmp_path) as (pool, user):
             [node] = await until(lambda: pool.all)
             for message in MALFORMED:
-                pool.agents.gate.send_bytes(node.identity, message)
+                pool.agents.server.send_bytes(node.identity, message)
                 assert await answers(pool, node)
                 assert f"In the agent on {node.host}: A message from the head" in user.told.pop()
             assert user.faults == []

@@ -1,4 +1,4 @@
-"""Each test forks a rank from a fresh interpreter, as a node's template does."""
+"""Each test forks a rank from a fresh interpreter, as a node's fork server does."""
 
 import json
 import os

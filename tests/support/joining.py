@@ -106,4 +106,4 @@ async def running_pool(folder, **options):
         limit.cancel()
         start.cancel()
         await pool.release()
-        pool.agents.gate.close()
+        pool.agents.server.close()

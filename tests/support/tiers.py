@@ -48,7 +48,7 @@ REAL_PASSES = {
 
 # A fixture that is asked for by name may be any.
 _STARTS_A_PROCESS = re.compile(
-    r"\b(nbdist\.start|Kernel|Joining|Jupyter|subprocess\.\w+|getfixturevalue)\("
+    r"\b(nbdist\.start|Kernel|Joining|running_pool|Jupyter|subprocess\.\w+|getfixturevalue)\("
 )
 _ASKS_FOR_SLURM = re.compile(r'getfixturevalue\(.*"(slurm|ssh_hosts)"')
 

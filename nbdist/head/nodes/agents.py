@@ -62,7 +62,7 @@ class Handlers:
 
 class Agents:
     def __init__(self, handlers: Handlers) -> None:
-        self.gate = Server(self._warn_of_intruder)
+        self.server = Server(self._warn_of_intruder)
         self.linked: dict[bytes, AgentHandle] = {}
         self._handlers = handlers
         self._ids = itertools.count()
@@ -71,19 +71,19 @@ class Agents:
 
     def welcome(self, node: AgentHandle) -> None:
         self.linked[node.identity] = node
-        self.gate.send(node.identity, handshake.WELCOME)
+        self.server.send(node.identity, handshake.WELCOME)
         if node.remote:
             self._tasks.start(self._watch_heartbeat(node))
 
     def dismiss(self, node: AgentHandle, reason: str, failed: bool) -> None:
         """Send an agent away. Whatever it says from now on is ignored."""
         self.linked.pop(node.identity, None)
-        self.gate.send(node.identity, handshake.dismissal(reason, failed))
+        self.server.send(node.identity, handshake.dismissal(reason, failed))
         node.gone = node.gone or reason
         node.calls.fail_all(ClusterError(node.gone))
 
     def has_heartbeat(self, node: AgentHandle) -> bool:
-        return node.remote and self.gate.send(handshake.heartbeat_identity(node.identity), None)
+        return node.remote and self.server.send(handshake.heartbeat_identity(node.identity), None)
 
     def call(
         self,
@@ -103,7 +103,7 @@ class Agents:
 
     def send(self, node: AgentHandle, message: Any) -> None:
         if not node.gone:
-            self.gate.send(node.identity, message)
+            self.server.send(node.identity, message)
 
     def _warn_of_intruder(self, address: str) -> None:
         who = f"a client at {address}" if address else "a client"
@@ -119,7 +119,7 @@ class Agents:
 
     async def _receive(self) -> None:
         while True:
-            sender, frames = await self.gate.receive()
+            sender, frames = await self.server.receive()
             with reporting("A message from an agent was dropped"):
                 (frame,) = frames
                 message = pickle.loads(frame)

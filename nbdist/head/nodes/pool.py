@@ -17,6 +17,7 @@ from nbdist.head.nodes.agents import AgentHandle, Agents, Handlers
 from nbdist.head.nodes.membership import Membership, Stage
 from nbdist.launch import choice
 from nbdist.launch.launcher import Launcher
+from nbdist.launch.prestart import PrestartedAgent
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.launching import is_static
 from nbdist.protocol.agent_config import AgentConfig, ForkserverConfig
@@ -48,9 +49,10 @@ class NodePool:
     ) -> None:
         self.all: list[AgentHandle] = []  # the agents that have ranks, by node rank
         self.launcher: Launcher | None = None
+        self.prestarted: PrestartedAgent | None = None
         self.membership = Membership(1, 1, 0)
         self.failure = ""  # why the last start failed, for agents that the user started
-        self.spoiled = False  # whether the agents must be launched again
+        self.needs_relaunch = False  # whether the agents must be launched again
         self._id, self._folder, self._listener = cluster_id, folder, listener
         self._launched_with: object = None
         self._changed = asyncio.Event()
@@ -94,14 +96,14 @@ class NodePool:
             await self.release()
         launcher = self.launcher = self.launcher or kind(options, origin, self._id, self._folder)
         launcher.options, launcher.origin = options, origin
-        launcher.listener = self
+        launcher.listener, launcher.prestarted = self, self.prestarted
         wanted = (
             *(launcher.agent_settings(), listen.settings(options)),
             *(options.nnodes, options.rdzv_id, is_static(options)),
         )
         progress = BackgroundTasks().start(self._show_progress(launcher, say))
         try:
-            complete = self.membership.can_run and not self.spoiled
+            complete = self.membership.can_run and not self.needs_relaunch
             if wanted != self._launched_with or not (complete or launcher.started_by_user):
                 await self._launch(launcher, forkserver)
                 self._launched_with = wanted
@@ -126,7 +128,7 @@ class NodePool:
                 node.rank = rank
         self.all = [node for agents in machines for node in agents]
 
-    def attendance(self) -> str:
+    def describe_arrivals(self) -> str:
         handshakes = [node.handshake for node in self.agents.linked.values()]
         expected = self.launcher.expected() if self.launcher else {}
         return admission.describe_arrivals(handshakes, expected, self.membership.least)
@@ -150,7 +152,7 @@ class NodePool:
 
     def report_fault(self, reason: str) -> None:
         """From the launcher, which knows more than a lost heartbeat tells."""
-        self.spoiled = True
+        self.needs_relaunch = True
         if self.launcher and not self.launcher.remote:  # no lost heartbeat will drop its agent
             for node in list(self.agents.linked.values()):
                 self.agents.dismiss(node, reason, failed=True)
@@ -166,12 +168,12 @@ class NodePool:
 
     async def _launch(self, launcher: Launcher, forkserver: ForkserverConfig) -> None:
         await self._dismiss_all()
-        options, server = launcher.options, self.agents.gate
+        options, server = launcher.options, self.agents.server
         await listen.for_agents(server, launcher)  # a bad address fails before a queue
         await launcher.acquire()
         size = launcher.size
         least, most = (size.least, size.most) if size else (1, 1)
-        self.membership, self.spoiled = Membership(least, most, options.last_call), False
+        self.membership, self.needs_relaunch = Membership(least, most, options.last_call), False
         cluster, scratch = options.rdzv_id or self._id, str(self._folder)
         config = AgentConfig(
             cluster, server.addresses, server.keys, forkserver, scratch, launcher.name
@@ -188,8 +190,8 @@ class NodePool:
         assert self.launcher
         if not self.launcher.options.elastic and not self.launcher.started_by_user:
             used = {node.handshake.head_ip for node in self.all}
-            for address in [each for each in self.agents.gate.addresses if each[0] not in used]:
-                await self.agents.gate.stop_listening(address)
+            for address in [each for each in self.agents.server.addresses if each[0] not in used]:
+                await self.agents.server.stop_listening(address)
 
     async def _show_progress(self, launcher: Launcher, say: Callable[[str], None]) -> None:
         while True:
@@ -199,10 +201,12 @@ class NodePool:
             elif state.phase is Stage.LAST_CALL:
                 left = max(0, math.ceil((state.closes_at or 0) - time.monotonic()))
                 more = f"up to {state.most - len(state.present)} more"
-                say(f"Last call: starting in {left} s, unless {more} come. {self.attendance()}")
+                say(
+                    f"Last call: starting in {left} s, unless {more} come. {self.describe_arrivals()}"
+                )
             else:
                 queued = "" if launcher.expected() else launcher.queued
-                say(queued or f"Waiting for nodes. {self.attendance()}")
+                say(queued or f"Waiting for nodes. {self.describe_arrivals()}")
             await asyncio.sleep(0.1)
 
     async def _dismiss_all(self) -> None:
@@ -221,7 +225,7 @@ class NodePool:
     def _admit(self, sender: bytes, message: Mapping[str, Any]) -> None:
         launcher = self.launcher
         if launcher is None or self._launched_with is None:
-            self.agents.gate.send(sender, dismissal(_STOPPED, failed=True))
+            self.agents.server.send(sender, dismissal(_STOPPED, failed=True))
             return
         try:
             handshake = admission.read_handshake(message)
@@ -230,7 +234,7 @@ class NodePool:
             cause = str(error)
         if cause:
             reason = f"Refused {message.get('host')} (pid {message.get('pid')}): {cause}"
-            self.agents.gate.send(sender, dismissal(reason, failed=True))
+            self.agents.server.send(sender, dismissal(reason, failed=True))
             if launcher.started_by_user or self.membership.started:
                 self.announce(reason, warning=True)
             else:
@@ -304,7 +308,7 @@ class NodePool:
         if self.launcher.options.elastic and had_ranks:
             self._listener.nodes_changed(reason)
         elif had_ranks or not (self.launcher.options.elastic or self.launcher.started_by_user):
-            self.spoiled = not self.launcher.started_by_user
+            self.needs_relaunch = not self.launcher.started_by_user
             self._listener.report_fault(reason)
         else:
             self.announce(reason, warning=True)

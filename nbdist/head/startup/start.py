@@ -112,7 +112,7 @@ async def _start(
     first_cell: CellOptions,
 ) -> None:
     nodes = head.nodes
-    if not nodes.spoiled:
+    if not nodes.needs_relaunch:
         cleared = (nodes.call(node, on_agent.clear) for node in nodes.all)
         await asyncio.gather(*cleared, return_exceptions=True)
     await nodes.provide(options, origin, head.forkserver_config, operation.say)

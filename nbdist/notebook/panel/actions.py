@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from nbdist.cluster import session
-from nbdist.cluster.dry_run import rehearse
+from nbdist.cluster.dry_run import describe_start
 from nbdist.display.current_view import redirected
 from nbdist.display.status import headline
 from nbdist.display.text import labelled, without_colours
@@ -23,7 +23,7 @@ from nbdist.protocol.status import Progress
 def start(given: Mapping[str, Any]) -> str:
     if (options := presets.resolve(given)).dry_run:
         said: list[str] = []
-        rehearse(options, said.append)
+        describe_start(options, said.append)
         return "\n".join(said)
     return f"Started {headline(session.ensure(given).status())}."
 

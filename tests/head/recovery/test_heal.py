@@ -309,13 +309,13 @@ def test_an_error_does_not_pin_the_tensors_in_its_frames(cluster):
     cluster.run("assert watched() is None")
 
 
-@pytest.mark.parametrize("which", ["store", "template", "agent", "head"])
+@pytest.mark.parametrize("which", ["store", "fork server", "agent", "head"])
 def test_the_death_of_a_process_behind_the_ranks_is_told_and_a_restart_works(which):
     with nbdist.start(nproc=2, device="cpu") as cluster:
-        template, *above = psutil.Process(pids(cluster)[0]).parents()
+        server, *above = psutil.Process(pids(cluster)[0]).parents()
         ours = above[: [each.pid for each in above].index(os.getpid())]
-        [store] = [each for each in template.children() if each.pid not in pids(cluster)]
-        victim = {"store": store, "template": template, "agent": ours[0], "head": ours[-1]}[which]
+        [store] = [each for each in server.children() if each.pid not in pids(cluster)]
+        victim = {"store": store, "fork server": server, "agent": ours[0], "head": ours[-1]}[which]
         victim.send_signal(signal.SIGKILL)
         wait_until(lambda: is_gone(victim))
 
