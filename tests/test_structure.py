@@ -134,7 +134,9 @@ def test_a_class_name_has_one_meaning_and_is_none_of_torchs():
         ".distributed.tensor",
         ".distributed.fsdp",
     )
-    script = f"import importlib as i; print(*(n for p in {parts} for n in dir(i.import_module('torch' + p))))"
+    script = (
+        f"import importlib\nfor p in {parts}: print(*dir(importlib.import_module('torch' + p)))"
+    )
     of_torch = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
     assert "ProcessGroup" in of_torch.split()
     assert set(names) & set(of_torch.split()) == set()

@@ -46,7 +46,7 @@ def test_a_start_that_fails_says_why_and_leaves_nothing(leaves_nothing, options,
         assert part in str(failure.value)
 
 
-def test_a_local_start_runs_one_agent_and_one_fork server(leaves_nothing, tmp_path):
+def test_a_local_start_runs_one_agent_and_one_fork_server(leaves_nothing, tmp_path):
     python, log = tmp_path / "python", tmp_path / "runs"
     python.write_text(f'#!/bin/sh\necho $$ >> {log}\nexec {sys.executable} "$@"\n')
     python.chmod(0o755)
