@@ -201,9 +201,8 @@ class NodePool:
             elif state.phase is Stage.LAST_CALL:
                 left = max(0, math.ceil((state.closes_at or 0) - time.monotonic()))
                 more = f"up to {state.most - len(state.present)} more"
-                say(
-                    f"Last call: starting in {left} s, unless {more} come. {self.describe_arrivals()}"
-                )
+                arrivals = self.describe_arrivals()
+                say(f"Last call: starting in {left} s, unless {more} come. {arrivals}")
             else:
                 queued = "" if launcher.expected() else launcher.queued
                 say(queued or f"Waiting for nodes. {self.describe_arrivals()}")
