@@ -24,7 +24,7 @@ if TYPE_CHECKING:
         TransferError,
     )
     from nbdist.identity import Context, context
-    from nbdist.notebook.extension import load_ipython_extension, unload_ipython_extension
+    from nbdist.notebook.magics import load_ipython_extension, unload_ipython_extension
     from nbdist.timings.sweeps.results import load_timings
 
 __all__ = [
@@ -58,10 +58,10 @@ _HOMES = {
     "attach": "cluster.session",
     "context": "identity",
     "current": "cluster.session",
-    "load_ipython_extension": "notebook.extension",
+    "load_ipython_extension": "notebook.magics",
     "load_timings": "timings.sweeps.results",
     "start": "cluster.session",
-    "unload_ipython_extension": "notebook.extension",
+    "unload_ipython_extension": "notebook.magics",
 }
 
 

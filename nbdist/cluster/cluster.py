@@ -166,7 +166,8 @@ class Cluster:
         from nbdist.timings.options import P2P_OPTIONS, P2POptions
 
         checked = P2POptions(**read_keywords(options, P2P_OPTIONS))
-        return operations.perform(self.connection, bind_operation(on_head.timings.p2p.run, checked))
+        sweep = bind_operation(on_head.timings.sweeps.p2p, checked)
+        return operations.perform(self.connection, sweep)
 
     def collectives(self, **options: Any) -> CollectivesResult:
         """Time all_reduce, all_gather, reduce_scatter, broadcast and all_to_all over sizes.
@@ -176,7 +177,7 @@ class Cluster:
         from nbdist.timings.options import COLLECTIVE_OPTIONS, CollectiveOptions
 
         checked = CollectiveOptions(**read_keywords(options, COLLECTIVE_OPTIONS))
-        sweep = bind_operation(on_head.timings.collectives.run, checked)
+        sweep = bind_operation(on_head.timings.sweeps.collectives, checked)
         return operations.perform(self.connection, sweep)
 
     @property

@@ -55,7 +55,7 @@ def p2p(call: Invocation) -> Timings | None:
     """Time sends between pairs of ranks: the first call, latency and bandwidth."""
     from nbdist.head.api import on_head
 
-    return _time(call, "p2p", P2POptions, on_head.timings.p2p.run)
+    return _time(call, "p2p", P2POptions, on_head.timings.sweeps.p2p)
 
 
 @command("collectives", (*COLLECTIVE_OPTIONS, *_SHARED_OPTIONS))
@@ -64,7 +64,7 @@ def collectives(call: Invocation) -> Timings | None:
     """Time all_reduce and the other collectives over sizes, with algbw and busbw."""
     from nbdist.head.api import on_head
 
-    return _time(call, "collectives", CollectiveOptions, on_head.timings.collectives.run)
+    return _time(call, "collectives", CollectiveOptions, on_head.timings.sweeps.collectives)
 
 
 @command("trace", [_SAVE_TRACE])

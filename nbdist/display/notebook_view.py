@@ -1,26 +1,27 @@
-"""In a notebook: output that is redrawn while the ranks run, and then gives way."""
+"""In a notebook: output that is redrawn while the ranks run, and the record that they leave."""
 
 from __future__ import annotations
 
 import html
-import secrets
+import itertools
+import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from IPython.display import clear_output, publish_display_data
+from IPython.display import clear_output, display, publish_display_data
 
-from nbdist.display import front_end, record
+from nbdist.display import front_end
 from nbdist.display.front_end import FrontEnd
-from nbdist.display.live_fold import LiveFold
-from nbdist.display.text import labelled, without_colours
 from nbdist.display.views import View
-from nbdist.output.ansi import RESET
-from nbdist.output.transcript import Output
+from nbdist.output.ansi import clip, without_colours
+from nbdist.output.folding import Folded, LiveFold, fold_bounded, labelled
+from nbdist.output.transcript import Output, Shown
 from nbdist.protocol.status import Note
+from nbdist.text.ranges import label
 
 if TYPE_CHECKING:
-    from nbdist.display.widgets.cell import CellWidget
+    from nbdist.display.widgets.channel import CellWidget
 
 _LIVE_LINES, _LIVE_WIDTH, _LIVE_CHARACTERS = 100, 1000, 30_000
 _REDRAW_SECONDS = 0.09
@@ -28,6 +29,7 @@ _BYTES_PER_SECOND = 250_000
 _WIDGET_SECONDS = 0.6  # a widget for less time than this would only be a flicker
 # Text goes with a widget, for a page that cannot load it. One that can hides the text.
 _STAND_IN_DELAY, _STAND_IN_SECONDS, _STAND_IN_LINES = 1.5, 1.0, 20
+_MOST_MESSAGES = 100  # for text; the server drops output above a rate
 
 
 class _Place:
@@ -35,16 +37,15 @@ class _Place:
 
     def __init__(self) -> None:
         # It starts empty, for nbval, which ignores updates and would compare it.
-        self._transient = {"display_id": secrets.token_hex(8)}
+        self._handle = display(display_id=True)
         self._data: Mapping[str, Any] = {}
-        publish_display_data({}, transient=self._transient)
 
     def show(self, data: Mapping[str, Any]) -> int:
         """Gives roughly how many bytes that took."""
         if data == self._data:
             return 0
         self._data = data
-        publish_display_data(dict(data), transient=self._transient, update=True)
+        self._handle.update(dict(data), raw=True)
         return len(str(data))
 
 
@@ -90,9 +91,8 @@ class NotebookView(View):
         if self._widget:
             self._widget.close()
         if self._background:
-            texts = [part.text if isinstance(part, Note) else part for part in parts]
-            data = record.as_one_output([*texts, *self.error_lines()], self.logs)
-            self._show_text(record.with_extra_outputs(data, self.extra_outputs))
+            parts += map(Note, self.error_lines())
+            self._show_text(self._as_one_output(parts))
             return
         if self._text_place:
             self._text_place.show({"text/plain": ""})
@@ -100,11 +100,11 @@ class NotebookView(View):
             clear_output(wait=bool(parts or self.extra_outputs))
         for part in parts:
             if isinstance(part, Note):
-                record.publish_notes([part])
+                _publish_note(part)
             else:
-                record.publish_outputs(part, self.logs)
-        for exhibit in self.extra_outputs:
-            publish_display_data(exhibit)
+                _publish_outputs(part, self.logs)
+        for extra in self.extra_outputs:
+            publish_display_data(extra)
 
     def _record(self) -> list[Note | Mapping[int, Output]]:
         parts: list[Note | Mapping[int, Output]] = list(self.notes)
@@ -115,11 +115,32 @@ class NotebookView(View):
             parts += [Note("In this cell:"), self.outputs] if earlier else [self.outputs]
         return parts
 
+    def _as_one_output(self, parts: Sequence[Note | Mapping[int, Output]]) -> dict[str, str]:
+        """The record as one display's data, for a cell that may add no more outputs."""
+        lines: list[str] = []
+        markup, marked_up = "", 0  # the markup so far, and how many of the lines it stands for
+        for part in parts:
+            if isinstance(part, Note):
+                lines.append(f"{part.text}\n")
+                continue
+            for each in fold_bounded(part):
+                if isinstance(each.item, Shown) and (picture := each.item.markup()):
+                    markup += _pre("".join(lines[marked_up:]) + f"{label(each.ranks)}\n") + picture
+                    marked_up = len(lines) + 1
+                lines.append(labelled(each, self.logs))
+        if markup and lines[marked_up:]:
+            markup += _pre("".join(lines[marked_up:]))
+        text = "".join(lines).removesuffix("\n")
+        for extra in self.extra_outputs:
+            markup = (markup or _pre(text)) + extra["text/html"]
+            text = f"{text}\n{extra['text/plain']}".lstrip("\n")
+        return {"text/plain": text, "text/html": markup} if markup else {"text/plain": text}
+
     def _show_widget(self) -> int:
         if self._widget is None:
             if self.age < self._widget_due:
                 return 0
-            from nbdist.display.widgets.cell import CellWidget
+            from nbdist.display.widgets.channel import CellWidget
 
             self._widget = CellWidget(self._front_end)
             self._widget_place = self._widget_place or _Place()
@@ -129,7 +150,7 @@ class NotebookView(View):
         if self.age >= self._next_text:
             self._next_text = self.age + _STAND_IN_SECONDS
             text = self._live_text(_STAND_IN_LINES)
-            markup = f'<pre class="nbdist-stand-in">{html.escape(without_colours(text))}</pre>'
+            markup = _pre(text, ' class="nbdist-stand-in"')
             sent += self._show_text({"text/plain": text, "text/html": markup})
         return sent
 
@@ -142,7 +163,7 @@ class NotebookView(View):
     def _live_text(self, most: int) -> str:
         rows = self._fold.rows
         lines = "".join(labelled(row, self.logs) for row in rows[-most:]).split("\n")[:-1]
-        shown = [_clip(line) for line in lines[-most:]]
+        shown = [clip(line, _LIVE_WIDTH) for line in lines[-most:]]
         while sum(map(len, shown)) > _LIVE_CHARACTERS:
             del shown[0]
         if len(shown) < max(len(lines), len(rows)):
@@ -151,7 +172,45 @@ class NotebookView(View):
         return "\n".join([*(note.text for note in self.notes), *shown, *status])
 
 
-def _clip(line: str) -> str:
-    if len(line) <= _LIVE_WIDTH:
-        return line
-    return line[:_LIVE_WIDTH] + (RESET if "\x1b" in line else "") + " …"
+def _pre(text: str, attributes: str = "") -> str:
+    return f"<pre{attributes}>{html.escape(without_colours(text))}</pre>"
+
+
+def _publish_note(note: Note) -> None:
+    if note.warning:
+        print(note.text, file=sys.stderr, flush=True)
+    else:
+        lines = html.escape(note.text).replace("\n", "<br>")
+        quiet = f'<small class="mathjax_ignore tex2jax_ignore">{lines}</small>'
+        publish_display_data({"text/plain": note.text, "text/html": quiet})
+
+
+def _publish_outputs(outputs: Mapping[int, Output], logs: str) -> None:
+    folded = fold_bounded(outputs)
+    runs = [(kind, list(run)) for kind, run in itertools.groupby(folded, _kind)]
+    if sum(len(run) if kind == "value" else kind != "rich" for kind, run in runs) > _MOST_MESSAGES:
+        joined = itertools.groupby(folded, lambda each: "rich" if each.rich else "stdout")
+        runs = [(kind, list(run)) for kind, run in joined]
+    for kind, run in runs:
+        if kind in ("value", "rich"):
+            for each in run:
+                _publish_display(each, logs)
+        else:
+            text = "".join(labelled(each, logs) for each in run)
+            print(text, end="", file=getattr(sys, kind), flush=True)
+
+
+def _kind(folded: Folded) -> str:
+    if isinstance(folded.item, Shown):
+        return "rich" if folded.rich else "value"
+    return folded.stream
+
+
+def _publish_display(folded: Folded, logs: str) -> None:
+    assert isinstance(folded.item, Shown)
+    data = dict(folded.item.data)
+    if folded.rich:
+        print(label(folded.ranks), flush=True)
+    else:
+        data["text/plain"] = labelled(folded, logs).removesuffix("\n")
+    publish_display_data(data, dict(folded.item.metadata))

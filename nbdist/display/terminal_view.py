@@ -6,10 +6,10 @@ import shutil
 import sys
 from collections.abc import Mapping
 
-from nbdist.display.text import labelled, without_colours
 from nbdist.display.views import View
-from nbdist.output.folding import Gap, Item, fold, items_of
-from nbdist.output.transcript import Entry, Line, Output
+from nbdist.output.ansi import without_colours
+from nbdist.output.folding import Gap, Item, fold, items_of, labelled
+from nbdist.output.transcript import Entry, Output
 
 _WAIT_FOR_OTHERS_SECONDS = 0.5  # so that a line that every rank prints can be folded
 _SLOW_SECONDS = 5.0  # without a terminal, only a wait this long is worth a line
@@ -47,8 +47,8 @@ class TerminalView(View):
     def show_record(self) -> None:
         self._print({rank: items_of(output) for rank, output in self.earlier.items()})
         self._print({r: [*self._unprinted(r), *o.unfinished] for r, o in self.outputs.items()})
-        for exhibit in self.extra_outputs:
-            print(exhibit["text/plain"], flush=True)
+        for extra in self.extra_outputs:
+            print(extra["text/plain"], flush=True)
         if self._background and self.error:
             print("\n".join(self.error_lines()), file=sys.stderr, flush=True)
 
@@ -83,8 +83,7 @@ class TerminalView(View):
             print(note.text, file=sys.stderr, flush=True)
         self._notes_printed = len(self.notes)
         for folded in fold(items):
-            stream = folded.item.stream if isinstance(folded.item, Line) else "stdout"
-            print(labelled(folded, self.logs), end="", file=getattr(sys, stream), flush=True)
+            print(labelled(folded, self.logs), end="", file=getattr(sys, folded.stream), flush=True)
 
     def _wanted_footer(self) -> list[str]:
         columns, rows = shutil.get_terminal_size()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 
 from nbdist.output.transcript import Output, Shown
@@ -13,7 +12,7 @@ from nbdist.protocol.status import Note, Progress
 QUIET_SECONDS = 0.3  # what ends sooner is shown only once, when it has ended
 
 
-class View(ABC):
+class View:
     """A context manager. One view may follow several operations, such as a start and a cell."""
 
     def __init__(self) -> None:
@@ -71,11 +70,11 @@ class View(ABC):
         render = getattr(self.error, "_render_traceback_", None)
         return render() if render else [f"{type(self.error).__name__}: {self.error}"]
 
-    @abstractmethod
-    def show_live(self) -> None: ...
+    def show_live(self) -> None:
+        """Draw the present state, in place of the last."""
 
-    @abstractmethod
-    def show_record(self) -> None: ...
+    def show_record(self) -> None:
+        """Leave what stays when the view has ended."""
 
     def __enter__(self) -> View:
         return self

@@ -19,8 +19,7 @@ if TYPE_CHECKING:
     import nbdist.head.resize
     import nbdist.head.startup.start
     import nbdist.head.status
-    import nbdist.head.timings.collectives
-    import nbdist.head.timings.p2p
+    import nbdist.head.timings.sweeps
     import nbdist.head.timings.trace
 
     on_head = nbdist.head

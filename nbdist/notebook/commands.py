@@ -6,6 +6,7 @@ import functools
 from typing import TYPE_CHECKING
 
 from IPython.core.getipython import get_ipython
+from IPython.core.interactiveshell import InteractiveShell
 
 from nbdist.commands.registry import Invocation, Where, command
 from nbdist.commands.table import CommandTable
@@ -16,8 +17,6 @@ from nbdist.notebook import routing
 from nbdist.options import values
 
 if TYPE_CHECKING:
-    from IPython.core.interactiveshell import InteractiveShell
-
     from nbdist.notebook.panel.controller import PanelController
 
 NOTEBOOK = CommandTable("%nbdist", Where.NOTEBOOK)

@@ -1,21 +1,27 @@
-"""`%%distributed` and `%nbdist`."""
+"""`%%distributed`, `%%local` and `%nbdist`, and all else that `%load_ext nbdist` adds."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
 
-from IPython.core.getipython import get_ipython
+from IPython.core.interactiveshell import InteractiveShell
 
 from nbdist.cluster import session
 from nbdist.display.current_view import open_view
-from nbdist.errors import OptionError
-from nbdist.notebook import hints, routing
+from nbdist.errors import Error, OptionError, RankError
+from nbdist.identity import RANK_NAMES
+from nbdist.notebook import completion, routing
 from nbdist.options.cell import CELL_OPTIONS, CellOptions
 from nbdist.options.cluster import CLUSTER_OPTIONS
 from nbdist.options.parser import describe_options, read_arguments, split_line
-
-if TYPE_CHECKING:
-    from IPython.core.interactiveshell import InteractiveShell
+from nbdist.protocol.rpc import bind
+from nbdist.rank.api import on_rank
+from nbdist.text.ranges import name_ranks
 
 _CLUSTER_HELP = f"Cluster options:\n{describe_options(CLUSTER_OPTIONS)}"
 _DISTRIBUTED_HELP = f"""\
@@ -30,11 +36,29 @@ Cell options:
 
 {_CLUSTER_HELP}"""
 
+_MISSING = re.compile(r"name '(\w+)' is not defined")
 
-def _shell() -> InteractiveShell:
-    shell = get_ipython()
-    assert shell is not None
-    return shell
+
+def load_ipython_extension(shell: InteractiveShell) -> None:
+    shell.register_magic_function(distributed, "line_cell")
+    shell.register_magic_function(local, "cell")
+    shell.register_magic_function(NbdistMagic(), "line")
+    shell.input_transformers_cleanup.append(routing.Router(shell))
+    for event, callback in _CELL_EVENTS:
+        shell.events.register(event, callback)
+    if kernel := getattr(shell, "kernel", None):
+        completion.install(kernel)
+
+
+def unload_ipython_extension(shell: InteractiveShell) -> None:
+    """The cluster stays, so that %reload_ext costs no variables."""
+    transformers = shell.input_transformers_cleanup
+    transformers[:] = [each for each in transformers if not isinstance(each, routing.Router)]
+    for event, callback in _CELL_EVENTS:
+        shell.events.unregister(event, callback)
+    routing.forget_cells()
+    if kernel := getattr(shell, "kernel", None):
+        completion.uninstall(kernel)
 
 
 def distributed(line: str, cell: str | None = None) -> None:
@@ -57,7 +81,7 @@ def distributed(line: str, cell: str | None = None) -> None:
         session.ensure(given, options).begin_cell(cell, options)
         return
     whole_cell = routing.whole_cell_is_for_ranks()
-    with open_view(owns_cell=whole_cell) as view, hints.suggesting_push(_shell().user_ns):
+    with open_view(owns_cell=whole_cell) as view, _suggesting_push():
         session.ensure(given, options, view).run_cell(cell, options, view)
 
 
@@ -67,7 +91,7 @@ distributed.__doc__ = _DISTRIBUTED_HELP
 def local(line: str, cell: str) -> None:
     """Run this cell in the notebook's own kernel, even under %nbdist auto on."""
     read_arguments(split_line(line), ())
-    _shell().run_cell(cell).raise_error()
+    InteractiveShell.instance().run_cell(cell).raise_error()
 
 
 class NbdistMagic:
@@ -84,7 +108,8 @@ class NbdistMagic:
         elif "--help" in argv:
             print(NOTEBOOK.help(name))
         else:
-            return NOTEBOOK.run(name, argv, _shell().user_ns, routing.cell_assigns_magic())
+            namespace = InteractiveShell.instance().user_ns
+            return NOTEBOOK.run(name, argv, namespace, routing.cell_assigns_magic())
         return None
 
     def getdoc(self) -> str:
@@ -97,3 +122,43 @@ class NbdistMagic:
         ]
         usage = "Control the cluster: %nbdist COMMAND [options]. %nbdist COMMAND --help says more."
         return "\n\n".join([usage, NOTEBOOK.summary(), _CLUSTER_HELP, *own])
+
+
+@contextlib.contextmanager
+def _suggesting_push() -> Iterator[None]:
+    """After a NameError on the ranks, says so if the name exists in the notebook."""
+    try:
+        yield
+    except RankError as error:
+        namespace = InteractiveShell.instance().user_ns
+        messages = (each.message for each in error.failures if each.name == "NameError")
+        missing = (match[1] for match in map(_MISSING.match, messages) if match)
+        for name in dict.fromkeys(name for name in missing if name in namespace):
+            fix = f"To copy it: %nbdist push {name}"
+            if isinstance(namespace[name], ModuleType):
+                fix = f"Import it in a distributed cell too, or: %nbdist push {name}"
+            error.report += f"\n\n{name} exists in the notebook, but not on the ranks. {fix}"
+        raise
+
+
+def _suggest_pull(result: Any) -> None:
+    """After a NameError in the notebook, says so if the name exists on the ranks."""
+    error, cluster = getattr(result, "error_in_exec", None), session.current()
+    if not (cluster and isinstance(error, NameError) and (match := _MISSING.match(str(error)))):
+        return
+    name = match[1]
+    with contextlib.suppress(Error):
+        answers = cluster.connection.ask_ranks(bind(on_rank.shell.introspection.has, name))
+        if having := [rank for rank, has in enumerate(answers) if has]:
+            which = f" --rank {having[0]}" if len(having) < len(answers) else ""
+            fix = f"To copy it: %nbdist pull {name}{which}"
+            if name in RANK_NAMES:
+                fix = "To run a cell there, start it with %%distributed."
+            print(f"{name} exists on {name_ranks(having)}, but not here. {fix}", file=sys.stderr)
+
+
+_CELL_EVENTS: list[tuple[str, Any]] = [
+    ("pre_run_cell", routing.enter_cell),
+    ("post_run_cell", routing.leave_cell),
+    ("post_run_cell", _suggest_pull),
+]

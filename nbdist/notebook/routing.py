@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import itertools
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
 
 from nbdist.options.auto_mode import auto_sends
-
-if TYPE_CHECKING:
-    from IPython.core.interactiveshell import InteractiveShell
 
 auto = False
 _running: list[str] = []  # outermost first; a magic such as %%capture runs a cell inside a cell

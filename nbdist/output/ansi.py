@@ -14,6 +14,16 @@ _ATTRIBUTE = re.compile(r"[34]8;5;\d+|[34]8;2;\d+;\d+;\d+|\d+")
 _MOST_ROWS_BELOW = 100
 
 
+def without_colours(text: str) -> str:
+    return re.sub(r"\x1b\[[0-9;?]*m", "", text)
+
+
+def clip(text: str, length: int) -> str:
+    if len(text) <= length:
+        return text
+    return text[:length] + (RESET if "\x1b" in text else "") + " …"
+
+
 class _Row:
     """A line that can still be written over."""
 
@@ -62,8 +72,8 @@ class AnsiDecoder:
             return [text]
         if begun := _UNFINISHED_CODE.search(text, max(0, len(text) - 66)):
             text, self._held = text[: begun.start()], begun[0]
-        pieces, *rest = _UP.split(text)
-        split = [pieces]
+        first, *rest = _UP.split(text)
+        split = [first]
         for rows, piece in zip(rest[::2], rest[1::2], strict=True):
             split += [""] * (int(rows or 1) - 1) + [piece]
         return split

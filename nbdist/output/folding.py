@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import bisect
 import json
+import math
+import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from nbdist.output.ansi import RESET
+from nbdist.output.ansi import clip
 from nbdist.output.transcript import Line, Output, Shown
+from nbdist.text.ranges import label
+from nbdist.text.units import count
 
 _NEARBY = 4  # a line's nth occurrence is matched only with occurrences this close to n
 # Jupyter's server drops output beyond 3 MB or 3,000 messages in three seconds.
 _MOST_BYTES, _MOST_DISPLAYS = 1_200_000, 600
 _MOST_ITEMS = 10_000
+_TOGETHER_SECONDS = 1.0  # lines that come this close together are put in rank order
 
 
 class Gap(NamedTuple):
@@ -31,6 +36,14 @@ Item = Line | Shown | Gap
 class Folded:
     item: Item
     ranks: list[int]
+
+    @property
+    def stream(self) -> str:
+        return self.item.stream if isinstance(self.item, Line) else "stdout"
+
+    @property
+    def rich(self) -> bool:
+        return isinstance(self.item, Shown) and self.item.rich
 
 
 def items_of(output: Output, most: int | None = None) -> list[Item]:
@@ -51,7 +64,7 @@ def fold_bounded(outputs: Mapping[int, Output]) -> list[Folded]:
         texts = [each.item.text for each in folded if not isinstance(each.item, Gap)]
         size = len(json.dumps(texts, ensure_ascii=False).encode(errors="replace"))
         size += sum(text.count("\n") + 1 for text in texts) * len("[ranks 10-11] ")
-        displays = sum(isinstance(each.item, Shown) and each.item.rich for each in folded)
+        displays = sum(each.rich for each in folded)
         if size <= _MOST_BYTES and displays <= _MOST_DISPLAYS and len(folded) <= _MOST_ITEMS:
             return folded
         if most <= 1:
@@ -60,14 +73,9 @@ def fold_bounded(outputs: Mapping[int, Output]) -> list[Folded]:
 
 
 def _clipped(folded: Folded, length: int) -> Folded:
-    item = folded.item
-    if isinstance(item, Gap) or len(item.text) <= length:
+    if isinstance(folded.item, Gap) or folded.rich or len(folded.item.text) <= length:
         return folded
-    if isinstance(item, Shown) and item.rich:
-        return folded
-    stream = item.stream if isinstance(item, Line) else "stdout"
-    reset = RESET if "\x1b" in item.text else ""
-    return Folded(Line(stream, f"{item.text[:length]}{reset} …"), folded.ranks)
+    return Folded(Line(folded.stream, clip(folded.item.text, length)), folded.ranks)
 
 
 def fold(by_rank: Mapping[int, Sequence[Item]]) -> list[Folded]:
@@ -120,3 +128,59 @@ def _matches(old: Sequence[int], new: Sequence[int], shared: set[int]) -> list[t
         pairs.append((chain[0], chain[1]))
         chain = chain[2]
     return pairs[::-1]
+
+
+def text_of(folded: Folded, logs: str) -> str:
+    """`logs` is the folder of the whole logs."""
+    if not isinstance(folded.item, Gap):
+        return folded.item.text
+    rank = folded.ranks[0] if len(folded.ranks) == 1 else "*"
+    where = os.path.join(logs, f"rank-{rank}.log")
+    return f"… {count(folded.item.lines, 'line')} left out. The whole output is in {where}"
+
+
+def labelled(folded: Folded, logs: str) -> str:
+    """Each line with its ranks in front, and a line end."""
+    ranks = label(folded.ranks)
+    lines = text_of(folded, logs).split("\n")
+    return "".join(f"{ranks} {line}\n" if line else f"{ranks}\n" for line in lines)
+
+
+class LiveFold:
+    """The fold of a running cell: the newest lines come last, whichever rank printed them."""
+
+    def __init__(self) -> None:
+        self.rows: list[Folded] = []
+        self._outputs: dict[int, Output] = {}
+        self._now = -math.inf  # moves on in steps
+        # When each line was first there, by its rank, clears and position.
+        self._arrivals: dict[tuple[int, int, int], float] = {}
+
+    def update(self, outputs: Mapping[int, Output], now: float) -> None:
+        if outputs == self._outputs:
+            return
+        self._outputs = dict(outputs)
+        if now > self._now + _TOGETHER_SECONDS:
+            self._now = now
+        finished = fold_bounded({r: replace(each, unfinished=()) for r, each in outputs.items()})
+        bars = fold_bounded({r: Output(unfinished=each.unfinished) for r, each in outputs.items()})
+        self.rows = [*self._by_arrival(finished), *bars]
+
+    def _by_arrival(self, rows: list[Folded]) -> list[Folded]:
+        arrivals = {}
+        positions: Counter[int] = Counter()
+        latest: dict[int, tuple[float, int]] = {}
+        keys = []
+        for row in rows:
+            arrived = self._now
+            for rank in row.ranks:
+                place = rank, self._outputs[rank].clears, positions[rank]
+                arrivals[place] = self._arrivals.get(place, self._now)
+                arrived = min(arrived, arrivals[place])
+                positions[rank] += row.item.lines if isinstance(row.item, Gap) else 1
+            # Never before an earlier line of the same rank. Within one step, ranks take turns.
+            when, turn = max(latest.get(rank, (-math.inf, 0)) for rank in row.ranks)
+            keys.append(max((arrived, 0), (when, turn + 1)))
+            latest.update(dict.fromkeys(row.ranks, keys[-1]))
+        self._arrivals = arrivals
+        return [rows[index] for index in sorted(range(len(rows)), key=keys.__getitem__)]

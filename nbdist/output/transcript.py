@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
+import html
 import json
 import re
 from collections import defaultdict
@@ -16,6 +18,7 @@ from nbdist.output.events import Clear, Display, Text
 _MOST_LINES, _MOST_CHARACTERS = 8_000, 800_000  # in a cell, over all ranks
 _MOST_DISPLAYED = 64 * 2**20  # characters in a cell's displays, over all ranks
 _MOST_DISPLAY_IDS = 10_000
+_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/svg+xml")
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
@@ -41,6 +44,21 @@ class Shown:
     @property
     def rich(self) -> bool:
         return len(self.data) > 1
+
+    def markup(self) -> str:
+        """Its HTML or its image, or nothing if it has neither."""
+        if "text/html" in self.data:
+            return f"<div>{self.data['text/html']}</div>"
+        for kind in _IMAGES:
+            if image := self.data.get(kind):
+                if kind.endswith("xml"):
+                    image = base64.b64encode(str(image).encode(errors="replace")).decode()
+                about = self.metadata.get(kind)
+                width = about.get("width") if isinstance(about, dict) else None
+                sized = f' width="{html.escape(str(width))}"' if width else ""
+                source = html.escape(f"data:{kind};base64,{image}")
+                return f'<img alt="{html.escape(self.text)}" src="{source}"{sized}>'
+        return ""
 
 
 Entry = Line | Shown

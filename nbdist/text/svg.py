@@ -47,7 +47,7 @@ class Canvas:
     def __init__(self) -> None:
         self.shapes: list[str] = []
 
-    def add(self, tag: str, content: str = "", **attributes: object) -> None:
+    def add(self, tag: str, content: str = "", /, **attributes: object) -> None:
         spelled = "".join(
             f' {name.strip("_").replace("_", "-")}="{_attribute(value)}"'
             for name, value in attributes.items()
@@ -58,15 +58,13 @@ class Canvas:
     def box(
         self, x: float, y: float, width: float, height: float, paint: str, /, **more: object
     ) -> None:
-        self.add("rect", "", x=x, y=y, width=width, height=height, **_paint(paint, "fill"), **more)
+        self.add("rect", x=x, y=y, width=width, height=height, **_paint(paint, "fill"), **more)
 
     def dot(self, x: float, y: float, radius: float, paint: str, **more: object) -> None:
-        self.add("circle", "", cx=x, cy=y, r=radius, **_paint(paint, "fill"), **more)
+        self.add("circle", cx=x, cy=y, r=radius, **_paint(paint, "fill"), **more)
 
     def line(self, points: Iterable[tuple[float, float]], paint: str, **more: object) -> None:
-        self.add(
-            "polyline", "", points=_points(points), fill="none", **_paint(paint, "stroke"), **more
-        )
+        self.add("polyline", points=_points(points), fill="none", **_paint(paint, "stroke"), **more)
 
     def area(self, points: Iterable[tuple[float, float]], colour: str) -> None:
         self.add("polygon", points=_points(points), fill=colour, opacity=0.15)

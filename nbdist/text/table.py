@@ -1,8 +1,19 @@
-"""Rows as text, in columns."""
+"""Rows in groups, and as text in columns."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+_Row = TypeVar("_Row")
+_Key = TypeVar("_Key")
+
+
+def group_by(rows: Iterable[_Row], key: Callable[[_Row], _Key]) -> dict[_Key, list[_Row]]:
+    groups: dict[_Key, list[_Row]] = {}
+    for row in rows:
+        groups.setdefault(key(row), []).append(row)
+    return groups
 
 
 def table(*rows: Sequence[object], labels: int | None = None) -> list[str]:

@@ -1,1 +1,1 @@
-"""Timings of links, collectives and cells. Only `measuring` imports torch."""
+"""Timings of links, collectives and cells. The code that runs on the ranks is in `rank.timings`."""

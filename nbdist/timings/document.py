@@ -92,7 +92,7 @@ def as_figure(svg: str, exploration: Mapping[str, Any] | None = None) -> str:
         return ""
     source = base64.b64encode(svg.encode()).decode()
     data = json.dumps(exploration, separators=(",", ":")).replace("<", "\\u003c")
-    script = (resources.files("nbdist.timings.charts") / "explorer.js").read_text("utf-8")
+    script = (resources.files("nbdist.timings") / "explorer.js").read_text("utf-8")
     return (
         '<div class="nbdist-figure">'
         f'<img alt="A chart of the figures below" src="data:image/svg+xml;base64,{source}">'

@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from nbdist.text.table import group_by
+
+Pair = tuple[int, int]  # source, destination
+
 NETWORK = "network"
 # NCCL's ways within a node whose ranks share GPUs. Neither is a link.
 SHARED_GPU, LOOPBACK = "shared GPU", "loopback"
@@ -71,9 +75,6 @@ def share_a_core(a: RankLocation, b: RankLocation) -> bool:
 
 def crowded(locations: list[RankLocation]) -> list[int]:
     """The ranks that must take turns on a core when all of these run at once."""
-    rivals: dict[tuple[object, tuple[int, ...]], list[int]] = {}
-    for each in locations:
-        rivals.setdefault((each.boot or each.node, each.cores), []).append(each.rank)
-    return sorted(
-        r for (_, cores), ranks in rivals.items() if len(ranks) > len(cores) > 0 for r in ranks
-    )
+    rivals = group_by(locations, lambda each: (each.boot or each.node, each.cores))
+    too_many = (own for (_, cores), own in rivals.items() if len(own) > len(cores) > 0)
+    return sorted(each.rank for own in too_many for each in own)

@@ -22,7 +22,7 @@ def test_no_command_hides_another_and_each_refuses_an_unknown_option(table):
     ("module", "unwanted"),
     [
         ("nbdist.cli", {"IPython", "zmq", "nbdist.cluster", "nbdist.node"}),
-        ("nbdist.notebook.extension", {"nbdist.commands"}),
+        ("nbdist.notebook.magics", {"nbdist.commands"}),
         ("nbdist.notebook.commands", {"torch", "nbdist.doctor", "nbdist.export", "anywidget"}),
     ],
 )

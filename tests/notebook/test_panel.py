@@ -7,8 +7,8 @@ import psutil
 import pytest
 from live_kernel import PATIENCE, is_gone, wait_until
 
-from nbdist.notebook.panel import form
-from nbdist.notebook.panel.log_tails import LogTails
+from nbdist.notebook.panel.actions import check_form, form_fields
+from nbdist.notebook.panel.readings import LogTails
 from nbdist.options.cluster import CLUSTER_OPTIONS
 from nbdist.options.parser import read_arguments, split_line
 
@@ -52,7 +52,7 @@ def process_of(rank, kernel):
 
 
 def test_the_form_has_every_cluster_option():
-    assert sorted(f["name"] for f in form.fields()) == sorted(o.name for o in CLUSTER_OPTIONS)
+    assert sorted(f["name"] for f in form_fields()) == sorted(o.name for o in CLUSTER_OPTIONS)
 
 
 @pytest.mark.parametrize(
@@ -65,14 +65,14 @@ def test_the_form_has_every_cluster_option():
     ],
 )
 def test_an_error_goes_to_its_field(texts, field, words):
-    ((name, error),) = form.check(texts).errors.items()
+    ((name, error),) = check_form(texts).errors.items()
     assert name == field
     assert words in error
 
 
 @pytest.mark.parametrize("setup", ["echo $In # it's", "export PATH=$PATH:${HOME}/bin"])
 def test_the_forms_magic_line_means_the_same_as_the_form(warm_kernel, setup):
-    filled = form.check({"nproc": " 4", "env": "A='b c' D={1+1}", "setup": setup})
+    filled = check_form({"nproc": " 4", "env": "A='b c' D={1+1}", "setup": setup})
     line = filled.magic.removeprefix("%nbdist start ")
     expanded = warm_kernel.run(f"print(get_ipython().var_expand({line!r}))").stdout
     assert read_arguments(split_line(expanded), CLUSTER_OPTIONS)[0] == filled.given
@@ -137,7 +137,7 @@ def test_figures_keep_coming_while_a_rank_holds_its_gil(kernel, tmp_path):
 
 
 def test_a_panel_whose_browser_has_gone_silent_stops_its_thread(new_kernel):
-    new_kernel.run("from nbdist.notebook.panel import page; page.LEASE_SECONDS = 0.1")
+    new_kernel.run("from nbdist.notebook.panel import controller; controller.LEASE_SECONDS = 0.1")
     new_kernel.run("%nbdist panel")
     # From a thread, since any cell would renew the lease.
     new_kernel.run("""import pathlib, threading

@@ -2,10 +2,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from nbdist.display.live_fold import LiveFold
-from nbdist.display.text import labelled
 from nbdist.output.events import Display, Text
-from nbdist.output.folding import Gap, fold, fold_bounded, items_of
+from nbdist.output.folding import Gap, LiveFold, fold, fold_bounded, items_of, labelled
 from nbdist.output.transcript import Line, Output, Transcript
 
 

@@ -28,7 +28,7 @@ def test_both_backends_are_timed_with_the_copies_apart(gpus):
 def test_a_round_lasts_until_the_gpu_has_done_it(gpus):
     gpus.run("""
 from unittest import mock
-from nbdist.timings.measuring import pair
+from nbdist.rank.timings import pair
 
 def repeat(meeting, one_round, *args, original=pair.repeat, **kwargs):
     def delayed():

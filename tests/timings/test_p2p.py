@@ -27,11 +27,11 @@ def state():
 
 
 def delay_sends(cluster, condition, seconds):
-    """Hold up the timing's sends for which `condition` is true, in terms of the carrier `self`."""
+    """Hold up the timing's sends for which `condition` is true of the transport `self`."""
     cluster.run(
         f"""
 import time
-from nbdist.timings.measuring.carriers import Direct
+from nbdist.rank.timings.transports import Direct
 def delayed(method):
     def run(self, *args):
         if {condition}:
@@ -139,7 +139,7 @@ def test_staged_data_has_its_copies_timed_as_a_part(cluster):
 def test_a_damaged_payload_gives_no_figures(cluster):
     cluster.run(
         """
-from nbdist.timings.measuring.carriers import Direct
+from nbdist.rank.timings.transports import Direct
 def receive(self, whole=Direct.receive):
     whole(self)
     self.inbox[-1] ^= rank

@@ -7,7 +7,7 @@ import pytest
 
 import nbdist
 from nbdist.text.svg import COLOURS
-from nbdist.timings.tracing import pairing
+from nbdist.timings.tracing import stragglers
 
 TRAINING = """\
 torch.manual_seed(0)
@@ -195,7 +195,7 @@ def pairs_of_lines(trace):
     """The line of each send, and that of its receive."""
     found = [
         {span.origin.op: span.origin.line for _, span in present}
-        for present in pairing.partners(trace.recordings)
+        for present in stragglers.partners(trace.recordings)
     ]
     return sorted((each["send"], each["recv"]) for each in found if len(each) == 2)
 

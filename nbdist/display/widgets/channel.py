@@ -7,7 +7,7 @@ import html
 import json
 import secrets
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
 
@@ -15,13 +15,14 @@ import anywidget
 import traitlets
 
 from nbdist.display.front_end import FrontEnd
-from nbdist.display.record import html_of
-from nbdist.display.text import text_of
-from nbdist.output.folding import Folded, Gap
+from nbdist.display.views import View
+from nbdist.output.folding import Folded, Gap, text_of
 from nbdist.output.transcript import Line
 from nbdist.text.ranges import format_ranges
 
 Row = tuple[str, str, str, str]  # ranks, kind, text, and the digest of its picture if it has one
+
+_REPEAT_SECONDS, _REPEAT_BYTES_PER_SECOND = 30.0, 20_000
 
 
 class _Model(anywidget.AnyWidget):
@@ -37,20 +38,13 @@ class WidgetChannel:
     Other front ends load a widget only when an output names it, so they get the usual kind.
     """
 
-    def __init__(
-        self,
-        scripts: Sequence[str],
-        front_end: FrontEnd,
-        on_message: Callable[[dict[str, Any]], None] | None = None,
-    ) -> None:
+    def __init__(self, scripts: Sequence[str], front_end: FrontEnd) -> None:
         model_id = secrets.token_hex(16)
         self._slot = f"nbdist-slot-{model_id}" if front_end is FrontEnd.LAB else ""
         source = "\n".join(map(_static, ("dom.js", "channel.js", "output.js", *scripts)))
         self._model = _Model(
             model_id=model_id, _esm=source, _css=_static("style.css"), slot=self._slot
         )
-        if on_message:
-            self._model.on_msg(lambda _, message, buffers: on_message(message))
         self.start_over()
 
     def output(self, text: str) -> dict[str, Any]:
@@ -99,11 +93,11 @@ class WidgetChannel:
                 kind = "value"
                 if item.digest in self._pictures:
                     digest = item.digest
-                elif markup := pictures.get(item.digest) or html_of(item):
+                elif markup := pictures.get(item.digest) or item.markup():
                     digest, pictures[item.digest] = item.digest, markup
             rows.append((format_ranges(each.ranks), kind, text_of(each, logs), digest))
         old, self._rows, self._folded = self._rows, rows, folded
-        self._pictures = {row[3] for row in rows}
+        self._pictures = {digest for *_, digest in rows}
         return {} if rows == old else {"rows": edits(old, rows), "pictures": pictures}
 
 
@@ -128,3 +122,35 @@ def edits(old: Sequence[Row], new: Sequence[Row]) -> list[Any]:
 @functools.cache
 def _static(name: str) -> str:
     return (resources.files("nbdist.display.widgets") / "static" / name).read_text("utf-8")
+
+
+class CellWidget(WidgetChannel):
+    """A running cell: a strip of ranks over their folded output."""
+
+    def __init__(self, front_end: FrontEnd) -> None:
+        super().__init__(["cell.js"], front_end)
+        # A page that has missed a message cannot ask a busy kernel, so all is sent again now and
+        # then. Outside JupyterLab that begins early, since the script may load late.
+        self._repeat_at = _REPEAT_SECONDS if front_end is FrontEnd.LAB else 0.0
+
+    def follow(self, view: View, rows: Sequence[Folded]) -> int:
+        """Gives the size of what it sent."""
+        if repeats := view.age > self._repeat_at:
+            self.start_over()
+        ranks = [
+            {
+                "rank": rank,
+                "host": view.hosts.get(rank, ""),
+                "state": state,
+                "began": round(view.began[rank], 1),
+                "since": round(view.since[rank], 1),
+            }
+            for rank, state in sorted(view.states.items())
+        ]
+        notes = [[note.text, note.warning] for note in view.notes]
+        state = {"ranks": ranks, "status": view.status, "notes": notes}
+        sent = self.send(state, rows, view.logs, age=view.age)
+        if repeats:
+            pause = max(min(_REPEAT_SECONDS, view.age), sent / _REPEAT_BYTES_PER_SECOND)
+            self._repeat_at = view.age + pause
+        return sent

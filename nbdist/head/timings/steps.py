@@ -1,4 +1,4 @@
-"""Runs one step on some ranks while the others sleep, and ends it if the user asks."""
+"""Checks that the ranks can be timed, and runs a step on some of them while the others sleep."""
 
 from __future__ import annotations
 
@@ -7,50 +7,164 @@ import math
 import secrets
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
 from typing import Any, Concatenate
 
-from nbdist.errors import ClusterError, Interrupted, RankError
+from nbdist.errors import ClusterError, Interrupted, OptionError, RankError
 from nbdist.head.head import Head
 from nbdist.head.operation import Operation
+from nbdist.head.ranks import Rank
 from nbdist.head.recovery import deaths, heal
-from nbdist.head.waiting import Answers, first_error, wait_for_ranks
+from nbdist.head.waiting import Answers, first_error, gather_ranks, wait_for_ranks
 from nbdist.protocol.rpc import P, R
 from nbdist.rank.api import on_rank
+from nbdist.text import units
 from nbdist.text.ranges import name_ranks
+from nbdist.timings.links import RankLocation
 from nbdist.timings.step_spec import StepSpec, Stopped, WrongData
+
+_USABLE = 0.8  # of the free memory: the backends need some too
 
 _WORTH_SAYING_S = 60.0
 _LEAST_SHARE = 0.3  # of an even one: NCCL can spend a whole budget on connecting
 _GRACE_S = 3.0  # for a step to end by itself, before its connections are cut
 
 
+@dataclass(frozen=True)
+class BenchmarkEnv:
+    locations: list[RankLocation]
+    surveys: list[dict[str, Any]]
+
+    @property
+    def on_gpus(self) -> bool:
+        return self.locations[0].device != "cpu"
+
+    @property
+    def has_fast_links(self) -> bool:
+        """Whether NCCL may be quick enough to need, and to bear, very large messages."""
+        return self.on_gpus and not self.locations[0].sockets_only
+
+    def described(self) -> dict[str, Any]:
+        """The fields that every kind of result has."""
+        return {
+            "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            "machine": tuple(self.locations),
+            "software": self.surveys[0]["software"],
+        }
+
+    def backends(self, wanted: Sequence[str] | None, cluster_backend: str) -> Sequence[str]:
+        have_nccl = all("nccl" in survey["backends"] for survey in self.surveys)
+        if not wanted:
+            uses_nccl = self.on_gpus and have_nccl and cluster_backend != "gloo"
+            return ["nccl" if uses_nccl else "gloo"]
+        if "nccl" in wanted and not (self.on_gpus and have_nccl):
+            cause = "this torch was built without it"
+            if not self.on_gpus:
+                cause = "it needs a GPU for every rank, and these ranks are on the CPU"
+            raise OptionError(
+                f"Cannot time nccl: {cause}.\n"
+                "Use --backend gloo, or see %nbdist doctor if there should be GPUs."
+            )
+        return wanted
+
+    def check_room(
+        self, groups: Sequence[Sequence[int]], size: int, buffers: int, backends: Sequence[str]
+    ) -> None:
+        """Refuse a size unless each group's ranks can hold that many buffers of it at once."""
+        needs: list[tuple[str, int, int]] = []  # where, how many buffers, and the free bytes
+        for group in groups:
+            per_node = Counter(self.locations[rank].node for rank in group)
+            per_gpu = Counter(
+                (self.locations[rank].node, self.locations[rank].pci) for rank in group
+            )
+            for rank in group:
+                location, free = self.locations[rank], self.surveys[rank]["free"]
+                if self.on_gpus:
+                    on_it = buffers * per_gpu[location.node, location.pci]
+                    needs.append((f"{location.device} of {location.host}", on_it, free["cuda"]))
+                if "gloo" in backends:
+                    needs.append((location.host, buffers * per_node[location.node], free["cpu"]))
+        where, count, room = min(needs, key=lambda need: need[2] / need[1])
+        largest = int(room * _USABLE / count)
+        if size > largest:
+            fitting = units.size(1 << max(0, largest.bit_length() - 1)).replace(" ", "")
+            raise OptionError(
+                f"Cannot time {units.size(size)}: that needs {units.size(count * size)} on "
+                f"{where}, which has {units.size(room)} free.\nUse --sizes of {fitting} at most."
+            )
+
+
+async def examine(head: Head, operation: Operation, command: str) -> BenchmarkEnv:
+    head.require_healthy()
+    head.remind(operation)
+    ranks = head.ranks.all
+    if dead := [rank for rank in ranks if not rank.alive]:
+        lines = [deaths.describe(dead), await heal.heal(head, operation), "Nothing was timed."]
+        raise RankError("\n".join(lines), deaths.failures(dead))
+    if len(ranks) < 2:
+        raise OptionError(
+            f"{command} needs two ranks or more, and the cluster has one.\nUse --nproc 2."
+        )
+    operation.say("Looking at the ranks")
+    surveying = gather_ranks(
+        head.ranks.call(ranks, on_rank.timings.survey.survey), head.options.start_timeout, None
+    )
+    surveys = await operation.unless_interrupted(surveying, "Interrupted. Nothing was timed.")
+    locations = [_locate(*each, head.sockets_only) for each in zip(ranks, surveys, strict=True)]
+    return BenchmarkEnv(locations, surveys)
+
+
+def _locate(rank: Rank, survey: Mapping[str, Any], sockets_only: bool) -> RankLocation:
+    machine = rank.node.machine
+    assert machine and rank.node.plan
+    cpus = survey["cpus"] or machine.allowed_cpus
+    nodes = [node for node in machine.numa if node.id in machine.nodes_of(cpus)]
+    own = nodes[0] if len(nodes) == 1 else None
+    distances = zip(machine.numa, own.distances if own else (), strict=False)
+    return RankLocation(
+        rank=rank.number,
+        node=rank.node.rank,
+        host=rank.node.host,
+        device=rank.device,
+        device_name=survey["device_name"],
+        cores=tuple(core[0] for core in machine.cores_of(cpus)),
+        numa=own.id if own else None,
+        numa_distances={str(node.id): distance for node, distance in distances},
+        boot=survey["boot"],
+        pci=survey["pci"],
+        gpu_links=survey["gpu_links"],
+        shares_gpus=rank.node.plan.shares_gpus,
+        sockets_only=sockets_only,
+    )
+
+
+def new_step(head: Head, members: Sequence[int], backend: str, device: str = "") -> StepSpec:
+    key = f"nbdist/timings/{secrets.token_hex(8)}"
+    return StepSpec(head.store, key, tuple(members), backend, device)
+
+
 async def run_step(
     head: Head,
     operation: Operation,
-    members: Sequence[int],
-    backend: str,
-    device: str,
+    spec: StepSpec,
     function: Callable[Concatenate[StepSpec, P], R],
     /,
     *args: P.args,
     **kwargs: P.kwargs,
 ) -> list[R]:
-    """Call a function of `rank.timings` on a fresh group, and give its values by member.
-
-    An empty `device` means each rank's own.
-    """
+    """Call a function of `rank.timings` on a fresh group, and give its values by member."""
     if operation.interrupts:
         raise Interrupted("Interrupted. Your variables and process groups are intact.")
-    key = f"nbdist/timings/{secrets.token_hex(8)}"
-    spec = StepSpec(head.store, key, tuple(members), backend, device)
-    ranks = [head.ranks.all[number] for number in members]
+    ranks = [head.ranks.all[number] for number in spec.members]
     answers = head.ranks.call(ranks, function, spec, *args, **kwargs)
     # A step takes as long as --budget and the link make it, so the user decides when it is enough.
     while late := await wait_for_ranks(answers, _WORTH_SAYING_S, operation, fail_fast=True):
         if operation.interrupts or first_error(answers):
             break
-        operation.say(f"Still timing {name_ranks(rank.number for rank in late)} over {backend}")
+        operation.say(f"Still timing {name_ranks(r.number for r in late)} over {spec.backend}")
     if late or first_error(answers):
         raise await _call_off(head, operation, spec, answers)
     return [answer.result() for answer in answers.values()]

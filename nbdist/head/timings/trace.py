@@ -10,7 +10,7 @@ from nbdist.head import cell
 from nbdist.head.head import Head
 from nbdist.head.operation import Operation
 from nbdist.head.state import HeadState
-from nbdist.head.timings.steps import run_step
+from nbdist.head.timings.steps import new_step, run_step
 from nbdist.head.waiting import outcomes_of, wait_for_ranks
 from nbdist.options.cell import CellOptions
 from nbdist.protocol.rpc import bind
@@ -35,9 +35,8 @@ async def run(
     """As `cell.run`. The trace is kept for `latest`, also when the cell fails or is interrupted."""
     head.require_healthy()
     options.check_against(len(head.ranks.all))
-    for number in list(head.traces)[
-        :-1
-    ]:  # one stays, for a background cell that has yet to show it
+    # One stays, for a background cell that has yet to show it.
+    for number in list(head.traces)[:-1]:
         del head.traces[number]
     clocks = _Clocks()
     await clocks.compare(head, operation)
@@ -69,10 +68,8 @@ class _Clocks:
         try:
             for rank in others:
                 operation.say("Comparing the nodes' clocks")
-                members = (rank.number, reference.number)
-                reading, _ = await run_step(
-                    head, operation, members, "gloo", "cpu", on_rank.timings.clocks.compare
-                )
+                spec = new_step(head, (rank.number, reference.number), "gloo", "cpu")
+                reading, _ = await run_step(head, operation, spec, on_rank.timings.clocks.compare)
                 self.readings[rank.node.rank].append(reading)
         except ClusterError as error:
             self.failure = str(error)

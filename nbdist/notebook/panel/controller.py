@@ -1,4 +1,4 @@
-"""The one state that all of a kernel's panels show, and the thread that keeps them up to date."""
+"""A kernel's panels, the one state that they show, and the thread that keeps them up to date."""
 
 from __future__ import annotations
 
@@ -7,20 +7,62 @@ import functools
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.display import display
 
 from nbdist.cluster import session
 from nbdist.display import front_end
 from nbdist.display.front_end import FrontEnd
+from nbdist.display.widgets.channel import WidgetChannel
 from nbdist.errors import Error
-from nbdist.notebook.panel import actions, form
-from nbdist.notebook.panel.page import Page
+from nbdist.notebook.panel import actions
 from nbdist.notebook.panel.readings import Readings
 
-if TYPE_CHECKING:
-    from IPython.core.interactiveshell import InteractiveShell
-
 _SEND_SECONDS, _LOOK_SECONDS, _STACKS_SECONDS = 0.2, 1.0, 5.0
+
+# A browser that has been closed cannot say so. One that is open renews this twice a minute, or
+# once a minute from a tab in the background.
+LEASE_SECONDS = 150.0
+
+_SAVED = (
+    "The nbdist panel shows here while its kernel runs. "
+    "It needs anywidget in the Jupyter server's environment too."
+)
+
+
+class Page(WidgetChannel):
+    """One panel in a notebook, and whether anyone still looks at it."""
+
+    def __init__(
+        self, kind: FrontEnd, cell: str | None, act: Callable[[Page, dict[str, Any]], None]
+    ) -> None:
+        super().__init__(["form.js", "table.js", "panel.js"], kind)
+        self._model.on_msg(lambda _, message, buffers: act(self, message))
+        self.watched = True
+        self._cell = cell
+        self._heard_at = time.monotonic()
+        self._run_over = False  # whether the cell that opened it has ended
+        self._handle = display(self.output(_SAVED), raw=True, display_id=True)
+
+    def replaced_by(self, new: Page) -> bool:
+        return self._run_over and self._cell is not None and self._cell == new._cell
+
+    def renew(self) -> None:
+        self._heard_at, self._run_over = time.monotonic(), True
+
+    def stays_watched(self, busy: bool) -> bool:
+        if self.watched and not busy and time.monotonic() - self._heard_at > LEASE_SECONDS:
+            self.watched = False
+        return self.watched
+
+    def close(self) -> None:
+        self._handle.update({"text/plain": "The nbdist panel is closed."}, raw=True)
+        super().close()
+
+    def hear(self, action: str) -> None:
+        self._heard_at, self.watched = time.monotonic(), action != "gone"
 
 
 class _PeriodicTask:
@@ -44,14 +86,12 @@ class PanelController:
         self._lock = threading.RLock()
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
-        self._fields = form.fields()
-        self._form = form.check({})
+        self._fields = actions.form_fields()
+        self._form = actions.check_form({})
         self._task: actions.PanelTask | None = None
         self._readings: Readings | None = None
-        self._status_poll, self._stacks_poll = (
-            _PeriodicTask(_LOOK_SECONDS),
-            _PeriodicTask(_STACKS_SECONDS),
-        )
+        self._status_poll = _PeriodicTask(_LOOK_SECONDS)
+        self._stacks_poll = _PeriodicTask(_STACKS_SECONDS)
         self._cell_began: float | None = time.monotonic()  # that of the magic itself
         shell.events.register("pre_run_cell", self._enter_cell)
         shell.events.register("post_run_cell", self._leave_cell)
@@ -77,14 +117,14 @@ class PanelController:
 
     def _take(self, page: Page, message: dict[str, Any]) -> None:
         """A message from the browser."""
+        page.hear(action := message["action"])
         with self._lock:
-            action = message["action"]
             if action == "close":
                 self._close(page)
             elif action == "shown":
                 page.start_over()
             elif action in ("form", "start"):
-                self._form = form.check(message["texts"])
+                self._form = actions.check_form(message["texts"])
                 if action == "start" and not self._form.errors:
                     self._begin("start", functools.partial(actions.start, self._form.given))
             elif action == "interrupt":
@@ -157,22 +197,15 @@ class PanelController:
                 self._stacks_poll.run_if_due(readings.look_at_stacks)
 
     def _state(self, busy: bool) -> dict[str, Any]:
-        task, readings = self._task, self._readings
-        state = {
+        state: dict[str, Any] = {
             "busy": busy,
             "fields": self._fields,
             "form": {"texts": self._form.texts, "errors": self._form.errors},
             "magic": self._form.magic,
-            "task": task and {
-                "name": task.name,
-                "running": task.running,
-                "text": task.progress if task.running else task.report,
-                "failed": task.failed,
-                "seconds": int(task.age) if task.running else None,
-            },
+            "task": self._task and self._task.to_json(),
             "cluster": None,
             "ranks": [],
-        }  # fmt: skip
-        if readings:
+        }
+        if readings := self._readings:
             state.update(readings.state, stacks=readings.stacks, timings=readings.timings)
         return state

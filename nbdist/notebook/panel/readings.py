@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import base64
+import contextlib
+import os
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from nbdist.cluster.cluster import Cluster
@@ -11,9 +15,14 @@ from nbdist.display.status import headline
 from nbdist.display.topology import as_reported
 from nbdist.errors import Error
 from nbdist.head.api import on_head
-from nbdist.notebook.panel.log_tails import LogTails
+from nbdist.output.events import Text
+from nbdist.output.folding import LiveFold
+from nbdist.output.transcript import Output, Transcript
 from nbdist.protocol.status import ClusterStatus, RankStatus, Usage
 from nbdist.text.ranges import format_ranges
+
+_READ_BYTES, _LEAST_BYTES = 512_000, 4000  # at one look over all ranks, and for each
+_MOST_LINES = 2000  # over all ranks
 
 
 class Readings:
@@ -68,14 +77,10 @@ class Readings:
         self.stacks = {"text": text, "at": time.strftime("%H:%M:%S")}
 
     def _draw_topology(self, status: ClusterStatus) -> None:
-        placements = [
-            (rank.rank, rank.node_rank, rank.placement, rank.observed) for rank in status.ranks
-        ]
-        if placements == self._drawn or not (
-            placements and all(rank.observed for rank in status.ranks)
-        ):
-            return
         reports = [rank.observed for rank in status.ranks]
+        placements = [(r.rank, r.node_rank, r.placement, r.observed) for r in status.ranks]
+        if placements == self._drawn or not (reports and all(reports)):
+            return
         topology = as_reported(status, reports, "As the ranks reported it when they started.")
         image = base64.b64encode(topology._repr_svg_().encode()).decode()
         self.state = {**self.state, "topology": {"svg": image, "text": repr(topology)}}
@@ -108,3 +113,46 @@ def _figures(now: Usage, before: Usage | None) -> list[int | None]:
     if before and before.pid == now.pid and now.clock > before.clock:
         cpu = round(100 * (now.cpu_seconds - before.cpu_seconds) / (now.clock - before.clock))
     return [cpu, now.memory, now.gpu.percent, now.gpu.memory, now.gpu.capacity]
+
+
+class _Tail:
+    def __init__(self) -> None:
+        self.output = Output()
+        self._read = 0
+        self._transcript = Transcript()
+
+    def look(self, path: str, most_bytes: int, most_lines: int) -> None:
+        with contextlib.suppress(OSError), open(path, "rb") as log:
+            size = os.fstat(log.fileno()).st_size
+            if size == self._read:
+                return
+            if 0 < size - self._read <= most_bytes:
+                log.seek(self._read)
+                data = log.read(size - self._read)
+            else:  # a flood, or a new file: begin again at a whole line near the end
+                start = log.seek(max(0, size - most_bytes))
+                data = log.read(size - start)
+                data = data[data.find(b"\n", 0, -1) + 1 :] if start else data
+                self._transcript = Transcript()
+            self._read = size
+            self._transcript.add(Text("stdout", data.decode(errors="replace")))
+            whole = self._transcript.output()
+            lines = whole.tail if whole.left_out else (*whole.head, *whole.tail)
+            self.output = replace(whole, head=lines[-most_lines:], left_out=0, tail=())
+
+
+class LogTails:
+    """The end of each rank's log, folded."""
+
+    def __init__(self) -> None:
+        self.fold = LiveFold()
+        self._tails: dict[int, _Tail] = {}
+
+    def look(self, folder: str, ranks: Sequence[int]) -> None:
+        self._tails = {rank: self._tails.get(rank) or _Tail() for rank in ranks}
+        for rank, tail in self._tails.items():
+            most_bytes = max(_LEAST_BYTES, _READ_BYTES // len(ranks))
+            most_lines = min(200, max(10, _MOST_LINES // len(ranks)))
+            tail.look(os.path.join(folder, f"rank-{rank}.log"), most_bytes, most_lines)
+        outputs = {rank: tail.output for rank, tail in self._tails.items()}
+        self.fold.update(outputs, time.monotonic())

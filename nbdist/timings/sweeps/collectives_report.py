@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from nbdist.text import units
 from nbdist.text.ranges import name_ranks
 from nbdist.text.svg import COLOURS, COLUMNS, MARGIN, Canvas
-from nbdist.timings.charts import curves
-from nbdist.timings.charts.curves import Curve, WarmUp
+from nbdist.text.table import group_by
+from nbdist.timings import charts
+from nbdist.timings.charts import Curve, WarmUp
 from nbdist.timings.document import Document, Table
 from nbdist.timings.links import NO_LINK_IN_SHORT, sharing_caveat
 from nbdist.timings.options import OPERATIONS
-from nbdist.timings.sweeps.measurements import CollectiveMeasurements
-from nbdist.timings.sweeps.rows import CollectiveRow
+from nbdist.timings.sweeps.rows import CollectiveMeasurements, CollectiveRow
 
 _HEADING = ("backend", "operation", "size", "first call", "median", "p99", "algbw", "busbw")
 _NOTE = (
@@ -37,9 +37,8 @@ def document(result: CollectiveMeasurements) -> Document:
 
 
 def _findings(result: CollectiveMeasurements) -> Iterator[str]:
-    yield from sharing_caveat(result.sites, result.backends)
-    for backend in result.backends:
-        rows = [row for row in result.rows if row.backend == backend]
+    yield from sharing_caveat(result.locations, result.backends)
+    for backend, rows in group_by(result.rows, lambda row: row.backend).items():
         if timed := [row for row in rows if not row.unsupported]:
             small = timed[0]
             best = max((r for r in timed if r.op == small.op), key=lambda r: r.busbw_gb_per_s or 0)
@@ -72,10 +71,8 @@ def _line(row: CollectiveRow) -> list[str]:
 
 def draw(result: CollectiveMeasurements) -> str:
     """Time and busbw against size, and the warm-up."""
-    series: dict[tuple[str, str], list[CollectiveRow]] = {}
-    for row in result.rows:
-        if not row.unsupported:
-            series.setdefault((row.backend, row.op), []).append(row)
+    timed = [row for row in result.rows if not row.unsupported]
+    series = group_by(timed, lambda row: (row.backend, row.op))
     if not series:
         return ""
     canvas = Canvas()
@@ -90,14 +87,16 @@ def draw(result: CollectiveMeasurements) -> str:
             Curve(colours[op], [(r.bytes, getattr(r, measure)) for r in rows], (), backend != first)
             for (backend, op), rows in series.items()
         ]
-        curves.draw(canvas, x, MARGIN, f"{title} {over}", drawn, spell)
-    y = canvas.legend(MARGIN + curves.HEIGHT + 4, [(colour, op) for op, colour in colours.items()])
+        charts.draw_curves(canvas, x, MARGIN, f"{title} {over}", drawn, spell)
+    y = canvas.legend(
+        MARGIN + charts.CURVES_HEIGHT + 4, [(colour, op) for op, colour in colours.items()]
+    )
     smallest = [rows[0] for rows in series.values()]
     entries = [
         WarmUp(f"{r.backend}, {r.op}", colours[r.op], r.warmup_s or 0, r.median_s or 0)
         for r in smallest
     ]
-    y = curves.draw_warm_up(canvas, y + 16, result.sizes[0], entries)
-    if any(location.shares_gpus for location in result.sites):
+    y = charts.draw_warm_up(canvas, y + 16, result.sizes[0], entries)
+    if any(location.shares_gpus for location in result.locations):
         y = canvas.note(y, NO_LINK_IN_SHORT) + 6
     return canvas.svg(y, "Time and bus bandwidth of collectives")

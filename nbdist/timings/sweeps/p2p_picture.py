@@ -9,13 +9,13 @@ from typing import Any
 
 from nbdist.text import units
 from nbdist.text.svg import ALARM, COLOURS, COLUMNS, MARGIN, Canvas
-from nbdist.timings.charts import curves, heatmap
-from nbdist.timings.charts.curves import Curve, WarmUp
+from nbdist.timings import charts
+from nbdist.timings.charts import Curve, WarmUp
 from nbdist.timings.links import NO_LINK_IN_SHORT
-from nbdist.timings.sweeps.measurements import P2PMeasurements
-from nbdist.timings.sweeps.rows import PairRow, middle
+from nbdist.timings.sweeps.rows import P2PMeasurements, PairRow, middle
 
 View = tuple[str, int, str]  # of a heatmap: backend, size and measure
+_Kind = tuple[str, str, list[PairRow]]  # of link: its name, its colour and its rows
 
 _MEASURES = {
     "median_s": "Latency",
@@ -34,29 +34,25 @@ def draw(result: P2PMeasurements) -> str:
     nodes = {rank: result.machine[rank].node for rank in result.ranks}
     shared = {(row.src, row.dst) for row in result.rows if row.shared_core}
     y = max(
-        heatmap.draw(canvas, x, MARGIN, _layer(result, view), nodes, shared, str(place))
+        charts.draw_heatmap(canvas, x, MARGIN, _layer(result, view), nodes, shared, str(place))
         for place, (x, view) in enumerate(zip(COLUMNS, _first_views(result), strict=True))
     )
     keys = {
         NO_LINK_IN_SHORT: any(result.machine[rank].shares_gpus for rank in nodes),
         "* the two share a core": shared and len(nodes) <= 32,
-        heatmap.FRAME_KEY: len(set(nodes.values())) > 1,
+        charts.FRAME_KEY: len(set(nodes.values())) > 1,
         "red: a slow link": result.slow_links,
         "blank: not timed": len(result.pairs) < len(nodes) * (len(nodes) - 1),
     }
     if key := "; ".join(text for text, needed in keys.items() if needed):
         y = canvas.note(y, key)
 
-    kinds = [
-        (f"{backend}, {link}", colour, rows)
-        for ((backend, link), rows), colour in zip(
-            result.by_kind().items(), itertools.cycle(COLOURS)
-        )
-    ]
+    coloured = zip(result.by_kind().items(), itertools.cycle(COLOURS))
+    kinds = [(f"{backend}, {link}", colour, rows) for ((backend, link), rows), colour in coloured]
     if len(result.sizes) > 1:
         y = _against_size(canvas, y + 16, result, kinds)
     entries = [_warm_up(*kind) for kind in kinds]
-    y = curves.draw_warm_up(canvas, y + 16, result.sizes[0], entries)
+    y = charts.draw_warm_up(canvas, y + 16, result.sizes[0], entries)
     return canvas.svg(y, "Latency and bandwidth between ranks")
 
 
@@ -76,7 +72,7 @@ def exploration(result: P2PMeasurements) -> dict[str, Any]:
         "sizes": [[size, units.size(size)] for size in result.sizes],
         "measures": [[name, _MEASURES[name]] for name in measures],
         "layers": layers,
-        "ramp": heatmap.RAMP,
+        "ramp": charts.RAMP,
         "alarm": ALARM,
         "slow": [f"{each.backend} {each.src} {each.dst}" for each in result.slow_links],
         "hosts": [location.host for location in result.machine],
@@ -109,10 +105,10 @@ def _first_views(result: P2PMeasurements) -> list[View]:
     return [(first, *(latency if first == last else bandwidth)), (last, *bandwidth)]
 
 
-def _layer(result: P2PMeasurements, view: View) -> heatmap.Layer:
+def _layer(result: P2PMeasurements, view: View) -> charts.Layer:
     backend, size, measure = view
     rows = [row for row in result.rows if row.bytes == size and getattr(row, measure)]
-    return heatmap.Layer(
+    return charts.Layer(
         f"{_MEASURES[measure]} at {units.size(size)} over {backend}",
         {(row.src, row.dst): getattr(row, measure) for row in rows if row.backend == backend},
         units.rate if measure.endswith("gb_per_s") else units.duration,
@@ -123,10 +119,7 @@ def _layer(result: P2PMeasurements, view: View) -> heatmap.Layer:
 
 
 def _against_size(
-    canvas: Canvas,
-    y: float,
-    result: P2PMeasurements,
-    kinds: Sequence[tuple[str, str, list[PairRow]]],
+    canvas: Canvas, y: float, result: P2PMeasurements, kinds: Sequence[_Kind]
 ) -> float:
     def curve(colour: str, rows: Sequence[PairRow], measure: str, dashed: bool = False) -> Curve:
         by_size = [[row for row in rows if row.bytes == size] for size in result.sizes]
@@ -142,8 +135,8 @@ def _against_size(
     ):
         drawn = [curve(colour, rows, solid) for _, colour, rows in kinds]
         drawn += [curve(colour, rows, dashed, True) for _, colour, rows in kinds]
-        curves.draw(canvas, x, y, title, [c for c in drawn if c.points], spell)
-    y = canvas.legend(y + curves.HEIGHT + 4, [(colour, name) for name, colour, _ in kinds])
+        charts.draw_curves(canvas, x, y, title, [c for c in drawn if c.points], spell)
+    y = canvas.legend(y + charts.CURVES_HEIGHT + 4, [(colour, name) for name, colour, _ in kinds])
     return canvas.note(y, "A line is the median pair, and its band holds all pairs.")
 
 

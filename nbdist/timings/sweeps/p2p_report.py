@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 from nbdist.text import units
 from nbdist.text.ranges import format_ranges
+from nbdist.text.table import group_by
 from nbdist.timings.document import MOST_RANKS_IN_A_MATRIX, Document, Table, matrix
 from nbdist.timings.links import LOOPBACK, NETWORK, SHARED_GPU, sharing_caveat
-from nbdist.timings.sweeps.measurements import P2PMeasurements
-from nbdist.timings.sweeps.rows import PairRow, SlowLink, middle
+from nbdist.timings.sweeps.rows import P2PMeasurements, PairRow, SlowLink, middle
 
 OSU_WINDOW = 64
 
@@ -30,10 +30,7 @@ def document(result: P2PMeasurements) -> Document:
 
 
 def _findings(result: P2PMeasurements) -> list[str]:
-    warm_ups = (
-        _warm_up(backend, [row for row in result.rows if row.backend == backend])
-        for backend in result.backends
-    )
+    warm_ups = (_warm_up(*each) for each in group_by(result.rows, lambda row: row.backend).items())
     sharing = sharing_caveat([result.machine[rank] for rank in result.ranks], result.backends)
     return [*sharing, *warm_ups, *_faster_backend(result), *_slow_links(result), *_caveats(result)]
 
@@ -97,13 +94,15 @@ def _faster_backend(result: P2PMeasurements) -> Iterator[str]:
     yield f"Once warm, {', and '.join(claims)}."
 
 
+def _ends(result: P2PMeasurements, pair: PairRow | SlowLink) -> tuple[int, int]:
+    """All the pairs between two nodes cross one link, which is then the one to name."""
+    if pair.link == NETWORK:
+        return result.machine[pair.src].node, result.machine[pair.dst].node
+    return pair.src, pair.dst
+
+
 def _slow_links(result: P2PMeasurements) -> Iterator[str]:
-    # All the pairs between two nodes cross one link, which is then the one to name.
-    groups: dict[tuple[object, ...], list[SlowLink]] = {}
-    for slow in result.slow_links:
-        nodes = (result.machine[slow.src].node, result.machine[slow.dst].node)
-        ends = nodes if slow.link == NETWORK else (slow.src, slow.dst)
-        groups.setdefault((slow.backend, slow.link, slow.measure, ends), []).append(slow)
+    groups = group_by(result.slow_links, lambda s: (s.backend, s.link, s.measure, _ends(result, s)))
     for group in list(groups.values())[:_MOST_NAMED]:
         yield _slow_link(result, group)
     if len(groups) > _MOST_NAMED:
@@ -119,15 +118,8 @@ def _slow_links(result: P2PMeasurements) -> Iterator[str]:
 
 def _has_links_to_compare(result: P2PMeasurements) -> bool:
     """The two directions of one link may well be equally slow."""
-
-    def ends(row: PairRow) -> frozenset[int]:
-        nodes = (result.machine[row.src].node, result.machine[row.dst].node)
-        return frozenset(nodes if row.link == NETWORK else (row.src, row.dst))
-
-    kinds = (
-        kind for kind in result.by_kind().values() if kind[0].link not in (SHARED_GPU, LOOPBACK)
-    )
-    return any(len(set(map(ends, kind))) > 1 for kind in kinds)
+    kinds = (k for k in result.by_kind().values() if k[0].link not in (SHARED_GPU, LOOPBACK))
+    return any(len({frozenset(_ends(result, row)) for row in kind}) > 1 for kind in kinds)
 
 
 def _slow_link(result: P2PMeasurements, group: Sequence[SlowLink]) -> str:

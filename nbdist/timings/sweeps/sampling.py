@@ -7,10 +7,9 @@ import random
 from collections.abc import Sequence
 
 from nbdist.options.cell import check_ranks
-from nbdist.timings.links import RankLocation, link_between
+from nbdist.text.table import group_by
+from nbdist.timings.links import Pair, RankLocation, link_between
 from nbdist.timings.options import PairGroup
-
-Pair = tuple[int, int]  # source, destination
 
 
 def named_pairs(groups: tuple[PairGroup, ...] | str, world_size: int) -> list[Pair]:
@@ -30,9 +29,6 @@ def sample(locations: Sequence[RankLocation], backends: Sequence[str], most: int
     """
     if len(locations) * (len(locations) - 1) <= most:
         return named_pairs("all", len(locations))
-    nodes: dict[int, list[RankLocation]] = {}
-    for location in locations:
-        nodes.setdefault(location.node, []).append(location)
     chosen: set[Pair] = set()
     used: set[int] = set()
 
@@ -41,7 +37,7 @@ def sample(locations: Sequence[RankLocation], backends: Sequence[str], most: int
         used.update([a, b])
 
     # A ring gives each node two neighbours, which tells a slow node from a slow link.
-    ring = list(nodes.values())
+    ring = list(group_by(locations, lambda location: location.node).values())
     for here, there in zip(ring, ring[1:] + ring[:1], strict=True):
         if here is not there:
             take(here[-1].rank, there[0].rank)

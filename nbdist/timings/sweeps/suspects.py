@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nbdist.text.table import group_by
 from nbdist.timings.links import LOOPBACK, SHARED_GPU
 from nbdist.timings.sweeps.rows import PairRow, percentile
 
@@ -41,10 +42,8 @@ def find(rows: Sequence[PairRow]) -> list[SuspectLink]:
     sizes = [row.bytes for row in rows]
     found = []
     for measure, size in (("gb_per_s", max(sizes)), ("median_s", min(sizes))):
-        kinds: dict[tuple[str, str], list[PairRow]] = {}
-        for row in rows:
-            if row.bytes == size and row.link not in (SHARED_GPU, LOOPBACK):
-                kinds.setdefault((row.backend, row.link), []).append(row)
+        links = [r for r in rows if r.bytes == size and r.link not in (SHARED_GPU, LOOPBACK)]
+        kinds = group_by(links, lambda row: (row.backend, row.link))
         suspects = [each for kind in kinds.values() for each in _among(kind, measure)]
         found += sorted(suspects, key=lambda suspect: -suspect.factor)
     return found

@@ -1,4 +1,4 @@
-"""Who kept whom waiting in a traced cell."""
+"""Which calls of a traced cell belong together, and who kept whom waiting in them."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
-from nbdist.timings.tracing import pairing
-from nbdist.timings.tracing.recording import CallSite, Recording
+from nbdist.text.table import group_by
+from nbdist.timings.tracing.recording import CallSite, MessageChannel, Posts, Recording, Span
 
 _LEAST_WAIT_S = 0.02
 _LEAST_SHARE = 0.02  # of the traced time
 _LEAD = 2.0  # over the rank that is next most to blame
 _MOST_STEPS = 100_000  # along chains of waits: a long pipeline's would take a minute to follow
+
+Partners = list[tuple[int, Span]]  # each with its rank
 
 
 class Wait(NamedTuple):
@@ -82,7 +84,7 @@ def _buckets_deferred(recording: Recording) -> Recording:
 def _for_partners(recordings: Sequence[Recording]) -> Iterator[Wait]:
     """When a rank was in a call that its last partner had yet to begin."""
     began = {recording.rank: recording.began for recording in recordings}
-    for present in pairing.partners(recordings):
+    for present in partners(recordings):
         culprit, last = max(present, key=lambda each: each[1].start)
         for rank, span in present:
             # Ranks get a cell at slightly different times, which is nobody's fault.
@@ -100,9 +102,8 @@ def _passed_on(wait: Wait, direct: Mapping[int, Sequence[Wait]], depth: int) -> 
             if excuse is None:
                 yield part._replace(start=start, end=end)
             elif steps < depth and excuse.culprit != wait.rank:  # threads can make a circle
-                parts.append(
-                    (part._replace(culprit=excuse.culprit, start=start, end=end), steps + 1)
-                )
+                passed = part._replace(culprit=excuse.culprit, start=start, end=end)
+                parts.append((passed, steps + 1))
 
 
 def _one_at_a_time(stretches: Iterable[_Timed]) -> list[_Timed]:
@@ -160,3 +161,57 @@ def _blame(found: Sequence[Wait]) -> list[Straggler]:
         for culprit, own in places.items()
     )
     return sorted(blamed, key=lambda each: -each.waited_s)
+
+
+def partners(recordings: Sequence[Recording]) -> list[Partners]:
+    """The members of each collective, and each send with its receive."""
+    shifts = _shifts({recording.rank: recording for recording in recordings})
+    found: dict[tuple[MessageChannel, int], Partners] = defaultdict(list)
+    for recording in recordings:
+        for channel, spans in group_by(recording.spans, lambda span: span.channel).items():
+            if channel is None:
+                continue
+            numbers = [span.number for span in spans]
+            if recording.rank == channel.dst:
+                # A receive from any source was numbered at its end, but is served in its turn.
+                spans.sort(key=lambda span: span.start)
+                numbers = sorted(number - shifts.get(channel, 0) for number in numbers)
+            for number, span in zip(numbers, spans, strict=True):
+                found[channel, number].append((recording.rank, span))
+    return list(found.values())
+
+
+def _shifts(ranks: Mapping[int, Recording]) -> dict[MessageChannel, int]:
+    """How many more sends than receives each channel had from earlier cells.
+
+    Collectives need none: a cell that leaves their counts uneven is ended with a verdict.
+    """
+    routes: dict[MessageChannel, list[MessageChannel]] = defaultdict(list)
+    for recording in ranks.values():
+        for channel in recording.posts:
+            if channel.src == recording.rank != channel.dst and channel.dst in ranks:
+                routes[channel.route].append(channel)
+    shifts = {}
+    for route, channels in routes.items():
+        sender, receiver = (ranks[rank] for rank in (route.src, route.dst) if rank is not None)
+        before = sender.earlier_posts.get(route), receiver.earlier_posts.get(route)
+        surplus = 0 if before[0] is None or before[1] is None else before[0] - before[1]
+        if channels == [route]:  # NCCL has no tags, and its send may end before the receive begins
+            shifts[route] = surplus
+            continue
+        # Earlier cells' tags are not known, so the channels that leave least doubt go first.
+        bounds = {channel: _bounds(channel, sender, receiver) for channel in channels}
+        for channel in sorted(channels, key=lambda each: bounds[each][1] - bounds[each][0]):
+            least, most = bounds[channel]
+            shifts[channel] = max(least, min(surplus, most))
+            surplus -= shifts[channel]
+    return shifts
+
+
+def _bounds(channel: MessageChannel, sender: Recording, receiver: Recording) -> tuple[int, int]:
+    """Over gloo, neither a send nor a receive ends before its partner has begun."""
+    sends, receives = sender.posts[channel], receiver.posts.get(channel, Posts())
+    return (
+        receives.last_ended - sends.begun,
+        receives.begun + receiver.unknown_senders - sends.last_ended,
+    )

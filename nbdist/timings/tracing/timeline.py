@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from nbdist.text import units
 from nbdist.text.svg import ALARM, COLOURS, COLUMNS, GREY, LETTER, MARGIN, WIDTH, Canvas
-from nbdist.timings.charts import heatmap
+from nbdist.text.table import group_by
+from nbdist.timings import charts
+from nbdist.timings.links import Pair
 from nbdist.timings.tracing.recording import Recording
 from nbdist.timings.tracing.stragglers import Wait
 
@@ -20,30 +21,28 @@ _TALLEST_LANE, _ALL_LANES = 24, 420
 def draw(
     recordings: Sequence[Recording],
     hosts: Mapping[int, str],
-    traffic: Mapping[str, Mapping[heatmap.Pair, int]],
+    traffic: Mapping[str, Mapping[Pair, int]],
     waits: Sequence[Wait],
     late: int | None,
 ) -> str:
     """`traffic` has the bytes of each heatmap by its title, and `late` is the straggler."""
     canvas = Canvas()
-    canvas.text(MARGIN, MARGIN + 11, "Calls by rank", "ink bold")
-    y = _lanes(canvas, MARGIN + 22, recordings, waits, late)
+    y = _lanes(canvas, recordings, waits, late)
     top = y + 16
     for x, (title, sizes) in zip(COLUMNS, traffic.items(), strict=False):
         nodes = {rank: hosts.get(rank, "") for pair in sizes for rank in pair}
-        y = max(y, heatmap.draw(canvas, x, top, heatmap.Layer(title, sizes, units.size), nodes))
+        layer = charts.Layer(title, sizes, units.size)
+        y = max(y, charts.draw_heatmap(canvas, x, top, layer, nodes))
     if traffic and len(set(hosts.values())) > 1:
-        y = canvas.note(y, heatmap.FRAME_KEY)
+        y = canvas.note(y, charts.FRAME_KEY)
     return canvas.svg(y, "Each rank's sends, receives and collectives in time")
 
 
 def _lanes(
-    canvas: Canvas,
-    top: float,
-    recordings: Sequence[Recording],
-    waits: Sequence[Wait],
-    late: int | None,
+    canvas: Canvas, recordings: Sequence[Recording], waits: Sequence[Wait], late: int | None
 ) -> float:
+    canvas.text(MARGIN, MARGIN + 11, "Calls by rank", "ink bold")
+    top = MARGIN + 22
     seconds = max(recording.ended for recording in recordings)
     scale = (_RIGHT - _LEFT) / seconds
     lane = max(2, min(_TALLEST_LANE, _ALL_LANES // len(recordings)))
@@ -51,10 +50,8 @@ def _lanes(
     thickness = lane - max(1, lane // 6)
     ops = {origin.op for recording in recordings for origin in recording.totals}
     colours = dict(zip(sorted(ops), itertools.cycle(COLOURS)))
-    waited = defaultdict(list)
-    for wait in waits:
-        if wait.culprit == late:
-            waited[wait.rank].append((wait.start, wait.end))
+    visible = (w for w in waits if w.culprit == late and (w.end - w.start) * scale > 0.1)
+    waited = group_by(visible, lambda wait: wait.rank)
 
     def bars(stretches: Iterable[tuple[float, float]], y: float, width: float, colour: str) -> None:
         runs = _runs((_LEFT + start * scale, _LEFT + end * scale) for start, end in stretches)
@@ -72,25 +69,20 @@ def _lanes(
             canvas.text(_LEFT - 6, y + thickness / 2 + 4, f"rank {recording.rank}", paint, "end")
         if recording.gap:
             bars([recording.gap], y + thickness / 2, thickness / 3, GREY)
-        by_op = defaultdict(list)
-        for span in recording.spans:
-            by_op[span.origin.op].append((span.start, span.end))
+        by_op = group_by(recording.spans, lambda span: span.origin.op)
         # Long calls go underneath, or a receive that stays open would hide all the others.
-        for op in sorted(by_op, key=lambda op: sum(start - end for start, end in by_op[op])):
-            bars(by_op[op], y + thickness / 2, thickness, colours[op])
-        visible = [
-            (start, end) for start, end in waited[recording.rank] if (end - start) * scale > 0.1
-        ]
+        for op in sorted(by_op, key=lambda op: sum(span.start - span.end for span in by_op[op])):
+            bars([(s.start, s.end) for s in by_op[op]], y + thickness / 2, thickness, colours[op])
+        held_up = [(wait.start, wait.end) for wait in waited.get(recording.rank, ())]
         stripe = thickness / 4 if thickness > 10 else thickness
-        bars(visible, y + thickness - stripe / 2, stripe, ALARM)
+        bars(held_up, y + thickness - stripe / 2, stripe, ALARM)
 
     for mark in _marks(seconds):
         x = _LEFT + mark * scale
         canvas.line([(x, bottom), (x, bottom + 4)], "edge")
         if x < _RIGHT - 12:
-            canvas.text(
-                x, bottom + 16, units.duration(mark, False) if mark else "0", "quiet", "middle"
-            )
+            time = units.duration(mark, False) if mark else "0"
+            canvas.text(x, bottom + 16, time, "quiet", "middle")
     keys = [(colour, op) for op, colour in colours.items()]
     keys += [(ALARM, f"waiting for rank {late}")] * (late is not None)
     keys += [(GREY, "calls not kept")] * any(each.gap for each in recordings)

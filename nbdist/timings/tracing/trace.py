@@ -1,7 +1,9 @@
-"""The result of `%%distributed --trace`."""
+"""The result of `%%distributed --trace`: in words and tables, and as JSON for Perfetto."""
 
 from __future__ import annotations
 
+import heapq
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,8 +15,9 @@ from nbdist.text import units
 from nbdist.text.ranges import format_ranges, name_ranks
 from nbdist.timings import files
 from nbdist.timings.document import MOST_RANKS_IN_A_MATRIX, Document, Presentable, Table, matrix
-from nbdist.timings.tracing import perfetto, stragglers, timeline
-from nbdist.timings.tracing.recording import EARLIER_CALL, CallSite, Recording, Total
+from nbdist.timings.files import FORMAT, PathLike
+from nbdist.timings.tracing import stragglers, timeline
+from nbdist.timings.tracing.recording import EARLIER_CALL, CallSite, Recording, Span, Total
 
 _MOST_LINES = 25
 _MOST_PAIRS = 10
@@ -84,12 +87,15 @@ class Trace(Presentable):
     def straggler(self) -> stragglers.Straggler | None:
         return self.culprits[0] if len(self.culprits) == 1 else None
 
-    def save(self, path: files.PathLike) -> None:
+    def save(self, path: PathLike) -> None:
         """Write JSON that ui.perfetto.dev opens. A name in .csv or .svg gives that instead."""
         files.save(path, self.to_perfetto, self.to_csv, self.svg)
 
     def to_perfetto(self) -> dict[str, Any]:
-        return perfetto.events(self.recordings, self.hosts)
+        # Threads and processes share their ids, and only the cell's track may have its process's.
+        tids = itertools.count(max(self.hosts) + 2)
+        events = [e for own in self.recordings for e in _events_of(own, self.hosts[own.rank], tids)]
+        return {"format": FORMAT, "kind": "trace", "displayTimeUnit": "ms", "traceEvents": events}
 
     def to_csv(self) -> str:
         records = [{**vars(row), "ranks": format_ranges(row.ranks)} for row in self.rows]
@@ -126,9 +132,7 @@ class Trace(Presentable):
         if not self.culprits:
             return "No rank was seen to keep the others waiting for long."
         if not (found := self.straggler):
-            worst = (
-                f"rank {each.rank} ({units.duration(each.waited_s)})" for each in self.culprits[:3]
-            )
+            worst = (f"rank {c.rank} ({units.duration(c.waited_s)})" for c in self.culprits[:3])
             return f"There is no one straggler. Others waited most for {' and '.join(worst)}."
         longest = units.duration(max(found.waits_s.values()))
         if len(found.waits_s) > 1:
@@ -187,9 +191,8 @@ class Trace(Presentable):
             if len(ranks) > MOST_RANKS_IN_A_MATRIX:
                 most = sorted(traffic, key=lambda pair: -traffic[pair])[:_MOST_PAIRS]
                 lines = [[f"{a} → {b}", units.size(traffic[a, b])] for a, b in most]
-                yield Table(
-                    f"{title}: the busiest of {len(traffic):,} pairs", ["pair", "bytes"], lines
-                )
+                heading = f"{title}: the busiest of {len(traffic):,} pairs"
+                yield Table(heading, ["pair", "bytes"], lines)
             else:
                 yield matrix(title, ranks, {pair: units.size(n) for pair, n in traffic.items()})
 
@@ -217,9 +220,9 @@ def _place(file: str, line: int) -> str:
 
 
 def _line(row: TraceRow) -> list[str]:
-    source = (
-        row.source if len(row.source) <= _SOURCE_WIDTH else f"{row.source[: _SOURCE_WIDTH - 1]}…"
-    )
+    source = row.source
+    if len(source) > _SOURCE_WIDTH:
+        source = f"{source[: _SOURCE_WIDTH - 1]}…"
     times = (row.first_s, row.mean_s, row.longest_s, row.total_s or None)
     return [
         row.op,
@@ -229,3 +232,48 @@ def _line(row: TraceRow) -> list[str]:
         units.size(row.bytes),
         *("-" if each is None else units.duration(each) for each in times),
     ]
+
+
+def _events_of(recording: Recording, host: str, tids: Iterator[int]) -> Iterator[dict[str, Any]]:
+    """In Chrome's trace format."""
+    rank = recording.rank
+    pid = rank + 1  # Perfetto takes 0 for the idle process
+
+    def label(what: str, name: str, **ids: int) -> dict[str, Any]:
+        args = {"name": f"{name}, id"}  # Perfetto appends the number
+        return {"name": f"{what}_name", "ph": "M", "pid": pid, **ids, "args": args}
+
+    def stretch(name: str, start: float, end: float, tid: int, **args: Any) -> dict[str, Any]:
+        times = {"ts": round(start * 1e6, 3), "dur": round((end - start) * 1e6, 3)}
+        return {"name": name, "ph": "X", "pid": pid, "tid": tid, **times, "args": args}
+
+    yield label("process", f"rank {rank} on {host}")
+    yield {"name": "process_sort_index", "ph": "M", "pid": pid, "args": {"sort_index": rank}}
+    yield label("thread", "cell", tid=pid)
+    yield stretch("cell", recording.began, recording.ended, pid, rank=rank)
+    if recording.gap and recording.gap[0] < recording.gap[1]:
+        yield stretch("calls not kept", *recording.gap, pid, calls=recording.left_out)
+    for track, tid in zip(_tracks(recording.spans), tids, strict=False):
+        yield label("thread", "calls", tid=tid)
+        for span in track:
+            op, file, line = span.origin
+            args = {"rank": rank, "bytes": span.bytes, "file": file, "line": line}
+            peer = {} if span.peer is None else {"peer": span.peer}
+            yield stretch(op, span.start, span.end, tid, **args, **peer)
+
+
+def _tracks(spans: Sequence[Span]) -> list[list[Span]]:
+    """Slices on one track must nest, so calls that overlap get tracks of their own."""
+    tracks: list[list[Span]] = []
+    busy: list[tuple[float, int]] = []
+    free: list[int] = []
+    for span in sorted(spans, key=lambda span: span.start):
+        while busy and busy[0][0] < span.start:
+            heapq.heappush(free, heapq.heappop(busy)[1])
+        if not free:
+            free.append(len(tracks))
+            tracks.append([])
+        place = heapq.heappop(free)
+        heapq.heappush(busy, (span.end, place))
+        tracks[place].append(span)
+    return tracks

@@ -13,6 +13,8 @@ function el(spec, attributes = {}, ...children) {
   return node;
 }
 
+const button = (text, onclick, more = {}) => el("button.button", { type: "button", onclick, ...more }, text);
+
 function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }

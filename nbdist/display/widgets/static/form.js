@@ -39,7 +39,7 @@ function formView(store) {
   const help = el(".help.quiet", { "aria-hidden": "true" });
   const general = el(".error", { role: "alert", hidden: "" });
   const magic = el("code.magic", { "aria-label": "The same as a magic" });
-  const copy = el("button.button", { type: "button", onclick: copyMagic }, "Copy");
+  const copy = button("Copy", copyMagic);
   const start = el("button.button.primary", { type: "submit" }, "Start");
   const node = el("form.form", {
     novalidate: "",

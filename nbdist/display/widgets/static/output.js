@@ -3,7 +3,7 @@
 const PAGE_ROWS = 300;
 const MOST_WIDE_CHIPS = 16;
 
-/** A button for each rank, by node. `describe(rank)` gives the words beside its number. */
+/** A button for each rank, by node. `timeOf(rank)` gives the words beside its number. */
 function rankStrip(onChoose) {
   const node = el(".strip", { role: "toolbar", "aria-label": "Ranks" });
   const chips = new Map();
@@ -47,7 +47,7 @@ function outputView(store, timeOf = () => "") {
   let elements = new WeakMap();
 
   const strip = rankStrip((rank) => choose(rank === chosen ? null : rank));
-  const all = el("button.button", { type: "button", onclick: () => choose(null) }, "All ranks");
+  const all = button("All ranks", () => choose(null));
   const search = el("input.search", {
     type: "search",
     placeholder: "Search",

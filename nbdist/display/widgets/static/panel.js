@@ -12,8 +12,6 @@ const QUESTIONS = {
   stop: "Stop the cluster? Its variables will be lost.",
 };
 
-const button = (text, onclick, more = {}) => el("button.button", { type: "button", onclick, ...more }, text);
-
 function disable(control, reason) {
   control.disabled = Boolean(reason);
   control.title = reason || "";
@@ -47,8 +45,7 @@ function tabsView(pages, onChoose) {
   return el(".tabbed", {}, list, ...tabs.map(({ panel }) => panel));
 }
 
-function clusterView(store) {
-  const act = (action) => store.send({ action });
+function clusterView(store, act) {
   const table = tableView(store);
   const output = outputView(store);
   const topology = el(".scroll", { tabindex: 0 });
@@ -69,7 +66,7 @@ function clusterView(store) {
     Timings: [el(".bar", {}, kind, run), timings],
   }, (name) => name === "Stacks" && !store.state.busy && act("stacks"));
 
-  function draw(deaf, blocked) {
+  function draw(unreachable, blocked) {
     const { state } = store;
     table.draw();
     output.draw();
@@ -81,7 +78,7 @@ function clusterView(store) {
     setText(stacksAt, `${taken}Renewed every 5 s while a rank waits for others.`);
     // The result's own markup, whose script adds its menus. innerHTML would not run that.
     fill(timings, state.timings, () => [document.createRange().createContextualFragment(state.timings)]);
-    disable(refresh, deaf);
+    disable(refresh, unreachable);
     disable(run, blocked);
   }
 
@@ -130,7 +127,7 @@ function panelView(store) {
   const report = el(".report", {}, reportText, dismiss);
   const fault = el(".error", { role: "alert" });
   const form = formView(store);
-  const running = clusterView(store);
+  const running = clusterView(store, act);
   const node = el(".panel", {},
     el(".bar", {}, el("b", {}, "nbdist"), title, left, el("span.spring"), el(".bar", {}, ...Object.values(controls), close)),
     dialog, fault, form.node, progress, report, running.node);
@@ -139,8 +136,8 @@ function panelView(store) {
     const { busy, cluster, ranks, task } = store.state;
     const working = ranks.some(({ state }) => !["idle", "dead"].includes(state));
     const silence = store.silent && "No news from the kernel. These figures are old.";
-    const deaf = silence || (busy && "The kernel is running a cell.");
-    const tasked = deaf || (task?.running && `${DOING[task.name]} is under way.`);
+    const unreachable = silence || (busy && "The kernel is running a cell.");
+    const tasked = unreachable || (task?.running && `${DOING[task.name]} is under way.`);
     const blocked = tasked || (working && "The ranks are busy.") || (cluster?.fault && "The cluster needs a restart.");
 
     setText(title, cluster ? cluster.headline : busy ? "No cluster. The kernel is busy." : "No cluster is running.");
@@ -163,7 +160,7 @@ function panelView(store) {
     disable(controls.restart, tasked || (working && "The ranks are busy. Interrupt them first."));
     disable(controls.stop, tasked);
     disable(close, tasked); // or a job could stay queued with no way to cancel it
-    for (const control of [cancel, dismiss]) disable(control, deaf);
+    for (const control of [cancel, dismiss]) disable(control, unreachable);
 
     if (asking && (!cluster || controls[asking].disabled)) asking = null;
     dialog.hidden = !asking;
@@ -182,7 +179,7 @@ function panelView(store) {
 
     form.node.hidden = Boolean(cluster);
     running.node.hidden = !cluster;
-    if (cluster) running.draw(deaf, blocked);
+    if (cluster) running.draw(unreachable, blocked);
     else form.draw(Boolean(tasked));
   }
 

@@ -111,22 +111,18 @@
     };
   }
 
-  function enliven() {
-    for (const image of document.querySelectorAll(".nbdist-figure > img")) {
-      const figure = image.parentElement;
-      const script = figure.querySelector("script");
-      if (!script) continue; // an output that is not trusted
-      const bytes = Uint8Array.from(atob(image.src.split(",")[1]), (each) => each.charCodeAt(0));
-      const source = new TextDecoder().decode(bytes);
-      const svg = new DOMParser().parseFromString(source, "image/svg+xml").documentElement;
-      svg.style.cssText = "display:block;max-width:100%;height:auto";
-      figure.classList.add("nbdist-chart");
-      figure.style.cssText = "position:relative;max-width:864px;margin-bottom:1em;border-radius:6px;background:var(--ground);font:11px/1.4 ui-monospace,Menlo,Consolas,monospace";
-      image.replaceWith(svg);
-      const data = JSON.parse(script.textContent);
-      if (data) explore(figure, svg, data);
-    }
+  for (const image of document.querySelectorAll(".nbdist-figure > img")) {
+    const figure = image.parentElement;
+    const script = figure.querySelector("script");
+    if (!script) continue; // an output that is not trusted
+    const bytes = Uint8Array.from(atob(image.src.split(",")[1]), (each) => each.charCodeAt(0));
+    const source = new TextDecoder().decode(bytes);
+    const svg = new DOMParser().parseFromString(source, "image/svg+xml").documentElement;
+    svg.style.cssText = "display:block;max-width:100%;height:auto";
+    figure.classList.add("nbdist-chart");
+    figure.style.cssText = "position:relative;max-width:864px;margin-bottom:1em;border-radius:6px;background:var(--ground);font:11px/1.4 ui-monospace,Menlo,Consolas,monospace";
+    image.replaceWith(svg);
+    const data = JSON.parse(script.textContent);
+    if (data) explore(figure, svg, data);
   }
-
-  enliven();
 })();

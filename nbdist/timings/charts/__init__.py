@@ -1,1 +1,0 @@
-"""The kinds of chart that the pictures of timings are made of."""
