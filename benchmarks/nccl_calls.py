@@ -13,13 +13,13 @@ import nbdist
 
 LOOP = """
 import time
-from nbdist.rank import nccl_hooks, torch_private
+from nbdist.rank.c10d import hooks
 
 def per_call(watched, count=300):
+    if "allreduce_" in hooks._libraries:
+        hooks._libraries.pop("allreduce_")._destroy()
     if watched:
-        torch_private.always_around_operators(["allreduce_"], nccl_hooks._call)
-    elif library := torch_private._libraries.pop("allreduce_", None):
-        library._destroy()
+        hooks._libraries["allreduce_"] = hooks._intercept("allreduce_")
     x = torch.zeros(8, device=device)
     began = time.thread_time()
     for _ in range(count):

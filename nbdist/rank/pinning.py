@@ -1,8 +1,13 @@
-"""Puts a rank in its placement: CPUs, memory, thread counts and GPU. Importable before torch."""
+"""Pins a rank to its CPUs, memory and GPU, and sets its thread counts.
+
+It can be imported before torch.
+"""
 
 from __future__ import annotations
 
+import ctypes
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
@@ -10,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 
 from nbdist.placement.bind import openmp_binding
 from nbdist.placement.observed import Observed
-from nbdist.rank import memory_policy
 
 if TYPE_CHECKING:
     import torch
@@ -23,6 +27,15 @@ _THREAD_VARIABLES = (_OPENMP, *_BLAS.values(), "NUMEXPR_NUM_THREADS", "VECLIB_MA
 # An OpenMP runtime picks its places as it loads, from the whole node. If it bound threads to them,
 # every forked rank would sit on the same cores.
 _NO_OPENMP_BINDING = {"OMP_PROC_BIND": "false", "KMP_AFFINITY": "disabled"}
+
+# Linux's NUMA memory policy, by system call: libc has no wrapper and libnuma may be absent.
+_PREFERRED = 1  # MPOL_PREFERRED: other nodes serve when this one is full
+_NODES = 1024
+_BITS = 8 * ctypes.sizeof(ctypes.c_ulong)
+_Mask = ctypes.c_ulong * (_NODES // _BITS)
+# set_mempolicy and get_mempolicy
+_NUMBERS = {"x86_64": (238, 239), "aarch64": (237, 236), "ppc64le": (261, 260)}
+_CALLS = _NUMBERS.get(os.uname().machine) if sys.platform == "linux" else None
 
 _placement: RankPlacement | None = None
 
@@ -40,7 +53,7 @@ def prepare() -> None:
     _thread_pools()
 
 
-def take_placement(placement: RankPlacement, threads_flag: int | None) -> torch.device:
+def apply(placement: RankPlacement, threads_flag: int | None) -> torch.device:
     """Call first in a new rank: threads and memory that come later inherit all this."""
     import torch
 
@@ -51,7 +64,7 @@ def take_placement(placement: RankPlacement, threads_flag: int | None) -> torch.
             with suppress(OSError):  # a sandbox may refuse; `observe` then shows the truth
                 os.sched_setaffinity(thread, placement.cpus)
     if placement.memory_node is not None:
-        memory_policy.prefer_node(placement.memory_node)
+        _prefer_node(placement.memory_node)
     _set_thread_counts(placement.threads, threads_flag)
     if placement.gpu is None:
         return torch.device("cpu")
@@ -82,7 +95,7 @@ def observe() -> Observed:
         card: Any = torch.cuda.get_device_properties(gpu)  # the stubs lack its PCI fields
         pci = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
     threads = torch.get_num_threads()
-    return Observed(tuple(sorted(cpus)), threads, gpu, pci, memory_policy.preferred_node())
+    return Observed(tuple(sorted(cpus)), threads, gpu, pci, _preferred_node())
 
 
 def _set_thread_counts(planned: int, flag: int | None) -> None:
@@ -119,3 +132,27 @@ def _thread_ids() -> Iterable[int]:
         return [int(name) for name in os.listdir("/proc/self/task")]
     except OSError:
         return [0]
+
+
+def _prefer_node(node: int) -> None:
+    """Prefer a node in this thread and all that it starts. A container may forbid it."""
+    if _CALLS and node < _NODES and _policy()[0] == 0:  # the user's own numactl wins
+        mask = _Mask()
+        mask[node // _BITS] = 1 << node % _BITS
+        _system_call(_CALLS[0], _PREFERRED, ctypes.addressof(mask), _NODES + 1)
+
+
+def _preferred_node() -> int | None:
+    mode, nodes = _policy()
+    return nodes.bit_length() - 1 if mode == _PREFERRED and nodes else None
+
+
+def _policy() -> tuple[int, int]:
+    mode, mask = ctypes.c_int(), _Mask()
+    if _CALLS:
+        _system_call(_CALLS[1], ctypes.addressof(mode), ctypes.addressof(mask), _NODES + 1, 0, 0)
+    return mode.value, sum(word << place * _BITS for place, word in enumerate(mask))
+
+
+def _system_call(*arguments: int) -> None:
+    ctypes.CDLL(None).syscall(*map(ctypes.c_long, arguments))

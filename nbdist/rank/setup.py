@@ -22,7 +22,8 @@ def import_torch() -> None:
     # Lightning takes a prompt to mean that it must fork ranks of its own.
     vars(sys).pop("ps1", None)
     reduction.dump = _dump_process
-    import nbdist.rank.hangs.probe  # noqa: F401
+    import nbdist.rank.hangs.probe
+    import nbdist.rank.recovery.abort  # noqa: F401
 
 
 def _dump_process(*args: Any, **kwargs: Any) -> None:
@@ -35,11 +36,11 @@ def apply_placement(placement: RankPlacement, threads: int | None) -> str:
     """Give the rank its cores, its device and random numbers of its own. Names the device."""
     import torch
 
-    device = pinning.take_placement(placement, threads)
+    device = pinning.apply(placement, threads)
     if device.type == "cuda":
-        from nbdist.rank.c10d import late_settings
+        from nbdist.rank.c10d import nccl_env
 
-        late_settings.install()
+        nccl_env.warn_of_late_settings()
     # A fork copies the generators' state.
     random.seed()
     torch.seed()

@@ -12,7 +12,7 @@ from nbdist.hardware.discovery import read_machine
 CPU = max(os.sched_getaffinity(0))
 SCRIPT = """
 import json, os, sys, threading
-from nbdist.placement.plan import Seat
+from nbdist.placement.plan import RankPlacement
 from nbdist.rank import pinning
 
 users = dict(os.environ)
@@ -29,7 +29,7 @@ for placement, flag, environ in json.loads(sys.argv[1]):
         continue
     os.environ.update(environ)
     threading.Thread(target=threading.Event().wait, daemon=True).start()
-    pinning.take_placement(Seat(0, None, 0, **placement), flag)
+    pinning.apply(RankPlacement(0, None, 0, **placement), flag)
     torch.ones(300, 300) @ torch.ones(300, 300), numpy.ones((300, 300)) @ numpy.ones((300, 300))
     pools = threadpoolctl.threadpool_info()
     print(json.dumps({

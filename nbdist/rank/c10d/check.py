@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
 
 from nbdist.errors import Error
-from nbdist.rank.c10d import counters, flight_recorder, operators, torch_private
+from nbdist.rank.c10d import counters, flight_recorder, hooks, operators, torch_private
+from nbdist.rank.c10d.hooks import OperatorCall, Proceed
 from nbdist.text.ranges import name_ranks
 
 _STRAGGLERS_S = 1.0  # how long a disagreement waits for the other ranks, to tell who is odd
@@ -32,23 +33,17 @@ def checking(cell: int) -> Iterator[None]:
     """The hook for one cell, which `cell` tells from all others."""
     counts: Counter[str] = Counter()
 
-    def check(
-        operator: str,
-        group: dist.ProcessGroup,
-        arguments: dict[str, Any],
-        proceed: Callable[[], Any],
-    ) -> Any:
+    def check(call: OperatorCall, proceed: Proceed) -> Any:
         with torch_private.needed_for("--check"):
-            if group in torch_private.groups():
-                key = counters.book_of(group).key
+            if call.group in torch_private.groups():
+                key = counters.of(call.group).key
                 counts[key] += 1
-                signature = _signature(operator, group, arguments)
-                _compare(group, f"check/{cell}", counts[key], signature)
+                _compare(call.group, f"check/{cell}", counts[key], _signature(call))
         return proceed()
 
-    with ExitStack() as hooks:
-        with torch_private.needed_for("--check"):
-            hooks.enter_context(torch_private.around_operators(operators.COMPARED, check))
+    with torch_private.needed_for("--check"):
+        subscription = hooks.subscribe(operators.COLLECTIVES, check)
+    with subscription:
         yield
 
 
@@ -83,12 +78,12 @@ def _disagreement(ranks_by_signature: Mapping[str, list[int]]) -> str:
     return " ".join([*sentences, f"{name_ranks(most).capitalize()} called {usual}."])
 
 
-def _signature(operator: str, group: dist.ProcessGroup, arguments: Mapping[str, Any]) -> str:
-    text = flight_recorder.family(operator)
-    tensors = list(operators.tensors_in(arguments.get(operators.COMPARED[operator])))
+def _signature(call: OperatorCall) -> str:
+    text, operator, group, arguments = call.name, call.operator, call.group, call.arguments
+    tensors = [] if operator == "barrier" else call.tensors
     if operator == "allgather_":
         # NCCL gathers uneven pieces, as long as each rank expects this one's rightly.
-        mine = arguments["input_tensors"][0]
+        mine, tensors = tensors[0], list(operators.tensors_in(arguments["output_tensors"]))
         even = len({tensor.shape for tensor in tensors}) == 1
         tensors = [mine] if even else [*tensors[: group.rank()], mine, *tensors[group.rank() + 1 :]]
     uneven = operator == "alltoall_" or any(

@@ -10,21 +10,13 @@ from typing import Any
 from nbdist.protocol.hang_state import CommOp
 from nbdist.rank.c10d import counters, torch_private
 from nbdist.rank.c10d.counters import GroupCounters
+from nbdist.rank.c10d.operators import COLLECTIVES, OPERATORS
+from nbdist.rank.incompatible import TorchIncompatible
 
 Entry = dict[str, Any]
 
 # The longer names come first. Variants of one collective may rightly pair with each other.
-_FAMILIES = (
-    "all_reduce",
-    "all_gather",
-    "reduce_scatter",
-    "all_to_all",
-    "broadcast",
-    "barrier",
-    "reduce",
-    "gather",
-    "scatter",
-)
+_FAMILIES = sorted({OPERATORS[each][0] for each in COLLECTIVES}, key=len, reverse=True)
 _DTYPES = {
     "Float": "float32",
     "Double": "float64",
@@ -38,7 +30,7 @@ _DTYPES = {
 
 
 @dataclass
-class Reading:
+class RecorderReading:
     """What the recorder holds about one group."""
 
     unfinished: list[CommOp] = field(default_factory=list)
@@ -46,23 +38,25 @@ class Reading:
     last_operation_id: int = 0  # counts sends and receives too
 
 
-def read(entries: Iterable[Entry], book: GroupCounters, threads: Collection[int]) -> Reading:
+def read(
+    entries: Iterable[Entry], counts: GroupCounters, threads: Collection[int]
+) -> RecorderReading:
     """`threads` are those of the user's that outlive a cell."""
     own = {
         entry["collective_seq_id"]: entry
         for entry in entries
-        if entry["pg_id"] > book.recorder_floor
-        and entry["process_group"][0] == book.name
+        if entry["pg_id"] > counts.recorder_floor
+        and entry["process_group"][0] == counts.name
         and not entry["is_p2p"]
     }
-    reading, newest = Reading(), max(own, default=None)
+    reading, newest = RecorderReading(), max(own, default=None)
     for number, entry in own.items():
         unfinished = not entry["retired"] and entry["state"] != "completed"
         if unfinished or number == newest:
             operation = CommOp(
-                name=family(entry["profiling_name"]),
-                members=book.members,
-                channel=f"{book.key}/gloo",
+                name=_family(entry["profiling_name"]),
+                members=counts.members,
+                channel=f"{counts.key}/gloo",
                 number=number,
                 tensors=describe_tensors(entry["input_sizes"], entry["input_dtypes"]),
                 background=int(entry["thread_id"]) in threads,
@@ -77,7 +71,7 @@ def read(entries: Iterable[Entry], book: GroupCounters, threads: Collection[int]
 
 def may_be_busy() -> bool:
     """Whether a collective may be under way. Cheap, and it errs towards yes."""
-    with suppress(*torch_private.CHANGED, KeyError):
+    with suppress(TorchIncompatible, KeyError):
         for number, status in torch_private.recorder_status().items():
             behind = status["last_completed_collective"] != status["last_enqueued_collective"]
             if behind and int(number) > counters.recorder_floor():
@@ -85,8 +79,8 @@ def may_be_busy() -> bool:
     return False
 
 
-def family(name: str) -> str:
-    """The public name of a collective, from any of torch's spellings."""
+def _family(name: str) -> str:
+    """The public name of a collective, from the recorder's spelling."""
     letters = name.replace("_", "").lower()
     known = (each for each in _FAMILIES if each.replace("_", "") in letters)
     return next(known, name.rpartition(":")[2])

@@ -6,15 +6,23 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from functools import cache
 
-import torch
 import torch.distributed as dist
 
 from nbdist.identity import context
 from nbdist.protocol.recovery import GroupPlan
-from nbdist.rank.c10d import counters, init_shim, new_groups, torch_private
-from nbdist.rank.hangs import nccl
-from nbdist.rank.native import gate, gloo, gloo_threads
+from nbdist.rank.c10d import (
+    counters,
+    hooks,
+    init_shim,
+    nccl_hooks,
+    new_groups,
+    silence,
+    torch_private,
+)
+from nbdist.rank.incompatible import TorchIncompatible
+from nbdist.rank.native import gate, gloo, gloo_threads, memory
 from nbdist.system import dns
 
 # A slow rank is not an error, and a hang is found without any timeout.
@@ -22,24 +30,22 @@ _TIMEOUT = timedelta(days=7)
 
 unwatchable = ""  # why, on a torch whose private names have changed
 
-_prepared = False
 
-
+@cache
 def prepare() -> None:
     """Before the first group is made, by us or by the user."""
-    global _prepared
-    if _prepared:
-        return
-    _prepared = True
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "256")  # it is read whole, at 30 µs an entry
     counters.begin_generation(0)
-    gloo.survive_size_mismatch()
+    gloo.survive_size_mismatch(counters.keep_transfers)
+    if memory.closed:
+        torch_private.forward_to_successors()
     with watchable():
         init_shim.install()
-        counters.install()
+        hooks.install()
+        hooks.wrap(*torch_private.DDP_SET_UP, counters.note_ddp_model)
         new_groups.install(on_gpu := context().device.type == "cuda")
         if on_gpu:
-            nccl.install()
+            nccl_hooks.install()
 
 
 @contextmanager
@@ -48,13 +54,13 @@ def watchable() -> Iterator[None]:
     global unwatchable
     try:
         yield
-    except torch_private.CHANGED as error:
-        unwatchable = torch_private.lacking(error)
+    except TorchIncompatible as error:
+        unwatchable = str(error)
 
 
 def create(backend: str, generation: int) -> None:
     """Join the default group."""
-    with unannounced():
+    with silence.connecting():
         create_default(default_plan(backend), open_store(generation))
 
 
@@ -72,22 +78,6 @@ def start_warnings() -> list[str]:
     if unwatchable:
         warnings.append(f"Hangs go unnoticed: {unwatchable}.")
     return warnings
-
-
-@contextmanager
-def unannounced() -> Iterator[None]:
-    """torch 2.9's gloo prints a line on every rank for every group that it connects."""
-    if torch.__version__ >= "2.13" or "NCCL_DEBUG" in os.environ:
-        yield
-        return
-    stdout = os.dup(1)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 1)
-        yield
-    finally:
-        os.dup2(stdout, 1)
-        os.close(stdout)
 
 
 def default_plan(backend: str) -> GroupPlan:

@@ -6,7 +6,6 @@ next cell has a group without any rank waiting for another.
 
 from __future__ import annotations
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -17,18 +16,15 @@ from torch.distributed import distributed_c10d
 
 from nbdist.errors import Error
 from nbdist.identity import context
-from nbdist.rank.c10d import new_groups, torch_private
+from nbdist.rank.c10d import hooks, new_groups, torch_private
 
 _hidden: dist.ProcessGroup | None = None
 _older: list[dist.ProcessGroup] = []  # the groups from before this cell
 
 
 def install() -> None:
-    for name, wrap in (("init_process_group", _init), ("destroy_process_group", _destroy)):
-        original = getattr(dist, name)
-        wrapper = functools.update_wrapper(wrap(original), original)
-        for module in (dist, distributed_c10d):
-            setattr(module, name, wrapper)
+    hooks.wrap(dist, "init_process_group", _init, alias=distributed_c10d)
+    hooks.wrap(dist, "destroy_process_group", _destroy, alias=distributed_c10d)
 
 
 def begin_cell() -> None:
@@ -47,42 +43,36 @@ def _reveal() -> None:
         _hidden = None
 
 
-def _init(original: Callable[..., None]) -> Callable[..., None]:
-    def init_process_group(*args: Any, **kwargs: Any) -> None:
-        backend = context().backend
-        if backend is None or not (_hidden or dist.is_initialized()):
-            return original(*args, **kwargs)
-        asked = inspect.signature(original).bind(*args, **kwargs).arguments
-        _refuse_conflicts(asked, backend)
-        if unused := _not_applied(asked):
-            print(
-                f"init_process_group uses the cluster's group, without its {', '.join(unused)}. "
-                "To make the group yourself: %nbdist restart --backend none",
-                file=sys.stderr,
-            )
-        _reveal()
-        if asked.get("device_id") is not None and dist.group.WORLD is not None:
-            new_groups.follow_device_id(dist.group.WORLD)
-        return None
-
-    return init_process_group
+def _init(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    backend = context().backend
+    if backend is None or not (_hidden or dist.is_initialized()):
+        return original(*args, **kwargs)
+    asked = inspect.signature(original).bind(*args, **kwargs).arguments
+    _refuse_conflicts(asked, backend)
+    if unused := _not_applied(asked):
+        print(
+            f"init_process_group uses the cluster's group, without its {', '.join(unused)}. "
+            "To make the group yourself: %nbdist restart --backend none",
+            file=sys.stderr,
+        )
+    _reveal()
+    if asked.get("device_id") is not None and dist.group.WORLD is not None:
+        new_groups.follow_device_id(dist.group.WORLD)
+    return None
 
 
-def _destroy(original: Callable[..., None]) -> Callable[..., None]:
-    @torch_private.needed_for("destroy_process_group")
-    def destroy_process_group(group: dist.ProcessGroup | None = None) -> None:
-        global _hidden
-        world = dist.group.WORLD
-        if context().backend is None or world is None or group not in (None, world):
-            return original(group)
-        for each in reversed(torch_private.groups()):
-            if each is not world and each not in _older:
-                original(each)
-        torch_private.set_default_group(None)
-        _hidden = world
-        return None
-
-    return destroy_process_group
+@torch_private.needed_for("destroy_process_group")
+def _destroy(original: Callable[..., None], /, group: dist.ProcessGroup | None = None) -> None:
+    global _hidden
+    world = dist.group.WORLD
+    if context().backend is None or world is None or group not in (None, world):
+        return original(group)
+    for each in reversed(torch_private.groups()):
+        if each is not world and each not in _older:
+            original(each)
+    torch_private.set_default_group(None)
+    _hidden = world
+    return None
 
 
 def _refuse_conflicts(asked: dict[str, Any], backend: str) -> None:

@@ -6,10 +6,10 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,9 +18,12 @@ import torch.distributed as dist
 from nbdist.errors import Aborted
 from nbdist.identity import context
 from nbdist.protocol.hang_state import CommOp
+from nbdist.rank import call_stack
 from nbdist.rank.c10d import (
     counters,
     flight_recorder,
+    hooks,
+    nccl_env,
     nccl_queue,
     nccl_setup,
     new_groups,
@@ -29,19 +32,17 @@ from nbdist.rank.c10d import (
     torch_private,
 )
 from nbdist.rank.c10d.counters import GroupCounters
+from nbdist.rank.c10d.hooks import OperatorCall, Proceed, WaitCall
 from nbdist.rank.c10d.nccl_queue import HostWait, Kernel
-from nbdist.rank.hangs import stacks
+from nbdist.rank.c10d.operators import PEER_ARGUMENTS
 from nbdist.rank.native import cuda_threads
-from nbdist.rank.recovery import safe_steps
 
-_PEERS = {"send": "dst", "recv_": "src"}
 _UNSENDABLE = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
 _TORCH = os.path.join(torch.__path__[0], "")
-_family = cache(flight_recorder.family)
 
 
 @dataclass
-class _Batch:
+class _OpenBatch:
     """What a thread has begun between the start and the end of coalescing."""
 
     group: dist.ProcessGroup
@@ -50,34 +51,37 @@ class _Batch:
     new_routes: list[CommOp] = field(default_factory=list)
 
 
-class _Handle(NamedTuple):
+class _KernelRef(NamedTuple):
     """What a Work or its future stands for. The queue forgets a kernel that has finished."""
 
     kernel: weakref.ref[Kernel]
     transfers: list[CommOp]
 
     @classmethod
-    def of(cls, kernel: Kernel) -> _Handle:
+    def of(cls, kernel: Kernel) -> _KernelRef:
         return cls(weakref.ref(kernel), [each for each in kernel.operations if each.pairwise])
 
 
-_batches: dict[int, _Batch] = {}  # by thread
-_handles: weakref.WeakKeyDictionary[object, _Handle] = weakref.WeakKeyDictionary()
+installed = False
+# --safe-steps sets this. It is given the kernel if no stream waits for that yet.
+after_collective: Callable[[Kernel | None], None] = lambda _: None  # noqa: E731
+
+_batches: dict[int, _OpenBatch] = {}  # by thread
+_kernel_refs: weakref.WeakKeyDictionary[object, _KernelRef] = weakref.WeakKeyDictionary()
 
 
 def install() -> None:
-    """After the ledger's wrappers, which must stay the innermost frame of a wait on gloo."""
+    """On a rank with a GPU, before its first group is made."""
+    global installed
+    installed = True
+    nccl_env.set_defaults()
     streams.install()
     cuda_threads.enrol()
-    torch_private.always_around_operators([*operators.COMPARED, *_PEERS], _call)
-    torch_private.wrap_batches(
-        lambda original: counters.wrapping(original, _start_of_batch),
-        lambda original: counters.wrapping(original, _end_of_batch),
-    )
-    work: Any = dist.Work
-    work.wait = counters.wrapping(work.wait, _wait)
-    work.get_future = counters.wrapping(work.get_future, _get_future)
-    torch_private.wrap_future_wait(lambda original: counters.wrapping(original, _wait))
+    hooks.subscribe([*operators.COLLECTIVES, *PEER_ARGUMENTS], _on_operator, on_wait=_on_wait)
+    hooks.wrap(*torch_private.START_BATCH, _start_of_batch)
+    hooks.wrap(*torch_private.END_BATCH, _end_of_batch)
+    hooks.wrap(dist.Work, "get_future", _get_future)
+    hooks.wrap(*torch_private.FUTURE_WAIT, _wait_for_future)
 
 
 def close_batch() -> None:
@@ -87,37 +91,34 @@ def close_batch() -> None:
             torch_private.end_batch(batch.group, batch.device)
 
 
-def _call(
-    operator: str, group: dist.ProcessGroup, arguments: dict[str, Any], proceed: Callable[[], Any]
-) -> Any:
-    argument = operators.COMPARED.get(operator, "tensors") or "tensor"
-    tensors = list(operators.tensors_in(arguments[argument]))
+def _on_operator(call: OperatorCall, proceed: Proceed) -> Any:
+    group, tensors = call.group, call.tensors
     if not tensors or not tensors[0].is_cuda:
         return proceed()
     if torch.cuda.is_current_stream_capturing():
         nccl_queue.in_graphs = True
         return proceed()
-    book = counters.book_of(group)
-    backend = book.nccl = book.nccl or counters.watched_backends(group).get("nccl")
-    if backend is None or not book.members:
+    counts = counters.of(group)
+    backend = counts.nccl = counts.nccl or counters.watched_backends(group).get("nccl")
+    if backend is None or not counts.members:
         return proceed()
     if (is_aborted := nccl_queue.watch_for_abort())():
         raise Aborted
-    if operator in _PEERS and tensors[0].dtype in _UNSENDABLE:
+    if call.operator in PEER_ARGUMENTS and tensors[0].dtype in _UNSENDABLE:
         # The old backend raises this with NCCL's group open, which then swallows all later calls.
         raise TypeError(f"NCCL cannot send {tensors[0].dtype}. View the tensor as torch.uint8.")
     cuda_threads.enrol()
 
     batch = _batches.get(threading.get_ident())
     batch = batch if batch and batch.group is group else None
-    communicator, operation = _describe(operator, book, arguments, tensors, batch is not None)
+    communicator, operation = _describe(call, counts, batch is not None)
     stream = torch.cuda.current_stream(tensors[0].device.index)
     kernel = batch.kernel if batch else None
-    kernel = kernel or Kernel(communicator, backend, stacks.positions())
+    kernel = kernel or Kernel(communicator, backend, call_stack.positions())
     try:
         nccl_queue.begun[operation.channel] += 1
-        is_unmade = _meet(group, book, communicator, operation, batch)
-        if communicator != f"{book.key}/nccl":
+        is_unmade = _await_peers(group, counts, communicator, operation, batch)
+        if communicator != f"{counts.key}/nccl":
             kernel.backend = new_groups.pair_backend(group, operation.members, tensors[0].device)
             proceed = partial(_transfer, kernel.backend, operation.name, tensors)
         elif is_unmade and not batch:
@@ -139,27 +140,20 @@ def _call(
     if not operation.pairwise:
         nccl_queue.latest[operation.channel] = operation
     if not batch:
-        boxed = result[-1] if isinstance(result, tuple) else result
-        work = None if boxed is None else dist.Work.unbox(boxed)
-        _follow(kernel, stream, work, arguments.get("async_op", True))
+        _follow(kernel, stream, operators.work_of(result), call.arguments.get("async_op", True))
     return result
 
 
-def _describe(
-    operator: str,
-    book: GroupCounters,
-    arguments: Mapping[str, Any],
-    tensors: list[torch.Tensor],
-    batched: bool,
-) -> tuple[str, CommOp]:
+def _describe(call: OperatorCall, counts: GroupCounters, batched: bool) -> tuple[str, CommOp]:
     """The call's communicator, and the call as its peers must match it."""
-    communicator = channel = f"{book.key}/nccl"
-    members, name = book.members, _family(operator).rstrip("_")
+    communicator = channel = f"{counts.key}/nccl"
+    operator, name, tensors, arguments = call.operator, call.name, call.tensors, call.arguments
+    members = counts.members
     size, root, splits = _bytes(tensors), arguments.get("root_rank"), None
-    if operator in _PEERS:
+    if operator in PEER_ARGUMENTS:
         # NCCL ignores tags: the nth send to a peer pairs with the nth receive there.
-        members = (context().rank, members[arguments[_PEERS[operator]]])
-        if not batched and book.key in new_groups.pairs_apart and members[0] != members[1]:
+        members = (context().rank, members[arguments[PEER_ARGUMENTS[operator]]])
+        if not batched and counts.key in new_groups.pairs_apart and members[0] != members[1]:
             communicator += f"/{min(members)}:{max(members)}"
         channel = "{}/{}>{}".format(communicator, *members[:: 1 if name == "send" else -1])
         if members[0] == members[1]:
@@ -167,8 +161,8 @@ def _describe(
     elif name == "all_to_all":
         size, splits = 0, _splits(operator, arguments, len(members))
     elif operator == "allgather_":
-        tensors = list(operators.tensors_in(arguments["input_tensors"]))
-        if torch_private.backend_name(book.nccl) == "nccl2":
+        size = _bytes(operators.tensors_in(arguments["output_tensors"]))
+        if torch_private.backend_name(counts.nccl) == "nccl2":
             root = -1  # it makes this one of broadcasts, which no other all_gather matches
     elif name == "all_gather":
         size *= len(members)
@@ -185,7 +179,7 @@ def _describe(
     )
 
 
-def _bytes(tensors: list[torch.Tensor]) -> int:
+def _bytes(tensors: Iterable[torch.Tensor]) -> int:
     return sum(each.numel() * each.element_size() for each in tensors)
 
 
@@ -209,25 +203,27 @@ def _is_first(operation: CommOp) -> bool:
     return operation.number == 1 and operation.name != "barrier"
 
 
-def _meet(
+def _await_peers(
     group: dist.ProcessGroup,
-    book: GroupCounters,
+    counts: GroupCounters,
     communicator: str,
     operation: CommOp,
-    batch: _Batch | None,
+    batch: _OpenBatch | None,
 ) -> bool:
     """Wait for the peers if NCCL would. True if the call will make the group's communicator."""
-    is_groups_own = communicator == f"{book.key}/nccl"
-    unmade = book.key in new_groups.unconnected if is_groups_own else False
+    is_groups_own = communicator == f"{counts.key}/nccl"
+    unmade = counts.key in new_groups.unconnected if is_groups_own else False
     if is_groups_own and (unmade or not operation.pairwise):
-        _meet_once(group, CommOp(operation.name, book.members, f"{communicator}/met", 1))
-        new_groups.unconnected.discard(book.key)
+        if not nccl_queue.begun[channel := f"{communicator}/met"]:
+            nccl_queue.begun[channel] = 1
+            _rendezvous(group, CommOp(operation.name, counts.members, channel, 1))
+        new_groups.unconnected.discard(counts.key)
     if operation.pairwise and operation.number == 1 and len(set(operation.members)) == 2:
         if batch:  # it blocks at its end, where NCCL's group is open and nothing may raise
             nccl_setup.announce(torch_private.group_store(group), operation.channel)
             batch.new_routes.append(operation)
         else:
-            _meet_for(group, operation)
+            _rendezvous(group, operation)
     return unmade
 
 
@@ -235,22 +231,16 @@ def _transfer(pair: Any, verb: str, tensors: list[torch.Tensor]) -> Any:
     return getattr(pair, verb)(tensors, 1 - pair.rank(), 0).boxed()
 
 
-def _meet_once(group: dist.ProcessGroup, meeting: CommOp) -> None:
-    if not nccl_queue.begun[meeting.channel]:
-        nccl_queue.begun[meeting.channel] = 1
-        _meet_for(group, meeting)
-
-
-def _meet_for(group: dist.ProcessGroup, operation: CommOp) -> None:
+def _rendezvous(group: dist.ProcessGroup, operation: CommOp) -> None:
     with nccl_queue.waiting(HostWait({}, (operation,), certain=True)):
         store = torch_private.group_store(group)
-        nccl_setup.meet(store, operation.channel, len(operation.members))
+        nccl_setup.rendezvous(store, operation.channel, len(operation.members))
 
 
 def _launch(
     kernel: Kernel,
     stream: torch.cuda.Stream,
-    proceed: Callable[[], Any],
+    proceed: Proceed,
     connecting: list[CommOp],
 ) -> Any:
     """A call that stays is connecting, or is a barrier, or has found its stream's queue full."""
@@ -274,33 +264,33 @@ def _follow(
     """Note how the kernel's end will show, and what waits for it."""
     own = {kernel.communicator: kernel.number}
     if work is None or not asynchronous:
-        streams.hold(stream.stream_id, own)
+        streams.add_wait(stream.stream_id, own)
         if work is not None and not kernel.writes:  # a barrier blocks in its wait()
-            kernel.work, _handles[work] = work, _Handle.of(kernel)
+            kernel.work, _kernel_refs[work] = work, _KernelRef.of(kernel)
         kernel.end = streams.mark(stream)
-        safe_steps.after_collective()
+        after_collective(None)
         return
-    kernel.work, _handles[work] = work, _Handle.of(kernel)
+    kernel.work, _kernel_refs[work] = work, _KernelRef.of(kernel)
     if _is_waited_for_by_torch(kernel):
-        streams.hold(None, own)
-        safe_steps.after_collective(kernel)
+        streams.add_wait(None, own)
+        after_collective(kernel)
         earlier = nccl_queue.before(kernel)
-        if earlier and stacks.called_from(earlier.frames).endswith("/torch/_ops.py"):
+        if earlier and call_stack.called_from(reversed(earlier.frames)).endswith("/torch/_ops.py"):
             _let_go_of_outputs(earlier)  # a functional collective's, unlike DDP's, do not last
     else:
         kernel.detached = True
-        if transfers := _handles[work].transfers:
+        if transfers := _kernel_refs[work].transfers:
             nccl_queue.unawaited.update(transfers)
-            counters.cancel_at_heal(work)
+            counters.track(work)
 
 
 def _is_waited_for_by_torch(kernel: Kernel) -> bool:
     """DDP, its hooks and DTensor make a stream wait in C++, where no `Work.wait` is called."""
-    caller = stacks.called_from(kernel.frames)
+    caller = call_stack.called_from(reversed(kernel.frames))
     if kernel.operations[0].pairwise:
         return False
     is_internal = caller.startswith(_TORCH) and caller != dist.distributed_c10d.__file__
-    return is_internal or any(map(stacks.is_in_backward, kernel.frames))
+    return is_internal or any(map(call_stack.is_in_backward, kernel.frames))
 
 
 def _let_go_of_outputs(kernel: Kernel) -> None:
@@ -309,68 +299,60 @@ def _let_go_of_outputs(kernel: Kernel) -> None:
         kernel.result, kernel.work = work.get_future_result(), None
 
 
-def _start_of_batch(original: Any) -> Callable[..., Any]:
-    def start_of_batch(group: dist.ProcessGroup, device: torch.device) -> Any:
-        if device.type == "cuda" and "nccl" in counters.watched_backends(group):
-            _batches[threading.get_ident()] = _Batch(group, device)
+def _start_of_batch(original: Any, /, group: dist.ProcessGroup, device: torch.device) -> Any:
+    if device.type == "cuda" and "nccl" in counters.watched_backends(group):
+        _batches[threading.get_ident()] = _OpenBatch(group, device)
+    return original(group, device)
+
+
+def _end_of_batch(original: Any, /, group: dist.ProcessGroup, device: torch.device) -> Any:
+    batch = _batches.pop(threading.get_ident(), None)
+    if not (batch and batch.kernel):
         return original(group, device)
-
-    return start_of_batch
-
-
-def _end_of_batch(original: Any) -> Callable[..., Any]:
-    def end_of_batch(group: dist.ProcessGroup, device: torch.device) -> Any:
-        batch = _batches.pop(threading.get_ident(), None)
-        if not (batch and batch.kernel):
-            return original(group, device)
-        stream = torch.cuda.current_stream(batch.device.index)
-        try:
-            work = _launch(batch.kernel, stream, lambda: original(group, device), batch.new_routes)
-        except BaseException:
-            nccl_queue.failed = True  # nobody knows how much of it has been launched
-            raise
-        _follow(batch.kernel, stream, work, asynchronous=True)
-        return work
-
-    return end_of_batch
+    stream = torch.cuda.current_stream(batch.device.index)
+    try:
+        work = _launch(batch.kernel, stream, lambda: original(group, device), batch.new_routes)
+    except BaseException:
+        nccl_queue.failed = True  # nobody knows how much of it has been launched
+        raise
+    _follow(batch.kernel, stream, work, asynchronous=True)
+    return work
 
 
-def _get_future(original: Any) -> Callable[..., Any]:
-    def get_future_on_gpu(work: dist.Work) -> Any:
-        future = original(work)
-        if handle := _handles.get(work):
-            _handles[future] = handle
-        return future
-
-    return get_future_on_gpu
+def _get_future(original: Any, /, work: dist.Work) -> Any:
+    future = original(work)
+    if reference := _kernel_refs.get(work):
+        _kernel_refs[future] = reference
+    return future
 
 
-def _wait(original: Any) -> Callable[..., Any]:
-    def wait_on_gpu(work: object, *args: Any, **kwargs: Any) -> Any:
-        if (handle := _handles.get(work)) is None:
-            return original(work, *args, **kwargs)
-        # A small send finishes without its receive, so the cell's end must compare their counts.
-        if not any((*args, *kwargs.values())) and not counters.is_cancelled(work):
-            nccl_queue.latest.update((each.channel, each) for each in handle.transfers)
-        nccl_queue.unawaited.difference_update(handle.transfers)
-        if (kernel := handle.kernel()) is None or not nccl_queue.is_open(kernel):
-            return original(work, *args, **kwargs)
-        own = {kernel.communicator: kernel.number}
-        kernel.timed = any((*args, *kwargs.values()))
-        try:
-            with nccl_queue.waiting(HostWait({} if kernel.timed else own)):
-                result = original(work, *args, **kwargs)
-        except RuntimeError:
-            nccl_queue.failed = True
-            nccl_queue.suspects.add(kernel)
-            raise
-        kernel.detached = False
-        stream = torch.cuda.current_stream(kernel.start.device if kernel.start else None)
-        streams.hold(stream.stream_id, own)
-        if kernel.end is None and not handle.transfers:
-            kernel.end = streams.mark(stream)
-            _let_go_of_outputs(kernel)
-        safe_steps.after_collective()
-        return result
+def _wait_for_future(original: Any, future: object) -> Any:
+    return _on_wait(WaitCall(future, has_timeout=False), partial(original, future))
 
-    return wait_on_gpu
+
+def _on_wait(call: WaitCall, proceed: Proceed) -> Any:
+    if (reference := _kernel_refs.get(call.work)) is None:
+        return proceed()
+    # A small send finishes without its receive, so the cell's end must compare their counts.
+    if not call.has_timeout and not counters.is_cancelled(call.work):
+        nccl_queue.latest.update((each.channel, each) for each in reference.transfers)
+    nccl_queue.unawaited.difference_update(reference.transfers)
+    if (kernel := reference.kernel()) is None or not nccl_queue.is_open(kernel):
+        return proceed()
+    own = {kernel.communicator: kernel.number}
+    kernel.timed = call.has_timeout
+    try:
+        with nccl_queue.waiting(HostWait({} if kernel.timed else own)):
+            result = proceed()
+    except RuntimeError:
+        nccl_queue.failed = True
+        nccl_queue.suspects.add(kernel)
+        raise
+    kernel.detached = False
+    stream = torch.cuda.current_stream(kernel.start.device if kernel.start else None)
+    streams.add_wait(stream.stream_id, own)
+    if kernel.end is None and not reference.transfers:
+        kernel.end = streams.mark(stream)
+        _let_go_of_outputs(kernel)
+    after_collective(None)
+    return result

@@ -19,7 +19,7 @@ import torch
 
 from nbdist.protocol.hang_state import CommOp
 from nbdist.rank.c10d import streams
-from nbdist.rank.hangs.stacks import Position
+from nbdist.rank.call_stack import Position
 
 _CHANGE_NOTHING = ("send", "barrier")
 _TIMED_OUT = 1  # of c10d's WorkResult, where 0 is success

@@ -28,7 +28,7 @@ def announce(store: dist.Store, key: str) -> int:
     return store.add(f"nbdist/met/{key}", 1)
 
 
-def meet(store: dist.Store, key: str, size: int, timeout: timedelta | None = None) -> None:
+def rendezvous(store: dist.Store, key: str, size: int, timeout: timedelta | None = None) -> None:
     is_aborted = nccl_queue.watch_for_abort()
     began, come = time.monotonic(), announce(store, key)
     while come < size:
@@ -42,7 +42,7 @@ def meet(store: dist.Store, key: str, size: int, timeout: timedelta | None = Non
 
 
 def abandonable(function: Callable[[], T]) -> T:
-    """Make a communicator. A peer that dies after the meeting leaves that waiting for ever."""
+    """Make a communicator. A peer that dies after the rendezvous leaves that stuck for good."""
     stream = torch.cuda.current_stream()
     infers, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 

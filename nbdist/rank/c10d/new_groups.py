@@ -7,7 +7,7 @@ a group that only its members make would hang. So no subgroup is split off unles
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
@@ -19,11 +19,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from nbdist.identity import context
 from nbdist.protocol.hang_state import CommOp
-from nbdist.rank.c10d import counters, nccl_setup, torch_private
+from nbdist.rank.c10d import counters, hooks, nccl_setup, torch_private
 from nbdist.rank.c10d.counters import PendingGroup
+from nbdist.rank.incompatible import TorchIncompatible
 from nbdist.rank.native import cuda_threads, gloo_threads
 
-# By the key of a group's book.
+# By the key of a group's counters.
 pairs_apart: set[str] = set()  # unbatched transfers go through `pair_backend`
 unconnected: set[str] = set()  # its communicator will be made at its first use
 
@@ -32,12 +33,10 @@ _planned_apart: bool | None = None
 
 
 def install(on_gpu: bool) -> None:
-    torch_private.wrap_group_maker(lambda original: counters.wrapping(original, _make_group))
+    hooks.wrap(*torch_private.GROUP_MAKER, _make_group)
     if on_gpu:
-        mesh: Any = DeviceMesh
-        group: Any = dist.ProcessGroup
-        mesh.__init__ = _unbound()(mesh.__init__)
-        group.split_group = counters.wrapping(group.split_group, _split_group)
+        hooks.wrap(DeviceMesh, "__init__", _make_mesh)
+        hooks.wrap(dist.ProcessGroup, "split_group", _split_group)
 
 
 @contextmanager
@@ -53,7 +52,7 @@ def with_pairs_apart(apart: bool) -> Iterator[None]:
 
 def follow_device_id(group: dist.ProcessGroup) -> None:
     """Give the cluster's group the one communicator that a script's `device_id=` asks for."""
-    pairs_apart.discard(counters.book_of(group).key)
+    pairs_apart.discard(counters.of(group).key)
 
 
 def pair_backend(group: dist.ProcessGroup, pair: tuple[int, ...], device: torch.device) -> Any:
@@ -62,14 +61,15 @@ def pair_backend(group: dist.ProcessGroup, pair: tuple[int, ...], device: torch.
     Without `device_id` the old backend makes such ones itself. But it aborts them one after the
     other, and the first waits for ever if its kernel is queued behind the second's.
     """
-    book, (low, high) = counters.book_of(group), sorted(pair)
-    if (low, high) not in book.pairs:
-        store = dist.PrefixStore(f"{book.key}/{low}:{high}", torch_private.group_store(group))
+    counts, (low, high) = counters.of(group), sorted(pair)
+    if (low, high) not in counts.pairs:
+        store = dist.PrefixStore(f"{counts.key}/{low}:{high}", torch_private.group_store(group))
         timeout = timedelta(seconds=torch_private.plan_of(group).timeout_s)
-        backend = torch_private.loose_nccl(store, int(pair[0] == high), 2, timeout, device)
-        book.pairs[low, high] = backend
+        with torch_private.needed_for("A communicator between two ranks"):
+            backend = torch_private.loose_nccl(store, int(pair[0] == high), 2, timeout, device)
+        counts.pairs[low, high] = backend
         nccl_setup.abandonable(partial(backend.eager_connect_single_device, device))
-    return book.pairs[low, high]
+    return counts.pairs[low, high]
 
 
 def reset() -> None:
@@ -93,47 +93,44 @@ def _unbound() -> Iterator[None]:
 
 
 @contextmanager
-def _making(operation: CommOp, store: dist.Store) -> Iterator[None]:
+def _pending(operation: CommOp, store: dist.Store) -> Iterator[None]:
     thread = threading.get_ident()
     try:
-        counters.making[thread] = PendingGroup(operation, store)
+        counters.pending_groups[thread] = PendingGroup(operation, store)
         yield
     finally:
-        counters.making.pop(thread, None)
+        counters.pending_groups.pop(thread, None)
 
 
-def _make_group(original: Any) -> Callable[..., Any]:
-    def make_group(*args: Any, **kwargs: Any) -> Any:
-        if len(args) < 6:  # another torch, whose new_group then gets no verdict
-            return original(*args, **kwargs)
-        size, rank, ranks, backend, store, name = args[:6]
-        operation = counters.count_group(name, tuple(ranks or range(size)))
-        if not ranks:
-            store = counters.fresh_prefix(store, operation)
-        names = dist.BackendConfig(dist.Backend(backend)).get_device_backend_map()
-        make = partial(original, *args[:4], store, *args[5:])
-        on_nccl = names.get("cuda") in ("nccl", "nccl2") and torch.cuda.is_available()
-        with _unbound():
-            if rank is None:
-                return make(**kwargs)
-            with _making(operation, store):
-                if on_nccl:
-                    return _make_on_nccl(make, kwargs, operation, store, dict(names))
-                if _hidden_device and "gloo" in names.values():
-                    kwargs["device_id"] = None
-                make = partial(_make_threads_adopted, make, kwargs, operation)
-                if _planned_apart is None:
-                    return make()
-                # Nothing ends gloo's wait for a peer that has given its address and then died.
-                return cuda_threads.run_unless(lambda: counters.has_cut, make)
-
-    return make_group
+def _make_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if len(args) < 6:  # another torch, whose new_group then gets no verdict
+        return original(*args, **kwargs)
+    size, rank, ranks, backend, store, name = args[:6]
+    operation = counters.count_group(name, tuple(ranks or range(size)))
+    if not ranks:
+        store = counters.fresh_prefix(store, operation)
+    names = dist.BackendConfig(dist.Backend(backend)).get_device_backend_map()
+    make = partial(original, *args[:4], store, *args[5:])
+    on_nccl = names.get("cuda") in ("nccl", "nccl2") and torch.cuda.is_available()
+    with _unbound():
+        if rank is None:
+            return make(**kwargs)
+        with _pending(operation, store):
+            if on_nccl:
+                return _make_on_nccl(make, kwargs, operation, store, dict(names))
+            if _hidden_device and "gloo" in names.values():
+                kwargs["device_id"] = None
+            make = partial(_make_threads_adopted, make, kwargs, operation)
+            if _planned_apart is None:
+                return make()
+            # Nothing ends gloo's wait for a peer that has given its address and then died.
+            return cuda_threads.run_unless(lambda: counters.disconnected, make)
 
 
 def _make_threads_adopted(make: Any, kwargs: dict[str, Any], operation: CommOp) -> Any:
     with gloo_threads.adopted():
         made = make(**kwargs)
-    with suppress(*torch_private.CHANGED):
+    with suppress(TorchIncompatible):
         torch_private.name_members(made[0], operation.members)
     return made
 
@@ -150,29 +147,31 @@ def _make_on_nccl(
     apart = _planned_apart
     if apart is None:
         world = dist.group.WORLD
-        apart = not device or (world is not None and counters.book_of(world).key in pairs_apart)
+        apart = not device or (world is not None and counters.of(world).key in pairs_apart)
     if apart and is_old:
         pairs_apart.add(key)
     make = partial(_make_threads_adopted, make, {**kwargs, "device_id": device}, operation)
     if is_lazy:
         unconnected.add(key)
         return make()
-    nccl_setup.meet(store, key, len(operation.members), kwargs.get("timeout"))
+    nccl_setup.rendezvous(store, key, len(operation.members), kwargs.get("timeout"))
     return nccl_setup.abandonable(make)
 
 
-def _split_group(original: Any) -> Callable[..., Any]:
-    def split_group(parent: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-        book = counters.book_of(parent)
-        if not book.members or "nccl" not in counters.watched_backends(parent):
-            return original(parent, *args, **kwargs)
-        # A split holds the lock that an abort of the parent needs.
-        operation = counters.count_group(f"{book.key}/split", book.members)
-        store = torch_private.group_store(parent)
-        with _making(operation, store):
-            nccl_setup.meet(store, f"{operation.channel}#{operation.number}", len(book.members))
-            return nccl_setup.abandonable(
-                gloo_threads.adopted()(partial(original, parent, *args, **kwargs))
-            )
+@_unbound()
+def _make_mesh(original: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs)
 
-    return split_group
+
+def _split_group(original: Any, /, parent: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+    counts = counters.of(parent)
+    if not counts.members or "nccl" not in counters.watched_backends(parent):
+        return original(parent, *args, **kwargs)
+    # A split holds the lock that an abort of the parent needs.
+    operation = counters.count_group(f"{counts.key}/split", counts.members)
+    store = torch_private.group_store(parent)
+    with _pending(operation, store):
+        nccl_setup.rendezvous(store, f"{operation.channel}#{operation.number}", len(counts.members))
+        return nccl_setup.abandonable(
+            gloo_threads.adopted()(partial(original, parent, *args, **kwargs))
+        )

@@ -1,4 +1,4 @@
-"""c10d's collective operators, through which every collective passes, from Python or from C++."""
+"""c10d's operators, through which every collective passes, from Python or from C++."""
 
 from __future__ import annotations
 
@@ -6,27 +6,37 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-# For each operator, the argument whose shapes must be the same on every rank.
-COMPARED = {
-    "allreduce_": "tensors",
-    "allreduce_coalesced_": "tensors",
-    "broadcast_": "tensors",
-    "reduce_": "tensors",
-    "allgather_": "output_tensors",
-    "_allgather_base_": "input_tensor",
-    "allgather_coalesced_": "input_list",
-    "allgather_into_tensor_coalesced_": "inputs",
-    "reduce_scatter_": "input_tensors",
-    "_reduce_scatter_base_": "input_tensor",
-    "reduce_scatter_tensor_coalesced_": "inputs",
-    "gather_": "input_tensors",
-    "gather_into_tensor_": "input_tensor",
-    "scatter_": "output_tensors",
-    "alltoall_base_": "input",
-    "alltoall_": "input_tensors",
-    "barrier": "",
+# For each operator: its public name, and the argument with this rank's data.
+OPERATORS = {
+    "allreduce_": ("all_reduce", "tensors"),
+    "allreduce_coalesced_": ("all_reduce", "tensors"),
+    "broadcast_": ("broadcast", "tensors"),
+    "reduce_": ("reduce", "tensors"),
+    "allgather_": ("all_gather", "input_tensors"),
+    "_allgather_base_": ("all_gather", "input_tensor"),
+    "allgather_coalesced_": ("all_gather", "input_list"),
+    "allgather_into_tensor_coalesced_": ("all_gather", "inputs"),
+    "reduce_scatter_": ("reduce_scatter", "input_tensors"),
+    "_reduce_scatter_base_": ("reduce_scatter", "input_tensor"),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", "inputs"),
+    "gather_": ("gather", "input_tensors"),
+    "gather_into_tensor_": ("gather", "input_tensor"),
+    "scatter_": ("scatter", "output_tensors"),
+    "alltoall_base_": ("all_to_all", "input"),
+    "alltoall_": ("all_to_all", "input_tensors"),
+    "barrier": ("barrier", "tensor"),
+    "monitored_barrier_": ("barrier", "tensor"),
+    "send": ("send", "tensors"),
+    "recv_": ("recv", "tensors"),
 }
+if not hasattr(torch.ops.c10d, "gather_into_tensor_"):  # new in torch 2.14
+    del OPERATORS["gather_into_tensor_"]
+
+PEER_ARGUMENTS = {"send": "dst", "recv_": "src"}
+MONITORED_BARRIER = "monitored_barrier_"  # only gloo has it, and makes it of sends and receives
+COLLECTIVES = [each for each in OPERATORS if each not in (*PEER_ARGUMENTS, MONITORED_BARRIER)]
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -35,3 +45,9 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     else:
         for each in value or ():
             yield from tensors_in(each)
+
+
+def work_of(result: Any) -> dist.Work | None:
+    """The Work in what an operator has returned."""
+    boxed = result[-1] if isinstance(result, tuple) else result
+    return None if boxed is None else dist.Work.unbox(boxed)

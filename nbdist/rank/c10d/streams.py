@@ -7,12 +7,11 @@ stream to another.
 from __future__ import annotations
 
 import threading
-from functools import wraps
 from typing import Any
 
 import torch
 
-from nbdist.rank.c10d import torch_private
+from nbdist.rank.c10d import hooks, torch_private
 
 Clock = dict[str, int]
 
@@ -23,30 +22,15 @@ _of_all: Clock = {}  # waits that torch makes in C++, where the stream is not se
 _current: dict[int, int] = {}  # by thread
 
 _record: Any = torch.cuda.Event.record
-_wait: Any = torch.cuda.Event.wait
 
 
 def install() -> None:
-    @wraps(_record)
-    def record(event: Any, stream: Any = None) -> None:
-        stream = stream or torch.cuda.current_stream()
-        _record(event, stream)
-        event.nbdist_clock = clock_of(stream.stream_id)
-
-    @wraps(_wait)
-    def wait(event: Any, stream: Any = None) -> None:
-        stream = stream or torch.cuda.current_stream()
-        _wait(event, stream)
-        hold(stream.stream_id, clock_of_event(event))
-
-    wrapper: Any
-    for wrapper in (record, wait):
-        torch_private.hide_from_compiler(wrapper.__code__)
-        setattr(torch.cuda.Event, wrapper.__name__, wrapper)
-    torch_private.on_change_of_stream(_note_current)
+    hooks.wrap(torch.cuda.Event, "record", _record_event)
+    hooks.wrap(torch.cuda.Event, "wait", _wait_for_event)
+    hooks.wrap(*torch_private.SET_STREAM, _set_stream)
 
 
-def hold(stream: int | None, clock: Clock) -> None:
+def add_wait(stream: int | None, clock: Clock) -> None:
     """Note that a stream waits for these kernels. None stands for every stream."""
     _merge(_of_all if stream is None else _clocks.setdefault(stream, {}), clock)
 
@@ -81,5 +65,18 @@ def _merge(into: Clock, clock: Clock) -> Clock:
     return into
 
 
-def _note_current(stream: int) -> None:
-    _current[threading.get_ident()] = stream
+def _record_event(original: Any, event: Any, stream: Any = None) -> None:
+    stream = stream or torch.cuda.current_stream()
+    original(event, stream)
+    event.nbdist_clock = clock_of(stream.stream_id)
+
+
+def _wait_for_event(original: Any, event: Any, stream: Any = None) -> None:
+    stream = stream or torch.cuda.current_stream()
+    original(event, stream)
+    add_wait(stream.stream_id, clock_of_event(event))
+
+
+def _set_stream(original: Any, stream_id: int, *args: Any, **kwargs: Any) -> None:
+    original(stream_id, *args, **kwargs)
+    _current[threading.get_ident()] = stream_id

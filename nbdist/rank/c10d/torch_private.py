@@ -1,20 +1,19 @@
-"""Every private Python name of torch that nbdist uses. `torch_symbols` has the C++ ones.
+"""Every private Python name of torch that nbdist uses. `native.symbols` has the C++ ones.
 
-A function here raises AttributeError or TypeError on a torch that has changed the name, and its
-caller gives up that one feature.
+A function here raises TorchIncompatible on a torch that has changed the name, and its caller gives
+up that one feature.
 """
 
 from __future__ import annotations
 
 import json
 import sys
-import traceback
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import partial, wraps
-from types import CodeType
+from functools import wraps
+from types import CodeType, FunctionType
 from typing import Any, cast
 
 import torch
@@ -23,43 +22,36 @@ from torch.distributed import ProcessGroup, distributed_c10d
 
 from nbdist.errors import Error
 from nbdist.protocol.recovery import GroupPlan
+from nbdist.rank.incompatible import TorchIncompatible, adapter
 from nbdist.rank.native import memory, symbols
-
-CHANGED = (AttributeError, TypeError)
 
 _c10d: Any = distributed_c10d
 _dist: Any = dist
 _C: Any = torch._C
 _BUILTIN_HOOK = "nbdist_builtin_hook"
 _TABLES_BY_GROUP = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag")
-
-Around = Callable[[str, ProcessGroup, dict[str, Any], Callable[[], Any]], Any]
-_arounds: dict[str, list[Around]] = {}  # by operator, outermost first
-_innermost: dict[str, Around] = {}  # those that stay for good
-_libraries: dict[str, Any] = {}
 _UNSET = -(2**31)  # NCCL_CONFIG_UNDEF_INT
+
+# Functions for `hooks.wrap`.
+GROUP_MAKER = _c10d, "_new_process_group_helper"  # (size, rank, ranks, backend, store, name, ...)
+START_BATCH = ProcessGroup, "_start_coalescing"  # (group, device)
+END_BATCH = ProcessGroup, "_end_coalescing"  # likewise. It gives one Work for the whole batch.
+SET_STREAM = torch.cuda, "_set_stream_by_id"  # (stream_id, ...)
+DDP_SET_UP = torch.nn.parallel.DistributedDataParallel, "_ddp_init_helper"
+FUTURE_WAIT = _C.Future, "wait"
 
 # While the gate is closed: each healed handle's latest group, and the next free BackendType.
 _successors: weakref.WeakKeyDictionary[Any, tuple[Any, int]] = weakref.WeakKeyDictionary()
 _FREE_KINDS = range(16, 256)
 
 
-def lacking(error: Exception) -> str:
-    if isinstance(error, memory.Closed):
-        return str(error)
-    return f"torch {torch.__version__} has changed a private name that nbdist needs ({error})"
-
-
 @contextmanager
 def needed_for(feature: str) -> Iterator[None]:
-    """Word a failure of this module for the user. Those of the user's own code pass."""
+    """Tell the user that this feature is lost, if torch turns out to have changed."""
     try:
         yield
-    except CHANGED as error:
-        below = list(traceback.walk_tb(error.__traceback__))[1:]  # the first frame is this one
-        if not any(frame.f_code.co_filename == __file__ for frame, _ in below):
-            raise
-        raise Error(f"{feature} cannot work here: {lacking(error)}.") from None
+    except TorchIncompatible as error:
+        raise Error(f"{feature} cannot work here: {error}.") from None
 
 
 # Groups and their backends
@@ -147,7 +139,7 @@ def is_old_nccl(backend: str) -> bool:
     """Whether a backend's name stands for ProcessGroupNCCL as it was before nccl2."""
     if backend != "nccl":
         return False
-    with suppress(*CHANGED):  # before 2.14 the built-in backends are no plug-ins
+    with suppress(AttributeError, TypeError):  # before 2.14 the built-in backends are no plug-ins
         _c10d.Backend._ensure_backend_registered(backend)
         return "nccl2" not in _c10d.Backend._plugins["NCCL"].creator_fn.__name__
     return True
@@ -180,7 +172,6 @@ def make_subgroup(plan: GroupPlan, store: dist.Store, device: torch.device | Non
         _c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(plan.members)}
 
 
-@needed_for("A communicator between two ranks")
 def loose_nccl(
     store: dist.Store, rank: int, size: int, timeout: timedelta, device: torch.device
 ) -> Any:
@@ -192,7 +183,6 @@ def loose_nccl(
     return kind(store, rank, size, options, *[device] * takes_device)
 
 
-@needed_for("Timing")
 def loose_group(store: dist.Store, backend: Any, device_type: str) -> ProcessGroup:
     """A group around one backend. It is in none of torch's tables, and uses up no name."""
     group: Any = ProcessGroup(store, backend.rank(), backend.size())
@@ -251,7 +241,7 @@ def transplant(new: Any, old: Any) -> None:
         moving = [(on, kinds(first + distinct.index(kind)), each) for on, kind, each in moving]
         _successors[old] = new, first + len(distinct)
     else:
-        symbols.empty_group(old._id(), store_from=new._id())  # type: ignore[attr-defined]
+        symbols.empty_group(old, store_from=new)
     for device, kind, backend in moving:
         add_backend(device, kind, backend)
     if attach:
@@ -280,10 +270,6 @@ def forward_to_successors() -> None:
     for name in ("get_group_store", "split_group"):
         if hasattr(ProcessGroup, name):
             setattr(ProcessGroup, name, forwarding(getattr(ProcessGroup, name)))
-
-
-def backend_address(group: Any, kind: str) -> int:
-    return int(group._backend_id(getattr(ProcessGroup.BackendType, kind.upper())))
 
 
 def _kind_of(backend: Any) -> Any:
@@ -317,44 +303,6 @@ def _recorder(entries: bool) -> Any:
 # Hooks
 
 
-def wrap_group_maker(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """Its leading arguments: size, rank, ranks (none for the default), backend, store, name."""
-    _c10d._new_process_group_helper = wrap(_c10d._new_process_group_helper)
-
-
-def wrap_batches(start: Callable[[Any], Any], end: Callable[[Any], Any]) -> None:
-    """Both take the group and a device. The end gives one Work for the whole batch."""
-    group: Any = ProcessGroup
-    group._start_coalescing = start(group._start_coalescing)
-    group._end_coalescing = end(group._end_coalescing)
-
-
-def on_change_of_stream(call: Callable[[int], None]) -> None:
-    """Call a function with the id of each CUDA stream that Python makes a thread's current one."""
-    cuda: Any = torch.cuda
-    original = cuda._set_stream_by_id
-
-    @wraps(original)
-    def set_stream(stream_id: int, *args: Any, **kwargs: Any) -> None:
-        original(stream_id, *args, **kwargs)
-        call(stream_id)
-
-    cuda._set_stream_by_id = set_stream
-
-
-def on_new_ddp_model(call: Callable[[Any], None]) -> None:
-    """Call a function with each DDP model that is built or unpickled."""
-    ddp: Any = torch.nn.parallel.DistributedDataParallel
-    original = ddp._ddp_init_helper
-
-    @wraps(original)
-    def helper(model: Any, *args: Any, **kwargs: Any) -> None:
-        original(model, *args, **kwargs)
-        call(model)
-
-    ddp._ddp_init_helper = helper
-
-
 def hide_from_compiler(code: CodeType) -> None:
     """Keep torch.compile from tracing a function of ours that compiled code calls."""
     frames = _C._dynamo.eval_frame
@@ -364,64 +312,20 @@ def hide_from_compiler(code: CodeType) -> None:
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """For a function of ours that torch.compile would inline. It imports nothing until called."""
-    with suppress(*CHANGED):
+    with suppress(AttributeError, TypeError):
         return cast(Any, torch)._disable_dynamo(function)  # type: ignore[no-any-return]
     return function
 
 
-def always_around_operators(names: Iterable[str], around: Around) -> None:
-    """As `around_operators`, but for good, and inside all others."""
-    for name in _hooked(names):
-        _innermost[name] = around
-
-
-@contextmanager
-def around_operators(names: Iterable[str], around: Around) -> Iterator[None]:
-    """Wrap these c10d operators, whether Python or C++ calls them.
-
-    `around` gets the name, the group, the arguments and a function that runs the operator.
-    """
-    hooked = []
-    try:
-        for name in _hooked(names):
-            _arounds[name].append(around)
-            hooked.append(name)
-        yield
-    finally:
-        for name in hooked:
-            _arounds[name].remove(around)
-            if not _arounds[name] and name not in _innermost:
-                with suppress(*CHANGED):  # then it is destroyed when it is collected
-                    _libraries.pop(name)._destroy()
-
-
-def _hooked(names: Iterable[str]) -> Iterator[str]:
-    for name in names:
-        if name != "gather_into_tensor_" or hasattr(torch.ops.c10d, name):  # new in torch 2.14
-            if name not in _libraries:
-                _libraries[name] = _hook_operator(name)
-            yield name
-
-
-def _hook_operator(name: str) -> Any:
-    # Every call passes this dispatch key, and c10d has no kernels of its own there.
-    below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+def below_backend_select(name: str) -> tuple[list[str], Any, Any]:
+    """A c10d operator's parameters, its `redispatch`, and the dispatch keys to go on with."""
     operator = getattr(torch.ops.c10d, name).default
-    parameters = [argument.name for argument in operator._schema.arguments]
-    arounds = _arounds.setdefault(name, [])
+    keys = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+    return [argument.name for argument in operator._schema.arguments], operator.redispatch, keys
 
-    def kernel(keys: Any, *args: Any) -> Any:
-        arguments = dict(zip(parameters, args, strict=False))
-        group = ProcessGroup.unbox(arguments["process_group"])
-        proceed = partial(operator.redispatch, keys & below, *args)
-        for around in filter(None, (_innermost.get(name), *reversed(arounds))):
-            proceed = partial(around, name, group, arguments, proceed)
-        return proceed()
 
-    hide_from_compiler(kernel.__code__)
-    library = torch.library.Library("c10d", "IMPL")
-    library.impl(name, kernel, "BackendSelect", with_keyset=True)
-    return library
+def destroy_library(library: Any) -> None:
+    library._destroy()
 
 
 # Models
@@ -536,9 +440,11 @@ def scaler_abandon_step(scaler: Any) -> None:
         scaler._per_optimizer_states.clear()
 
 
-def wrap_future_wait(wrap: Callable[[Any], Any]) -> None:
-    _C.Future.wait = wrap(_C.Future.wait)
-
-
 def times_written(tensor: torch.Tensor) -> int:
     return tensor._version
+
+
+# All at once, so that none can be forgotten.
+for _name, _each in list(globals().items()):
+    if isinstance(_each, FunctionType) and _each.__module__ == __name__ and _name[0] != "_":
+        globals()[_name] = adapter(_each)

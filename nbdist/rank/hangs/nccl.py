@@ -1,4 +1,4 @@
-"""NCCL as a `backends.WatchedBackend`, for both of torch's implementations.
+"""What NCCL shows of a hang, for both of torch's implementations. It is a `probe.WatchedBackend`.
 
 A call returns at once, and its kernel waits on the GPU. So the evidence is the GPU's queue, and
 only in the second place what the host is held by.
@@ -6,82 +6,56 @@ only in the second place what the host is held by.
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from types import FrameType
 
 import torch
-import torch.distributed as dist
 
 from nbdist.identity import context
 from nbdist.protocol.hang_state import CellCounts, Launch, Phase, RankState
-from nbdist.protocol.recovery import Suspect
-from nbdist.rank.c10d import counters, nccl_hooks, nccl_queue, nccl_setup, streams, torch_private
+from nbdist.rank import call_stack
+from nbdist.rank.c10d import nccl_hooks, nccl_queue, streams
 from nbdist.rank.c10d.nccl_queue import Kernel
 from nbdist.rank.hangs import stacks
 from nbdist.rank.hangs.thread_analysis import ThreadInfo
 from nbdist.rank.native import cuda_threads
 from nbdist.rank.native.symbols import AUTOGRAD_WORKER
-from nbdist.rank.recovery import safe_steps
 
-# By default torch's watchdog ends the process, and its variables with it.
-SETTINGS = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    "TORCH_NCCL_ENABLE_MONITORING": "0",
-    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",  # or it sleeps for a minute with a lock held
-    "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",  # `pair_backend` sees to that
-}
-
-_ABORT_S = 3.0
 _QUERY_S = 0.2  # a query can block on a lock of CUDA's that a stuck thread holds
 _LAST_KERNELS_S = 0.02  # a cell's end waits this long for its GPU, and then the head does
 _STAYING_S = 0.3
 
 sticky_error = ""
 
-_on_gpu = False
 _cell_end: torch.cuda.Event | None = None
 _is_busy = False
-_replay_was_open = False
 _query: Future[None] | None = None
-_aborts: list[Future[None]] = []
-
-
-def install() -> None:
-    """On a rank with a GPU, before its first group is made. What the user has set stands."""
-    global _on_gpu
-    _on_gpu = True
-    prefix = "NCCL" if torch_private.is_old_nccl("nccl") else "FR"
-    for name, value in {**SETTINGS, f"TORCH_{prefix}_DUMP_ON_TIMEOUT": "0"}.items():
-        os.environ.setdefault(name, value)
-    nccl_hooks.install()
 
 
 def end_cell() -> None:
     """On the main thread. The cell is over when the GPU has got this far."""
-    if _on_gpu:
+    if nccl_hooks.installed:
         nccl_hooks.close_batch()
-        _await_gpu(_LAST_KERNELS_S)
+        await_gpu(_LAST_KERNELS_S)
 
 
 def begun() -> dict[str, int]:
     return dict(nccl_queue.begun)
 
 
-def count(tally: CellCounts) -> None:
+def count(cell: CellCounts) -> None:
     # Real NCCL may finish calls whose sizes differ, with a wrong result.
     sizes = {f"{name} bytes": each.size or 0 for name, each in list(nccl_queue.latest.items())}
-    tally.begun = {**tally.begun, **begun(), **sizes}
-    tally.broken |= nccl_queue.failed or nccl_queue.aborted
-    tally.communicated |= nccl_queue.in_graphs and _is_busy
-    tally.left_open |= tally.communicated and bool(nccl_queue.unawaited)
-    tally.unfinished |= _is_busy or (tally.communicated and not nccl_queue.is_empty())
-    tally.gpu_error, tally.nccl_error = sticky_error, nccl_queue.error
+    cell.begun = {**cell.begun, **begun(), **sizes}
+    cell.broken |= nccl_queue.failed or nccl_queue.aborted
+    cell.communicated |= nccl_queue.in_graphs and _is_busy
+    cell.left_open |= cell.communicated and bool(nccl_queue.unawaited)
+    cell.unfinished |= _is_busy or (cell.communicated and not nccl_queue.is_empty())
+    cell.gpu_error, cell.nccl_error = sticky_error, nccl_queue.error
 
 
 def queue(others: Sequence[ThreadInfo]) -> tuple[Launch, ...]:
@@ -98,7 +72,7 @@ def queue(others: Sequence[ThreadInfo]) -> tuple[Launch, ...]:
 
 
 def observe(state: RankState, waiter: ThreadInfo | None, others: Sequence[ThreadInfo]) -> RankState:
-    if not _on_gpu:
+    if not nccl_hooks.installed:
         return state
     launches = queue(others)
     lasting = {o.channel for each in launches for o in each.operations if o.background}
@@ -109,14 +83,14 @@ def observe(state: RankState, waiter: ThreadInfo | None, others: Sequence[Thread
     if state.phase is Phase.WAITING:  # for a new group
         return state
     idents = [waiter.ident]
-    if stacks.is_in_backward(waiter.frames[-1]):
+    if call_stack.is_in_backward(waiter.frames[-1]):
         idents += cuda_threads.enrolled(AUTOGRAD_WORKER)
     for ident in idents:
         host_wait = _host_wait(ident, waiter.frames[-1], launches)
         held_by = _among(launches, host_wait.kernels) if host_wait else ()
         if host_wait and (held_by or host_wait.peers):
             peers = tuple(replace(each, binding=True) for each in host_wait.peers)
-            frames = (each for each in waiter.frames if not stacks.is_ours(each))
+            frames = (each for each in waiter.frames if not call_stack.is_ours(each))
             activity = 0 if peers else hash(tuple((id(f.f_code), f.f_lasti) for f in frames))
             return replace(
                 state, phase=Phase.WAITING, waits=peers, held_by=held_by, activity=activity
@@ -124,83 +98,16 @@ def observe(state: RankState, waiter: ThreadInfo | None, others: Sequence[Thread
     return state
 
 
-def holds_up(main: ThreadInfo) -> bool:
-    refresh()
-    return bool(nccl_queue.host_waits) or nccl_queue.may_be_open()
-
-
-def halt() -> None:
-    """On the side thread of every rank, before any of them disconnects."""
-    global _replay_was_open
-    refresh()
-    nccl_queue.halt()
-    if nccl_queue.in_graphs:
-        with suppress(RuntimeError):
-            _replay_was_open |= not torch.cuda.default_stream(context().device).query()
-
-
-def disconnect() -> None:
-    """An abort waits for its kernels, even for those behind another's. So all run at once."""
-    if not _on_gpu or nccl_queue.aborted:
-        return
-    halt()
-    nccl_queue.aborted = True
-    with suppress(*torch_private.CHANGED):
-        for group in torch_private.groups():
-            _aborts.extend(cuda_threads.start(each.abort) for each in counters.nccl_backends(group))
-
-
-def await_aborts() -> bool:
-    """False if one is still under way at the deadline. It is then left to itself."""
-    deadline = time.monotonic() + _ABORT_S
-    late = wait(_aborts, _ABORT_S).not_done
-    _aborts.clear()
-    if _on_gpu and not late:  # what ran behind them may have broken the GPU, as with a wild index
-        _await_gpu(deadline - time.monotonic())
-    return not late
-
-
-def suspect() -> Suspect | None:
-    """The first aborted kernel whose result the rank may have gone on to use."""
-    global _replay_was_open
-    replayed, _replay_was_open = _replay_was_open, False
-    if kernels := [each for each in list(nccl_queue.suspects) if each.writes and each.launched]:
-        first = min(kernels, key=lambda kernel: kernel.number)
-        call, during = stacks.library_call(first.frames)
-        return Suspect(
-            call or first.operations[-1].name,
-            stacks.place(first.frames),
-            during,
-            safe_steps.fate(first.number),
-        )
-    return Suspect("a CUDA graph's replay", "", "", safe_steps.fate(0)) if replayed else None
-
-
-def confirm(group: dist.ProcessGroup) -> bool:
-    """Whether a group's new communicator gives the right sum."""
-    backend = counters.watched_backends(group).get("nccl")
-    if backend is None or not _on_gpu:
-        return True
-
-    def count_members() -> int:
-        # Straight to the backend and on a new stream: it is not the user's, nor held up by theirs.
-        with torch.cuda.stream(torch.cuda.Stream(device := context().device)):
-            backend.allreduce([ones := torch.ones(1, device=device)]).wait()
-            return int(ones.item())
-
-    return nccl_setup.abandonable(count_members) == group.size()
-
-
 def refresh() -> None:
     """For the side thread, which must go on answering."""
     global _query
-    if _on_gpu and (_is_busy or not nccl_queue.is_empty()):
+    if nccl_hooks.installed and (_is_busy or not nccl_queue.is_empty()):
         if _query is None or _query.done():
             _query = cuda_threads.start(_ask_gpu)
         wait([_query], _QUERY_S)
 
 
-def _await_gpu(seconds: float) -> None:
+def await_gpu(seconds: float) -> None:
     global _cell_end
     deadline = time.monotonic() + seconds
     with _noting_sticky_errors():

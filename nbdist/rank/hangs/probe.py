@@ -1,19 +1,39 @@
-"""A rank's testimony: what it has begun, and what it waits for. The head does the judging."""
+"""Tells the head what this rank has begun and what it waits for. The head does the judging."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Protocol
 
 from nbdist.identity import context
 from nbdist.protocol.hang_state import CellCounts, Phase, RankState
-from nbdist.rank.c10d import counters, groups, init_shim, nccl_queue, torch_private
-from nbdist.rank.hangs import backends, nccl, stacks, thread_analysis
+from nbdist.rank.c10d import counters, groups, init_shim, nccl_queue, silence, torch_private
+from nbdist.rank.hangs import gloo_watch, nccl, stacks, thread_analysis
+from nbdist.rank.hangs.thread_analysis import ThreadInfo
+from nbdist.rank.incompatible import TorchIncompatible
 from nbdist.rank.native import gloo, memory
-from nbdist.rank.recovery import abort
 
+
+class WatchedBackend(Protocol):
+    """What hang watching asks of a communication backend."""
+
+    def begun(self) -> dict[str, int]:
+        """How many operations the rank has begun, by channel. It must be cheap."""
+
+    def count(self, cell: CellCounts) -> None:
+        """Add to what the rank says at the end of a cell."""
+
+    def observe(
+        self, state: RankState, waiter: ThreadInfo | None, others: Sequence[ThreadInfo]
+    ) -> RankState:
+        """Add what is unfinished, and what `waiter` waits for. There is none between cells."""
+
+
+# gloo comes last, as it tells of its traffic whenever the rank waits, for whatever.
+_BACKENDS: tuple[WatchedBackend, ...] = (nccl, gloo_watch)
 _MOST_FAILURES = 20  # in a row
 
 _failures = 0
@@ -26,7 +46,7 @@ def watching() -> Iterator[CellCounts]:
     """The hook around every cell. It counts a little at each end, and nothing in between."""
     global _in_cell
     groups.prepare()
-    tally, before = CellCounts(communicated=True, on_gloo=True), {}
+    cell, before = CellCounts(communicated=True, on_gloo=True), {}
     with groups.watchable():
         counters.closed.clear()
         counters.unawaited.clear()
@@ -35,29 +55,31 @@ def watching() -> Iterator[CellCounts]:
         before = _progress()
     _in_cell = True
     try:
-        yield tally
+        yield cell
     finally:
-        with groups.watchable():
-            nccl.end_cell()
-        _in_cell = False
+        try:
+            with groups.watchable():
+                nccl.end_cell()
+        finally:
+            _in_cell = False
         if not nccl_queue.aborted:  # else the heal that follows does
-            abort.unmute()
+            silence.unmute()
         with groups.watchable():
             init_shim.end_cell()
             if not groups.why_foreign():
                 changed = {name for name, count in _progress().items() if before.get(name) != count}
-                tally.communicated = bool(changed)
-                tally.on_gloo = any(name.endswith("/gloo") for name in changed)
-                _count(tally)
+                cell.communicated = bool(changed)
+                cell.on_gloo = any(name.endswith("/gloo") for name in changed)
+                _count(cell)
 
 
 def tally() -> CellCounts:
     """The counts of a rank that was left out of the cell."""
-    counted = CellCounts()
+    cell = CellCounts()
     with groups.watchable():
         if not groups.why_foreign():
-            _count(counted)
-    return counted
+            _count(cell)
+    return cell
 
 
 def probe() -> RankState:
@@ -80,8 +102,8 @@ def probe() -> RankState:
         if _failures > _MOST_FAILURES:
             return RankState(rank, blind=f"the ranks cannot be probed ({error!r})")
         return RankState(rank, activity=time.monotonic_ns())
-    except torch_private.CHANGED as error:
-        return RankState(rank, blind=torch_private.lacking(error))
+    except TorchIncompatible as error:
+        return RankState(rank, blind=str(error))
 
 
 def queue() -> RankState:
@@ -93,22 +115,22 @@ def queue() -> RankState:
 
 def _progress() -> dict[str, int]:
     counts = _begun()
-    for book in list(counters.books.values()):
-        for (on_cpu, verb, peer), count in list(book.posted.items()):
-            counts[f"{book.key}/{verb}/{peer}/{'gloo' if on_cpu else 'nccl'}"] = count
+    for group in list(counters.by_group.values()):
+        for (on_cpu, verb, peer), count in list(group.transfers.items()):
+            counts[f"{group.key}/{verb}/{peer}/{'gloo' if on_cpu else 'nccl'}"] = count
     return counts
 
 
-def _count(tally: CellCounts) -> None:
-    tally.group_count = torch_private.group_count()
-    tally.broken = counters.has_cut
-    for backend in backends.ALL:
-        backend.count(tally)
+def _count(cell: CellCounts) -> None:
+    cell.group_count = torch_private.group_count()
+    cell.broken = counters.disconnected
+    for backend in _BACKENDS:
+        backend.count(cell)
 
 
 def _begun() -> dict[str, int]:
-    counts = dict(counters.made)
-    for backend in backends.ALL:
+    counts = dict(counters.groups_made)
+    for backend in _BACKENDS:
         counts.update(backend.begun())
     return counts
 
@@ -118,10 +140,10 @@ def _examine(state: RankState) -> RankState:
     main, others = thread_analysis.main_and_others()
     waiter = (thread_analysis.joined_by(main, others) or main) if in_cell else None
     state = replace(state, where=stacks.place(main.frames))
-    making = counters.making.get(waiter.ident) if waiter else None
-    if waiter and making and (memory.is_asleep(waiter.tid) or context().device.type == "cuda"):
-        state = replace(state, phase=Phase.WAITING, waits=(making.operation,), activity=0)
-    for backend in backends.ALL:
+    pending = counters.pending_groups.get(waiter.ident) if waiter else None
+    if waiter and pending and (memory.is_asleep(waiter.tid) or context().device.type == "cuda"):
+        state = replace(state, phase=Phase.WAITING, waits=(pending.operation,), activity=0)
+    for backend in _BACKENDS:
         state = backend.observe(state, waiter, others)
 
     if waiter is None:

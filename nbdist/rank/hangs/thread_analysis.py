@@ -11,10 +11,9 @@ from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, Module
 
 import torch.distributed as dist
 
-from nbdist.rank.hangs import stacks
+from nbdist.rank import call_stack
 from nbdist.rank.native import cuda_threads, gloo, memory
 from nbdist.rank.native.symbols import AUTOGRAD_WORKER
-from nbdist.rank.shell.tracebacks import is_machinery
 
 _PLAIN = (type(None), bool, int, float, str, bytes, threading.Event, type(threading.Lock()))
 _HARMLESS_MODULES = {"datetime", "logging", "math", "os", "psutil", "random", "subprocess", "time"}
@@ -39,9 +38,11 @@ class ThreadInfo:
 
 def main_and_others() -> tuple[ThreadInfo, list[ThreadInfo]]:
     """The main thread, and the others that could communicate."""
-    tops = stacks.top_frames()
+    tops = call_stack.top_frames()
     threads = [
-        ThreadInfo(each.ident, memory.tid_of(each), each.name, stacks.frames_of(tops[each.ident]))
+        ThreadInfo(
+            each.ident, memory.tid_of(each), each.name, call_stack.frames_of(tops[each.ident])
+        )
         for each in threading.enumerate()
         if each.ident in tops and each.name != cuda_threads.HELPER
     ]
@@ -50,7 +51,7 @@ def main_and_others() -> tuple[ThreadInfo, list[ThreadInfo]]:
     # torch's own threads run callbacks, as of DDP's hooks, and the collective ends after those.
     made = (t for t in threading.enumerate() if not t.name.startswith("Dummy-"))
     for ident in tops.keys() - {t.ident for t in made} - {t.ident for t in others}:
-        frames = stacks.frames_of(tops[ident])
+        frames = call_stack.frames_of(tops[ident])
         if frames[0].f_code.co_filename not in (gloo.__file__, threading.__file__):
             others.append(ThreadInfo(ident, memory.tid_of_ident(ident), "in a callback", frames))
     return main, others
@@ -58,7 +59,7 @@ def main_and_others() -> tuple[ThreadInfo, list[ThreadInfo]]:
 
 def joined_by(main: ThreadInfo, others: list[ThreadInfo]) -> ThreadInfo | None:
     """The thread that the main one waits for without a deadline, if any."""
-    if stacks.is_in_backward(main.frames[-1]):  # on a GPU, that runs on a thread of torch's
+    if call_stack.is_in_backward(main.frames[-1]):  # on a GPU, that runs on a thread of torch's
         workers = (replace(t, frames=main.frames + t.frames) for t in others if t.is_autograds)
         return next(workers, None)
     for frame in main.frames[-2:]:
@@ -85,8 +86,8 @@ def may_communicate(frames: Sequence[FrameType], asleep: bool) -> bool:
         is_timer = frame.f_code is threading.Timer.run.__code__
         if is_timer or "/torch/distributed/" in frame.f_code.co_filename:
             return True
-        if not stacks.is_users(frame):
-            if frame.f_globals.get("dist") is dist and not is_machinery(frame.f_code.co_filename):
+        if not call_stack.is_users(frame):
+            if frame.f_globals.get("dist") is dist and not call_stack.is_ours(frame):
                 return True
         elif not _is_harmless([*frame.f_locals.values()], frame.f_code, frame.f_globals):
             return True

@@ -19,7 +19,6 @@ from typing import NoReturn
 import torch
 
 from nbdist.errors import OptionError
-from nbdist.rank.c10d import torch_private
 from nbdist.rank.native import memory
 from nbdist.system import processes
 from nbdist.system.environment import NATIVE, native_mode
@@ -40,8 +39,6 @@ def settle(decided: str | None = None) -> None:
     except OptionError as error:
         _refusal, mode = error, "off"
     memory.closed = why_closed(mode) if decided is None else decided
-    if memory.closed:
-        torch_private.forward_to_successors()
 
 
 def why_closed(mode: str) -> str:
@@ -123,7 +120,7 @@ def _be_tested(pipe: int) -> NoReturn:
             run()
         os.write(pipe, f"{_PASSED}\n".encode())
     except BaseException as error:
-        summary = (str(error).splitlines() or [""])[0] or type(error).__name__
+        summary = (str(error.__cause__ or error).splitlines() or [""])[0] or type(error).__name__
         os.write(pipe, f"{step}\t{summary}\n".encode(errors="replace"))
     finally:
         os._exit(0)

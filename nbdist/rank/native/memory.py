@@ -18,6 +18,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
+
+from nbdist.rank.incompatible import TorchIncompatible, adapter
 
 WORD = 8
 _OBJECT_REACH = 512  # how far into an object its locks may lie
@@ -30,13 +33,13 @@ _SYSTEM_CALLS = {
 
 _STILL_S = 0.03
 
-# Why torch's C++ memory and functions are out of bounds. Empty once `native_gate` has allowed them.
+# Why torch's C++ memory and functions are out of bounds. Empty once `gate` has allowed them.
 closed = "no gate has been opened in this process"
 
 _epolls: dict[int, int] = {}  # by thread
 
 
-class Closed(AttributeError):
+class Closed(TorchIncompatible):
     """Callers give up as they do for a name that torch lacks."""
 
 
@@ -201,7 +204,7 @@ def unlock_if_mine(owner: Object, tid: int) -> None:
 
 def new_exception(message: str) -> ctypes.c_void_p:
     """A std::exception_ptr to a std::runtime_error. One reference to it is never dropped."""
-    runtime = cxx_runtime()
+    runtime = _cxx_runtime()
     allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)
     error = ctypes.c_void_p(allocate(("__cxa_allocate_exception", runtime))(8 * WORD))
     type_info = ctypes.byref(ctypes.c_char.in_dll(runtime, "_ZTISt13runtime_error"))
@@ -219,7 +222,7 @@ def uncaught_message() -> str:
     class Returned(ctypes.Structure):  # big enough to be returned in memory, as the class is
         _fields_ = (("error", ctypes.c_void_p), ("padding", ctypes.c_char * 32))
 
-    error = ctypes.CFUNCTYPE(Returned)(("_ZSt17current_exceptionv", cxx_runtime()))().error
+    error = ctypes.CFUNCTYPE(Returned)(("_ZSt17current_exceptionv", _cxx_runtime()))().error
     if not error or not object_at(error):  # gloo's and torch's all derive from std::exception
         return ""
     what = words(words(error, 1)[0], 3)[2]
@@ -227,7 +230,12 @@ def uncaught_message() -> str:
     return text.decode(errors="replace")
 
 
-def cxx_runtime() -> ctypes.CDLL:
+@adapter
+def set_terminate() -> Any:
+    return _cxx_runtime()["_ZSt13set_terminatePFvvE"]
+
+
+def _cxx_runtime() -> ctypes.CDLL:
     require_open()
     return ctypes.CDLL("libstdc++.so.6", mode=os.RTLD_NOLOAD)
 

@@ -17,7 +17,6 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from nbdist.rank.c10d import torch_private
 from nbdist.rank.native import gloo, gloo_threads, memory, symbols
 
 T = TypeVar("T")
@@ -28,7 +27,7 @@ _MESSAGE = "failed by the self-test"
 _kept: list[object] = []  # a destructor would wait for the stuck threads
 
 
-class _Call:
+class _BlockingCall:
     """A call that may block, on a thread of its own."""
 
     def __init__(self, function: Callable[[], object]) -> None:
@@ -60,7 +59,7 @@ def _find_connections() -> None:
 
 def _fail_transfer() -> None:
     group, _ = _pair()
-    call = _Call(group.recv_anysource([torch.ones(1)], 0).wait)
+    call = _BlockingCall(group.recv_anysource([torch.ones(1)], 0).wait)
     awaited = call.awaited()
     _require(symbols.is_transfer(awaited), f"it waits for {awaited.type_name}")
     symbols.fail_wait(awaited, _MESSAGE)
@@ -69,7 +68,7 @@ def _fail_transfer() -> None:
 
 def _fail_wait() -> None:
     group, _ = _pair()
-    call = _Call(group.allreduce([torch.ones(1)]).wait)
+    call = _BlockingCall(group.allreduce([torch.ones(1)]).wait)
     symbols.fail_wait(call.awaited(), _MESSAGE)
     call.must_have_failed()
 
@@ -77,7 +76,7 @@ def _fail_wait() -> None:
 def _fail_collective() -> None:
     group, _ = _pair()
     _kept.append(work := group.allreduce([torch.ones(1)]))
-    call = _Call(work.get_future().wait)
+    call = _BlockingCall(work.get_future().wait)
     _require(symbols.is_future(call.awaited()), "no future was found")
     [running] = _until(lambda: _running(group), "no running collective was found")
     symbols.fail_collective(running, _MESSAGE)
@@ -99,30 +98,27 @@ def _add_worker() -> None:
         _require(held.acquire(timeout=_PATIENCE_S), "a callback did not run")
     total = torch.ones(1)
     _kept.extend([work := group.allreduce([total]), peer.allreduce([torch.ones(1)])])
-    symbols.add_worker(torch_private.backend_address(group, "gloo"))
+    symbols.add_worker(symbols.gloo_address(group))
     _until(work.is_completed, "the queued collective did not run")
     _require(total.item() == 2, "the sum is wrong")
 
 
 def _empty_group() -> None:
-    def make() -> Any:
-        with gloo_threads.adopted():
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        return dist.group.WORLD
-
     def loops() -> set[int]:
         return set(memory.threads_named(symbols.GLOO_LOOP))
 
     others = loops()
-    old = make()
+    with gloo_threads.adopted():
+        old = _join(dist.HashStore(), 0, 1)[0]
     retired = loops() - others
-    torch_private.forget_groups()
-    new = make()
+    with gloo_threads.adopted():
+        new, backend = _join(dist.HashStore(), 0, 1)
     new.get_group_store().set("whose", "new")
-    backend = torch_private.backends(new)["cpu"]
-    torch_private.transplant(new, old)
+    address = symbols.gloo_address(new)
+    symbols.empty_group(old, store_from=new)
+    symbols.register_gloo(old, backend)
     del new
-    _require(torch_private.backends(old)["cpu"] is backend, "it kept its backend")
+    _require(symbols.gloo_address(old) == address, "it kept its backend")
     _require(old.get_group_store().check(["whose"]), "it kept its store")
     _until(lambda: retired and not retired & loops(), "its old backend lives on")
     old.allreduce([torch.ones(1)]).wait()
@@ -130,8 +126,8 @@ def _empty_group() -> None:
 
 def _survive_overflow() -> None:
     group, peer = _pair()
-    gloo.survive_size_mismatch()
-    call = _Call(group.recv([torch.ones(1)], 1, 0).wait)
+    gloo.survive_size_mismatch(lambda: None)
+    call = _BlockingCall(group.recv([torch.ones(1)], 1, 0).wait)
     _kept.append(peer.send([torch.ones(9)], 0, 0))
     _until(lambda: gloo.stopped_by or call.outcome.done(), "nothing happened")
     if gloo.stopped_by:  # otherwise this gloo raises the error itself
@@ -139,32 +135,34 @@ def _survive_overflow() -> None:
         symbols.fail_wait(call.awaited(), _MESSAGE)
         call.must_have_failed()
         # This needs the connection's lock, which the stopped thread held.
-        sending = _Call(lambda: group.send([torch.ones(1)], 1, 1))
+        sending = _BlockingCall(lambda: group.send([torch.ones(1)], 1, 1))
         _until(sending.outcome.done, "the connection is still locked")
         _kept.append(sending)
 
 
 def _pair() -> tuple[Any, Any]:
     """Both ranks of a new group."""
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     store = dist.HashStore()
-
-    def join(rank: int) -> Any:
-        backend = dist.ProcessGroupGloo(store, rank, 2, timedelta(hours=1))
-        group: Any = torch_private.loose_group(store, backend, "cpu")
-        group.allreduce([torch.ones(1)]).wait()  # gloo may connect lazily
-        return group
-
     with gloo_threads.adopted():
-        peer = _Call(lambda: join(1))
-        pair = join(0), peer.outcome.result()
+        peer = _BlockingCall(lambda: _join(store, 1, 2)[0])
+        pair = _join(store, 0, 2)[0], peer.outcome.result()
     _kept.append(pair)
     _until(lambda: not any(map(_running, pair)), "a finished collective is still listed")
     return pair
 
 
+def _join(store: dist.Store, rank: int, size: int) -> tuple[Any, Any]:
+    """A new group, and its backend."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    backend = dist.ProcessGroupGloo(store, rank, size, timedelta(hours=1))
+    group = dist.ProcessGroup(store, rank, size)
+    symbols.register_gloo(group, backend)
+    group.allreduce([torch.ones(1)]).wait()  # gloo may connect lazily
+    return group, backend
+
+
 def _running(group: Any) -> list[memory.Object]:
-    return list(symbols.running_collectives(torch_private.backend_address(group, "gloo")))
+    return list(symbols.running_collectives(symbols.gloo_address(group)))
 
 
 def _until(look: Callable[[], T | None], otherwise: str) -> T:

@@ -1,7 +1,7 @@
 """The C++ names of torch and gloo that nbdist uses, for what Python has no way to ask.
 
-Like `torch_private`, a function here raises AttributeError where torch lacks the name. While
-`native_gate` is closed, those that look find nothing, and those that act raise `native.Closed`.
+Like `torch_private`, a function here raises TorchIncompatible where torch lacks the name. While
+the gate is closed, those that look find nothing, and those that act raise `memory.Closed`.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from nbdist.rank.incompatible import adapter
 from nbdist.rank.native import memory
 
 GLOO_LOOP, GLOO_WORKER, AUTOGRAD_WORKER = "gloo_tcp_loop", "pt_gloo_runloop", "pt_autograd"
@@ -39,7 +40,8 @@ _WORK_WORDS = 64  # its own future comes within these
 _BACKEND_WORDS = 96  # more than a ProcessGroupGloo has
 
 
-def empty_group(address: int, store_from: int) -> None:
+@adapter
+def empty_group(group: Any, store_from: Any) -> None:
     """Drop a ProcessGroup's backends, and move another's store into it.
 
     Registering a backend only adds. Without this, every heal would leave three threads and a
@@ -47,9 +49,21 @@ def empty_group(address: int, store_from: int) -> None:
     """
     memory.require_open()
     offset = _store_offset()
-    _call(_RELEASE, address)
-    mine, theirs = (ctypes.c_void_p.from_address(each + offset) for each in (address, store_from))
+    mine, theirs = (ctypes.c_void_p.from_address(g._id() + offset) for g in (group, store_from))
+    _call(_RELEASE, group._id())
     mine.value, theirs.value = theirs.value, None
+
+
+@adapter
+def gloo_address(group: Any) -> int:
+    """Where a ProcessGroup's gloo backend is."""
+    return int(group._backend_id(dist.ProcessGroup.BackendType.GLOO))
+
+
+@adapter
+def register_gloo(group: Any, backend: dist.ProcessGroupGloo) -> None:
+    group._set_default_backend(gloo := dist.ProcessGroup.BackendType.GLOO)
+    group._register_backend(torch.device("cpu"), gloo, backend)
 
 
 def gloo_connections() -> Iterator[tuple[int, int, memory.Object]]:
@@ -73,6 +87,7 @@ def is_future(awaited: memory.Object) -> bool:
     return bool(_FUTURE.fullmatch(awaited.type_name))
 
 
+@adapter
 def fail_wait(awaited: memory.Object, message: str) -> None:
     """Make the wait for a transfer or a collective raise."""
     if not is_future(awaited):
@@ -90,6 +105,7 @@ def running_collectives(backend_address: int) -> Iterator[memory.Object]:
                 return
 
 
+@adapter
 def fail_collective(work: memory.Object, message: str) -> None:
     """Fail a collective that will never finish, and its future."""
     # A worker also keeps a finished one while it runs the callbacks. A second ending would abort.
@@ -99,6 +115,7 @@ def fail_collective(work: memory.Object, message: str) -> None:
         _fail(_FAIL_WORK, work, message)
 
 
+@adapter
 def add_worker(backend_address: int) -> None:
     """One more thread serves a gloo backend's queue. The backend must then never be destroyed."""
     serve = _library()[_SERVE_QUEUE]

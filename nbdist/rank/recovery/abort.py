@@ -5,20 +5,17 @@ from __future__ import annotations
 import os
 import socket
 import stat
-import threading
 from contextlib import suppress
 from pathlib import Path
 
 import torch.distributed as dist
 
 from nbdist.identity import context
-from nbdist.rank.c10d import counters
-from nbdist.rank.hangs import backends, stacks
-from nbdist.rank.hangs.thread_analysis import ThreadInfo
+from nbdist.rank.c10d import counters, silence
 from nbdist.rank.native import gloo, memory
+from nbdist.rank.recovery import abort_gloo, abort_nccl
 
-_real_stderr: int | None = None
-_muting = threading.Lock()
+unmute = silence.unmute  # for the head, after an abort that no heal follows
 
 
 def free(regardless: bool = False) -> None:
@@ -26,40 +23,30 @@ def free(regardless: bool = False) -> None:
 
     Unless `regardless`, a rank that is not waiting is left alone: its clean-up may need the groups.
     """
-    ident = threading.main_thread().ident or 0
-    main = ThreadInfo(ident, os.getpid(), "", stacks.frames_of(stacks.top_frames()[ident]))
-    making = next(iter(list(counters.making.values())), None)
-    in_store = _peer_port(memory.polls(main.tid)) == int(os.environ["MASTER_PORT"])
-    if regardless or making or in_store or memory.is_held_unseen(main.tid):
+    main = os.getpid()  # the id of its thread
+    pending = next(iter(list(counters.pending_groups.values())), None)
+    in_store = _peer_port(memory.polls(main)) == int(os.environ["MASTER_PORT"])
+    if regardless or pending or in_store or memory.is_held_unseen(main):
         # Ranks that are making a group wait there for each other's addresses.
-        own = counters.innermost(making.store) if making else None
-        counters.has_cut = True
+        own = counters.innermost(pending.store) if pending else None
+        counters.disconnected = True
         _hang_up(own.port if isinstance(own, dist.TCPStore) else int(os.environ["MASTER_PORT"]))
-    elif not any(backend.holds_up(main) for backend in backends.ALL):
+    elif not (abort_nccl.may_hold_main_thread() or abort_gloo.may_hold_main_thread()):
         return
-    counters.has_cut = True
+    counters.disconnected = True
     disconnect()
 
 
 def disconnect() -> None:
-    """End all of this rank's communication, so that whatever waits for it fails."""
+    """End all of this rank's communication, without blocking, so that whatever waits fails."""
     if context().device.type == "cuda":
-        mute()  # torch's watchdog takes an abort for a network error
-    for backend in backends.ALL:
-        backend.disconnect()
-
-
-def unmute() -> None:
-    global _real_stderr
-    with _muting:
-        if _real_stderr is not None:
-            os.dup2(_real_stderr, 2)
-            os.close(_real_stderr)
-            _real_stderr = None
+        silence.mute()  # torch's watchdog takes an abort for a network error
+    abort_nccl.abort()
+    abort_gloo.abort()
 
 
 def _hang_up(port: int) -> None:
-    mute()
+    silence.mute()
     for link in Path("/proc/self/fd").glob("*"):
         if _peer_port(int(link.name)) == port:
             with suppress(OSError), gloo.borrow(os.dup(int(link.name))) as connection:
@@ -73,13 +60,3 @@ def _peer_port(descriptor: int | None) -> int | None:
                 if connection.family in (socket.AF_INET, socket.AF_INET6):
                     return int(connection.getpeername()[1])
     return None
-
-
-def mute() -> None:
-    """torch logs what we break with pages of C++ frames. Python's stderr goes another way."""
-    global _real_stderr
-    with _muting:
-        if _real_stderr is None:
-            _real_stderr = os.dup(2)
-            with open(os.devnull, "wb") as nowhere:
-                os.dup2(nowhere.fileno(), 2)

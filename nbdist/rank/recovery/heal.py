@@ -13,15 +13,26 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 import torch.distributed as dist
 
 from nbdist.errors import ClusterError
 from nbdist.identity import context
 from nbdist.protocol.recovery import GroupPlan, Holdings
-from nbdist.rank.c10d import counters, groups, nccl_queue, new_groups, torch_private
+from nbdist.rank.c10d import (
+    counters,
+    groups,
+    nccl_hooks,
+    nccl_queue,
+    nccl_setup,
+    new_groups,
+    silence,
+    torch_private,
+)
 from nbdist.rank.hangs import nccl
+from nbdist.rank.incompatible import TorchIncompatible
 from nbdist.rank.native import gloo
-from nbdist.rank.recovery import abort
+from nbdist.rank.recovery import abort, abort_nccl
 
 _DRAIN_S = 2.0
 
@@ -35,15 +46,15 @@ def release() -> Holdings:
     """Close all connections and forget the groups. Says what there was."""
     try:
         return _release()
-    except torch_private.CHANGED as error:
+    except TorchIncompatible as error:
         abort.disconnect()
         if dist.is_initialized():
             inspect.unwrap(dist.destroy_process_group)()  # past the wrapper that only hides it
-        return Holdings((), 0, torch_private.lacking(error))
+        return Holdings((), 0, str(error))
     finally:
-        for counts in (counters, nccl_queue, new_groups):
-            counts.reset()
-        abort.unmute()
+        for module in (counters, nccl_queue, new_groups):
+            module.reset()
+        silence.unmute()
 
 
 def _release() -> Holdings:
@@ -54,25 +65,25 @@ def _release() -> Holdings:
         _handles.setdefault((plan.name, plan.members), group)
         backends += (
             *torch_private.backends(group).values(),
-            *counters.book_of(group).pairs.values(),
+            *counters.of(group).pairs.values(),
         )
-    drained, aborted = _drain(), nccl.await_aborts()
+    drained, aborted = _drain(), abort_nccl.await_aborts()
     if drained and aborted:
         _retired.extend(backends)
     else:
         gloo.abandon(backends)
     torch_private.forget_groups()
     return replace(
-        holdings, suspect=nccl.suspect(), aborting=not aborted, gpu_error=nccl.sticky_error
+        holdings, suspect=abort_nccl.suspect(), aborting=not aborted, gpu_error=nccl.sticky_error
     )
 
 
 def _plan_of(group: dist.ProcessGroup) -> GroupPlan:
-    apart = counters.book_of(group).key in new_groups.pairs_apart
+    apart = counters.of(group).key in new_groups.pairs_apart
     return replace(torch_private.plan_of(group), pairs_apart=apart)
 
 
-@groups.unannounced()
+@silence.connecting()
 def rebuild(plans: Sequence[GroupPlan], group_count: int, generation: int, backend: str) -> str:
     """Make the groups, the default one first. If old handles stay dead, says why."""
     who = context()
@@ -88,8 +99,8 @@ def rebuild(plans: Sequence[GroupPlan], group_count: int, generation: int, backe
                 torch_private.make_subgroup(plan, dist.PrefixStore(str(index), store), device)
     try:
         return _adopt(group_count)
-    except torch_private.CHANGED as error:
-        return torch_private.lacking(error)
+    except TorchIncompatible as error:
+        return str(error)
 
 
 def _adopt(group_count: int) -> str:
@@ -99,13 +110,28 @@ def _adopt(group_count: int) -> str:
         if (old := _handles.get((group.group_name, torch_private.members(group)))) is not None:
             try:
                 torch_private.transplant(group, old)
-            except torch_private.CHANGED as error:
-                reason = torch_private.lacking(error)
+            except TorchIncompatible as error:
+                reason = str(error)
     for group in sorted(torch_private.groups(), key=lambda group: group.group_name):
-        if not nccl.confirm(group):
+        if not confirm_nccl(group):
             raise ClusterError(f"The new NCCL group {group.group_name} gave a wrong sum.")
     new_groups.unconnected.clear()
     return reason
+
+
+def confirm_nccl(group: dist.ProcessGroup) -> bool:
+    """Whether a group's new communicator gives the right sum."""
+    backend = counters.watched_backends(group).get("nccl")
+    if backend is None or not nccl_hooks.installed:
+        return True
+
+    def count_members() -> int:
+        # Straight to the backend and on a new stream: it is not the user's, nor held up by theirs.
+        with torch.cuda.stream(torch.cuda.Stream(device := context().device)):
+            backend.allreduce([ones := torch.ones(1, device=device)]).wait()
+            return int(ones.item())
+
+    return nccl_setup.abandonable(count_members) == group.size()
 
 
 def will_rebuild(group: dist.ProcessGroup) -> bool:
@@ -134,11 +160,11 @@ def _destroy_nccl2() -> None:
     """It warns of a leak when it ends after an abort. So it ends unheard, in some heal."""
     _lingering.extend(each for each in _retired if torch_private.backend_name(each) == "nccl2")
     _retired[:] = [each for each in _retired if each not in _lingering]
-    abort.mute()
+    silence.mute()
     for _ in range(len(_lingering)):
         alive = weakref.ref(_lingering.pop(0))
         _lingering.extend(filter(None, [alive()]))
-    abort.unmute()
+    silence.unmute()
 
 
 def _destroy(backends: list[object]) -> None:

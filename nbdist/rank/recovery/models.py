@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from nbdist.protocol.recovery import Replica, Survey
 from nbdist.rank.c10d import counters, torch_private
+from nbdist.rank.incompatible import TorchIncompatible
 from nbdist.rank.recovery import safe_steps
 from nbdist.rank.shell import interpreter
 
@@ -39,10 +40,10 @@ def survey() -> Survey:
             # A static graph's first steps record it, and cannot be taken up half way.
             learning = any(m.static_graph and not s[0] for m, s in zip(models, steps, strict=True))
             buckets[key] = None if learning else sorted(map(torch_private.ddp_buckets, models))
-        except (*torch_private.CHANGED, KeyError, RuntimeError):
+        except (TorchIncompatible, KeyError, RuntimeError):
             buckets[key] = progress[key] = None
     accumulating = False
-    with suppress(*torch_private.CHANGED):  # `reset` will say so
+    with suppress(TorchIncompatible):  # `reset` will say so
         accumulating = any(map(torch_private.fsdp_is_accumulating, torch_private.fsdp_roots()))
     return Survey(buckets, progress, tuple(_replicas()), accumulating)
 
@@ -59,11 +60,11 @@ def reset(
                 elif key in abandon:
                     torch_private.ddp_abandon_step(model)
         # Between steps it is a precaution, which torch 2.9 can do without.
-        with suppress(*(() if mid_step else torch_private.CHANGED)):
+        with suppress(*(() if mid_step else (TorchIncompatible,))):
             for root in torch_private.fsdp_roots() if mid_step or healed else ():
                 torch_private.fsdp_abandon_step(root)
-    except torch_private.CHANGED as error:
-        return torch_private.lacking(error)
+    except TorchIncompatible as error:
+        return str(error)
     return ""
 
 

@@ -27,10 +27,10 @@ from torch.optim.optimizer import (
 from nbdist.errors import Aborted
 from nbdist.identity import context
 from nbdist.protocol.recovery import StepFate
-from nbdist.rank import execute
-from nbdist.rank.c10d import nccl_queue, streams, torch_private
+from nbdist.rank import call_stack, execute
+from nbdist.rank.c10d import nccl_hooks, nccl_queue, streams, torch_private
 from nbdist.rank.c10d.nccl_queue import HostWait, Kernel
-from nbdist.rank.hangs import stacks
+from nbdist.rank.incompatible import TorchIncompatible
 
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.00002, 0.002
 _HOOK_CALLER = Optimizer.profile_hook_step.__code__.co_filename
@@ -55,7 +55,7 @@ def guarding(on: bool) -> Iterator[None]:
         _updating.pop(threading.get_ident(), None)
 
 
-def after_collective(kernel: Kernel | None = None) -> None:
+def _after_collective(kernel: Kernel | None) -> None:
     """Some optimizers communicate in their step. No stream waits for `kernel` yet."""
     if _is_updating():
         _await_collectives(kernel)
@@ -80,7 +80,7 @@ def drop_gradients() -> bool:
         return False
     found = [each for each in gc.get_objects() if issubclass(type(each), (Optimizer, GradScaler))]
     for scaler in (each for each in found if isinstance(each, GradScaler)):
-        with suppress(*torch_private.CHANGED):
+        with suppress(TorchIncompatible):
             torch_private.scaler_abandon_step(scaler)
     groups = (group for each in found for group in getattr(each, "param_groups", ()))
     parameters = [each for group in groups for each in group["params"] if each.grad is not None]
@@ -91,6 +91,7 @@ def drop_gradients() -> bool:
 
 @cache
 def _install() -> None:
+    nccl_hooks.after_collective = _after_collective
     register_optimizer_step_pre_hook(torch_private.never_compiled(_before_step))
     register_optimizer_step_post_hook(torch_private.never_compiled(_after_step))
 
@@ -101,7 +102,7 @@ def _is_updating() -> bool:
 
 
 def _steps_on_stack() -> int:
-    codes = (frame.f_code for frame in stacks.frames_of(sys._getframe()))
+    codes = (frame.f_code for frame in call_stack.outwards(sys._getframe()))
     return sum("wrapper" in code.co_name and code.co_filename == _HOOK_CALLER for code in codes)
 
 

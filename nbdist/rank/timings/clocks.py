@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nbdist.rank.timings.benchmark_group import BenchmarkGroup, hold
+from nbdist.rank.timings.benchmark_group import BenchmarkGroup, run_step
 from nbdist.timings.step_spec import StepSpec
 from nbdist.timings.tracing.recording import ClockReading
 
@@ -20,14 +20,14 @@ _EXCHANGES = 24
 def compare(venue: StepSpec) -> ClockReading:
     """Cristian's method, from the quickest round trip. The first member's answer counts."""
 
-    def exchange(meeting: BenchmarkGroup) -> ClockReading:
-        meeting.connect("cpu")
-        group, peer = meeting.group, 1 - meeting.place
+    def exchange(bench: BenchmarkGroup) -> ClockReading:
+        bench.connect("cpu")
+        group, peer = bench.group, 1 - bench.rank
         message = torch.zeros(1, dtype=torch.float64, device="cpu")
         readings = []
         for _ in range(_EXCHANGES):
             asked = time.perf_counter()
-            if meeting.place == 0:
+            if bench.rank == 0:
                 _finish(dist.isend(message, group=group, group_dst=peer))
                 _finish(dist.irecv(message, group=group, group_src=peer))
             else:
@@ -37,7 +37,7 @@ def compare(venue: StepSpec) -> ClockReading:
             readings.append(ClockReading(asked + half, asked + half - message.item(), half))
         return min(readings, key=lambda reading: reading.error)
 
-    return hold(venue, exchange)
+    return run_step(venue, exchange)
 
 
 def _finish(work: Any) -> None:

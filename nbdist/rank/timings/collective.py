@@ -12,8 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nbdist.rank.timings.benchmark_group import BenchmarkGroup, hold
-from nbdist.rank.timings.pacing import repeat
+from nbdist.rank.timings.benchmark_group import BenchmarkGroup, repeat, run_step
 from nbdist.text import units
 from nbdist.timings.step_spec import StepSpec, WrongData
 
@@ -24,7 +23,7 @@ _QUEUED_BYTES = 2**30
 
 
 @dataclass
-class _Trial:
+class _CheckedCall:
     call: Callable[[], object]
     reset: Callable[[], object]
     is_right: Callable[[], bool]
@@ -35,12 +34,12 @@ def measure(
 ) -> list[dict[str, Any]] | str:
     """For each size, this rank's first call and its later ones. Or why the backend cannot."""
 
-    def sweep(meeting: BenchmarkGroup) -> list[dict[str, Any]] | str:
-        meeting.connect(meeting.device.type)
+    def sweep(bench: BenchmarkGroup) -> list[dict[str, Any]] | str:
+        bench.connect(bench.device.type)
         rows = []
         for size in sizes:
             try:
-                rows.append(_one_size(meeting, op, size, seconds / len(sizes)))
+                rows.append(_one_size(bench, op, size, seconds / len(sizes)))
             except RuntimeError as error:
                 if rows or not (
                     isinstance(error, NotImplementedError) or _LACKING.search(str(error))
@@ -49,42 +48,42 @@ def measure(
                 return str(error).partition("\n")[0] or "not implemented"
         return rows
 
-    return hold(venue, sweep)
+    return run_step(venue, sweep)
 
 
-def _one_size(meeting: BenchmarkGroup, op: str, size: int, seconds: float) -> dict[str, Any]:
-    trial = _trial(meeting, op, size // 4)
-    queued = max(1, min(_QUEUED_CALLS, _QUEUED_BYTES // size)) if meeting.backend == "nccl" else 1
+def _one_size(bench: BenchmarkGroup, op: str, size: int, seconds: float) -> dict[str, Any]:
+    collective = _prepare(bench, op, size // 4)
+    queued = max(1, min(_QUEUED_CALLS, _QUEUED_BYTES // size)) if bench.backend == "nccl" else 1
 
     def run(calls: int) -> None:
         for _ in range(calls):
-            trial.call()
-        meeting.finish_gpu_work()
+            collective.call()
+        bench.finish_gpu_work()
 
     def checked_call() -> float:
-        trial.reset()
-        meeting.finish_gpu_work()
-        meeting.share()
+        collective.reset()
+        bench.finish_gpu_work()
+        bench.share()
         began = time.perf_counter()
         run(1)
         took = time.perf_counter() - began
-        meeting.share()  # a rank that checks would take a core from one that is still timed
-        if not trial.is_right():
+        bench.share()  # a rank that checks would take a core from one that is still timed
+        if not collective.is_right():
             raise WrongData(f"{op} of {units.size(size)} gave a wrong result")
         return took
 
     first = checked_call()
-    samples = repeat(meeting, partial(run, queued), seconds, least=3)
+    samples = repeat(bench, partial(run, queued), seconds, least=3)
     checked_call()
     return {"first": first, "samples": [sample / queued for sample in samples]}
 
 
-def _trial(meeting: BenchmarkGroup, op: str, length: int) -> _Trial:
+def _prepare(bench: BenchmarkGroup, op: str, length: int) -> _CheckedCall:
     """Rank r's element i is i % 251 + r. `length` is that of the larger buffer."""
-    me, ranks, group = meeting.place, meeting.size, meeting.group
-    period = torch.arange(_PERIOD, dtype=torch.float32, device=meeting.device)
+    me, ranks, group = bench.rank, bench.size, bench.group
+    period = torch.arange(_PERIOD, dtype=torch.float32, device=bench.device)
     base = period.repeat(length // _PERIOD + 1)[:length]
-    each_rank = torch.arange(ranks, dtype=torch.float32, device=meeting.device)[:, None]
+    each_rank = torch.arange(ranks, dtype=torch.float32, device=bench.device)[:, None]
     rank_sum = ranks * (ranks - 1) // 2
 
     if op in ("all_reduce", "broadcast"):
@@ -93,7 +92,7 @@ def _trial(meeting: BenchmarkGroup, op: str, length: int) -> _Trial:
             call = partial(dist.all_reduce, data, group=group)
         else:
             call = partial(dist.broadcast, data, group=group, group_src=0)
-        return _Trial(
+        return _CheckedCall(
             call,
             lambda: torch.add(base, me, out=data),
             lambda: torch.equal(
@@ -113,7 +112,7 @@ def _trial(meeting: BenchmarkGroup, op: str, length: int) -> _Trial:
         function = dist.all_to_all_single
         given, expected = base + me, lambda: (pieces[me] + each_rank).flatten()
     result = torch.empty_like(pieces[0] if op == "reduce_scatter" else base)
-    return _Trial(
+    return _CheckedCall(
         partial(function, result, given, group=group),
         lambda: result.fill_(-1),
         lambda: torch.equal(result, expected()),

@@ -9,8 +9,7 @@ from functools import partial
 from typing import Any
 
 from nbdist.rank.timings import transports
-from nbdist.rank.timings.benchmark_group import BenchmarkGroup, hold
-from nbdist.rank.timings.pacing import repeat
+from nbdist.rank.timings.benchmark_group import BenchmarkGroup, repeat, run_step
 from nbdist.rank.timings.transports import Direct, Staged
 from nbdist.timings.step_spec import StepSpec
 from nbdist.timings.sweeps.rows import latency_fields
@@ -29,42 +28,42 @@ def measure(
     """The first member is the source, and its figures count. `windows` is by size."""
     measures = [only] if only else list(_SHARES)
 
-    def sweep(meeting: BenchmarkGroup) -> list[Fields]:
-        staged = transports.needs_staging(meeting)
-        connect_s = meeting.connect("cpu" if staged else meeting.device.type)
+    def sweep(bench: BenchmarkGroup) -> list[Fields]:
+        staged = transports.needs_staging(bench)
+        connect_s = bench.connect("cpu" if staged else bench.device.type)
         rows: list[Fields] = []
         for size, window in windows.items():
-            carrier = (Staged if staged else Direct)(meeting, size)
-            fields = _one_size(meeting, carrier, window, seconds / len(windows), measures)
+            transport = (Staged if staged else Direct)(bench, size)
+            fields = _one_size(bench, transport, window, seconds / len(windows), measures)
             rows.append({"bytes": size, "fresh": not rows, "connect_s": connect_s, **fields})
-            del carrier
+            del transport
         return rows
 
-    return hold(venue, sweep)
+    return run_step(venue, sweep)
 
 
 def _one_size(
-    meeting: BenchmarkGroup, carrier: Direct, window: int, seconds: float, measures: Sequence[str]
+    bench: BenchmarkGroup, transport: Direct, window: int, seconds: float, measures: Sequence[str]
 ) -> Fields:
     total = sum(_SHARES[name] for name in measures)
     fields: Fields = {}
     for name in measures:
         allowed = seconds * _SHARES[name] / total
         if name == "median_s":
-            fields |= _latency(meeting, carrier, allowed)
+            fields |= _latency(bench, transport, allowed)
         else:
             both = name == "both_ways_gb_per_s"
-            rates = _bandwidth(meeting, carrier, window, both, allowed)
+            rates = _bandwidth(bench, transport, window, both, allowed)
             fields |= {name: statistics.median(rates), "window": window}
             if not both:
                 fields["peak_gb_per_s"] = max(rates)
     return fields
 
 
-def _latency(meeting: BenchmarkGroup, carrier: Direct, seconds: float) -> Fields:
+def _latency(bench: BenchmarkGroup, transport: Direct, seconds: float) -> Fields:
     """osu_latency: half of a round trip."""
-    send, receive, finish = carrier.send, carrier.receive, carrier.finish
-    first, second = (send, receive) if meeting.place == 0 else (receive, send)
+    send, receive, finish = transport.send, transport.receive, transport.finish
+    first, second = (send, receive) if bench.rank == 0 else (receive, send)
 
     def ping_pong() -> None:
         first()
@@ -72,37 +71,37 @@ def _latency(meeting: BenchmarkGroup, carrier: Direct, seconds: float) -> Fields
         finish()
 
     finish()
-    meeting.share()
+    bench.share()
     began = time.perf_counter()
     ping_pong()
     first_trip = time.perf_counter() - began
-    carrier.check()
+    transport.check()
 
-    carrier.copies.clear()
-    trips = repeat(meeting, ping_pong, seconds, least=3)
-    carrier.check()
+    transport.copies.clear()
+    trips = repeat(bench, ping_pong, seconds, least=3)
+    transport.check()
     fields = latency_fields([trip / 2 for trip in trips])
     # Halving the first trip would hide half of what it costs to connect.
     fields["warmup_s"] = max(first_trip - fields["median_s"], first_trip / 2)
-    if copies := carrier.copies:
+    if copies := transport.copies:
         fields["copy_s"] = statistics.median(copies[::2]) + statistics.median(copies[1::2])
     return fields
 
 
 def _bandwidth(
-    meeting: BenchmarkGroup, carrier: Direct, window: int, both: bool, seconds: float
+    bench: BenchmarkGroup, transport: Direct, window: int, both: bool, seconds: float
 ) -> list[float]:
     """osu_bw: a window of messages, then one reply. osu_bibw: a window each way at once."""
-    sends = window if both or meeting.place == 0 else 0
-    receives = window if both or meeting.place == 1 else 0
-    acknowledge = partial(carrier.acknowledge, sending=meeting.place == 1)
+    sends = window if both or bench.rank == 0 else 0
+    receives = window if both or bench.rank == 1 else 0
+    acknowledge = partial(transport.acknowledge, sending=bench.rank == 1)
 
     def one_window() -> None:
-        carrier.stream(sends, receives)
+        transport.stream(sends, receives)
         acknowledge()
-        carrier.finish()
+        transport.finish()
 
-    samples = repeat(meeting, one_window, seconds, least=1)
+    samples = repeat(bench, one_window, seconds, least=1)
     if receives:
-        carrier.check()
-    return [carrier.size * window * (1 + both) / sample / 1e9 for sample in samples]
+        transport.check()
+    return [transport.size * window * (1 + both) / sample / 1e9 for sample in samples]

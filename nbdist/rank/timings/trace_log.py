@@ -20,7 +20,7 @@ _GPU_PATIENCE_S = 10.0
 
 
 @dataclass(eq=False)
-class _Call:
+class _TracedCall:
     origin: CallSite
     size: int
     device: torch.device
@@ -34,7 +34,7 @@ class _Call:
 
 
 class TraceLog:
-    """Calls begin and end on any thread. Each is known by the ticket that `begin` gives."""
+    """Calls begin and end on any thread. Each is known by the id that `begin` gives."""
 
     def __init__(self, rank: int, most_spans: int) -> None:
         self.sent: Counter[int] = Counter()
@@ -45,11 +45,11 @@ class TraceLog:
         self._rank = rank
         self._clock = Clock()
         self._lock = threading.RLock()
-        self._tickets = itertools.count()
+        self._ids = itertools.count()
         self._posts: dict[MessageChannel, Posts] = defaultdict(Posts)
         self._totals: dict[CallSite, Total] = {}
-        self._open: dict[int, _Call] = {}
-        self._queued: deque[_Call] = deque()  # ended, though perhaps not yet on the GPU
+        self._open: dict[int, _TracedCall] = {}
+        self._queued: deque[_TracedCall] = deque()  # ended, though perhaps not yet on the GPU
         self._half = most_spans // 2
         self._earliest: list[Span] = []
         self._latest: deque[Span] = deque(maxlen=self._half)
@@ -66,32 +66,32 @@ class TraceLog:
             total.bytes += size
             if len(self._open) >= _MOST_OPEN:
                 self._give_up_on(next(iter(self._open)))
-            ticket, first, start = next(self._tickets), total.calls == 1, self._clock.stamp(device)
-            self._open[ticket] = _Call(origin, size, device, first, start, backward=backward)
-            return ticket
+            call_id, first, start = next(self._ids), total.calls == 1, self._clock.stamp(device)
+            self._open[call_id] = _TracedCall(origin, size, device, first, start, backward=backward)
+            return call_id
 
-    def place(self, ticket: int, channel: MessageChannel) -> None:
+    def place(self, call_id: int, channel: MessageChannel) -> None:
         """Make the call the next one on a channel."""
         with self._lock:
             posts = self._posts[channel]
             posts.begun += 1
-            if call := self._open.get(ticket):
+            if call := self._open.get(call_id):
                 call.channel, call.number = channel, posts.begun
 
-    def wait_begins(self, ticket: int) -> None:
-        if (call := self._open.get(ticket)) and call.waits_from is None:
+    def wait_begins(self, call_id: int) -> None:
+        if (call := self._open.get(call_id)) and call.waits_from is None:
             call.waits_from, call.backward = self._clock.stamp(call.device), 0
 
-    def arrived(self, ticket: int) -> None:
+    def arrived(self, call_id: int) -> None:
         """The call has ended, but its `wait` may be yet to come."""
         with self._lock:
-            if (call := self._open.get(ticket)) and call.end is None:
+            if (call := self._open.get(call_id)) and call.end is None:
                 call.end = self._clock.stamp(call.device)
 
-    def end(self, ticket: int) -> None:
+    def end(self, call_id: int) -> None:
         """Only the first end of a call counts."""
         with self._lock:
-            if call := self._open.pop(ticket, None):
+            if call := self._open.pop(call_id, None):
                 call.end = self._clock.stamp(call.device) if call.end is None else call.end
                 if call.channel:
                     posts = self._posts[call.channel]
@@ -103,8 +103,8 @@ class TraceLog:
 
     def recording(self) -> Recording:
         with self._lock:
-            for ticket in list(self._open):
-                self._give_up_on(ticket)
+            for call_id in list(self._open):
+                self._give_up_on(call_id)
         deadline = time.monotonic() + _GPU_PATIENCE_S
         while self._queued and time.monotonic() < deadline:
             with self._lock:
@@ -129,11 +129,11 @@ class TraceLog:
                 unknown_senders=self.unknown_senders,
             )
 
-    def _give_up_on(self, ticket: int) -> None:
-        if self._open[ticket].end is None:
-            del self._open[ticket]
+    def _give_up_on(self, call_id: int) -> None:
+        if self._open[call_id].end is None:
+            del self._open[call_id]
         else:
-            self.end(ticket)
+            self.end(call_id)
 
     def _settle(self) -> None:
         while self._queued:

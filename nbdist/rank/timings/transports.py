@@ -21,23 +21,23 @@ _SCRAMBLE = 0x1E3779B97F4A7C15  # odd, so that no two words of a payload are equ
 class Direct:
     """For data that the backend takes as it is. On a GPU, a call only queues its work."""
 
-    def __init__(self, meeting: BenchmarkGroup, size: int) -> None:
+    def __init__(self, bench: BenchmarkGroup, size: int) -> None:
         self.size = size
         self.copies: list[float] = []
-        self.finish = meeting.finish_gpu_work
-        self._meeting = meeting
-        self._peer = 1 - meeting.place
-        self._sent = torch.arange(1, size // 8 + 2, device=meeting.device).mul_(_SCRAMBLE)
+        self.finish = bench.finish_gpu_work
+        self._bench = bench
+        self._peer = 1 - bench.rank
+        self._sent = torch.arange(1, size // 8 + 2, device=bench.device).mul_(_SCRAMBLE)
         self._arrived = torch.zeros_like(self._sent)
         self.outbox = self._sent.view(torch.uint8)[:size]
         self.inbox = self._arrived.view(torch.uint8)[:size]
         self._sent.view(torch.uint8)[size:] = 0
-        self._wire = "cpu" if meeting.backend == "gloo" else meeting.device
+        self._wire = "cpu" if bench.backend == "gloo" else bench.device
         self._receipt = torch.zeros(1, dtype=torch.uint8, device=self._wire)
 
         # Beneath nbdist's own wrappers, which are not part of the link.
         bare = {name: inspect.unwrap(getattr(dist.ProcessGroup, name)) for name in ("send", "recv")}
-        group: Any = SimpleNamespace(**{n: partial(f, meeting.group) for n, f in bare.items()})
+        group: Any = SimpleNamespace(**{n: partial(f, bench.group) for n, f in bare.items()})
         self._isend = partial(dist.isend, group=group, group_dst=self._peer)
         self._irecv = partial(dist.irecv, group=group, group_src=self._peer)
         self._wait = inspect.unwrap(dist.Work.wait)
@@ -50,11 +50,11 @@ class Direct:
 
     def stream(self, sends: int, receives: int) -> None:
         """A window of messages in flight at once."""
-        if sends and receives and self._meeting.backend == "nccl":
+        if sends and receives and self._bench.backend == "nccl":
             # NCCL runs a pair's calls in order, unless a send and a receive are made as one.
-            splits = [self.size * (place == self._peer) for place in (0, 1)]
+            splits = [self.size * (rank == self._peer) for rank in (0, 1)]
             for _ in range(sends):
-                dist.all_to_all_single(self.inbox, self.outbox, splits, splits, self._meeting.group)
+                dist.all_to_all_single(self.inbox, self.outbox, splits, splits, self._bench.group)
             return
         works = [self._irecv(self.inbox) for _ in range(receives)]
         works += [self._isend(self.outbox) for _ in range(sends)]
@@ -77,8 +77,8 @@ class Direct:
 class Staged(Direct):
     """For GPU data over gloo, which sends only from the CPU's memory."""
 
-    def __init__(self, meeting: BenchmarkGroup, size: int) -> None:
-        super().__init__(meeting, size)
+    def __init__(self, bench: BenchmarkGroup, size: int) -> None:
+        super().__init__(bench, size)
         self._down = torch.zeros(size, dtype=torch.uint8, device="cpu")
         self._up = torch.zeros(size, dtype=torch.uint8, device="cpu")
 
@@ -113,5 +113,5 @@ class Staged(Direct):
         self.copies.append(time.perf_counter() - began)
 
 
-def needs_staging(meeting: BenchmarkGroup) -> bool:
-    return meeting.backend == "gloo" and meeting.device.type != "cpu"
+def needs_staging(bench: BenchmarkGroup) -> bool:
+    return bench.backend == "gloo" and bench.device.type != "cpu"

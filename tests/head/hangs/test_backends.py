@@ -83,15 +83,16 @@ FIRST_USE = ["an error on one rank", "a barrier on one rank", "a ring where all 
 
 # The recorder is what the test bed's NCCL can be compared by with a real one.
 DUMPING = """
-from nbdist.rank import nccl
-def dumping(halt=getattr(nccl.halt, "original", nccl.halt), file=f"{file}-rank{rank}.json"):
-    nccl.halt, c10d = halt, torch._C._distributed_c10d
+from nbdist.rank.recovery import abort_nccl
+halt = getattr(abort_nccl.halt, "original", abort_nccl.halt)
+def dumping(halt=halt, file=f"{file}-rank{rank}.json"):
+    abort_nccl.halt, c10d = halt, torch._C._distributed_c10d
     is_old = dist.group.WORLD._get_backend(device).name() == "nccl"
     with open(file, "wb") as dump:
         if is_old: dump.write(c10d._dump_nccl_trace_json())
         else: dump.write(c10d._dump_fr_trace_json(backend="nccl2"))
     halt()
-dumping.original, nccl.halt = dumping.__defaults__[0], dumping
+dumping.original, abort_nccl.halt = dumping.__defaults__[0], dumping
 """
 
 
@@ -281,8 +282,8 @@ def test_an_interrupt_goes_to_the_main_thread_and_to_no_other(gloo):
 
 def test_a_heal_that_cannot_be_confirmed_falls_back_to_a_new_group(gloo):
     gloo.run(
-        "from nbdist.rank.hangs import nccl\nworld = dist.group.WORLD\n"
-        "nccl.confirm = lambda group: group is not world"
+        "from nbdist.rank.recovery import heal\nworld = dist.group.WORLD\n"
+        "heal.confirm_nccl = lambda group: group is not world"
     )
     report = gloo.heal()
     assert "could not be rebuilt in place: The new NCCL group 0 gave a wrong sum." in report

@@ -55,11 +55,11 @@ HANGS = {
         "rank 1 was sent more than its tensor holds",
     ),
     "a message that overflows before its recv has returned": (
-        "from nbdist.rank.c10d import counters as ledger; from nbdist.rank.native import gloo\n"
-        "def late(*arguments, remember=ledger._remember):\n"
+        "from nbdist.rank.c10d import counters; from nbdist.rank.native import gloo\n"
+        "def late(*arguments, track=counters.track):\n"
         "    while rank == 1 and not gloo.stopped_by: pass\n"
-        "    remember(*arguments)\n"
-        "ledger._remember = late\n"
+        "    track(*arguments)\n"
+        "counters.track = late\n"
         "if rank == 0: dist.send(torch.ones(40), 1)\nif rank == 1: dist.recv(torch.ones(4), 0)",
         "rank 1 was sent more than its tensor holds",
     ),

@@ -336,7 +336,7 @@ def test_a_sticky_error_in_what_ran_behind_an_abort_is_dealt_with_too(connected)
 @pytest.mark.parametrize("fault", [f"{OUT_OF_RANGE}.item()", "os._exit(1)"])
 def test_a_rank_that_fails_while_the_groups_connect_is_replaced(connected, fault):
     connected.run(
-        f"import nbdist.rank.hangs.nccl\nnbdist.rank.nccl.confirm = lambda _: {fault}", ranks=1
+        f"from nbdist.rank.recovery import heal\nheal.confirm_nccl = lambda _: {fault}", ranks=1
     )
     before = pids(connected)
     assert "Rank 1 was replaced" in connected.heal()

@@ -22,26 +22,26 @@ SYMBOLS = {
 }
 # What a torch with other insides would make of our guesses, and the step that must notice.
 WRONG = {
-    "torch_symbols._PAIR = 'Another'": "finding gloo's connections",
-    "torch_symbols.is_transfer = lambda awaited: False": "failing the wait for a transfer",
-    "torch_symbols._BACKEND_WORDS = 3": "failing a running collective",
-    "torch_symbols._done_offset = lambda: 16": "failing a running collective",
-    "torch_symbols.add_worker = lambda address: None": "adding a worker",
-    "torch_symbols._store_offset = lambda: 8": "emptying a process group",
-    "native.unlock_if_mine = lambda *_: None": "surviving a message that is too long",
+    "symbols._PAIR = 'Another'": "finding gloo's connections",
+    "symbols.is_transfer = lambda awaited: False": "failing the wait for a transfer",
+    "symbols._BACKEND_WORDS = 3": "failing a running collective",
+    "symbols._done_offset = lambda: 16": "failing a running collective",
+    "symbols.add_worker = lambda address: None": "adding a worker",
+    "symbols._store_offset = lambda: 8": "emptying a process group",
+    "memory.unlock_if_mine = lambda *_: None": "surviving a message that is too long",
 }
 
 # Each case is a fork of one process, so torch is imported once.
 DECIDER = """
 import ctypes, json, os, sys, time, torch
-from nbdist.rank import native, native_gate, native_self_test, torch_symbols
+from nbdist.rank.native import gate, memory, self_test, symbols
 
 def at_symbol(part, act):
     sys.addaudithook(lambda event, args: event == "ctypes.dlsym" and part in args[1] and act())
 
 def hurry(step):
-    run = native_self_test.STEPS[step]
-    native_self_test.STEPS[step] = lambda: (setattr(native_self_test, "_PATIENCE_S", 1), run())
+    run = self_test.STEPS[step]
+    self_test.STEPS[step] = lambda: (setattr(self_test, "_PATIENCE_S", 1), run())
 
 def lack():
     raise AttributeError("undefined symbol")
@@ -51,9 +51,9 @@ for line in sys.stdin:
         forks = []
         os.register_at_fork(before=lambda: forks.append(1))
         exec(json.loads(line))
-        native_gate.settle()
+        gate.settle()
         left = open(f"/proc/self/task/{os.getpid()}/children").read()
-        print(json.dumps([native.closed, len(forks), left]), flush=True)
+        print(json.dumps([memory.closed, len(forks), left]), flush=True)
         os._exit(0)
     os.wait()
 """
@@ -155,8 +155,8 @@ def test_a_self_test_that_crashes_only_closes_the_gate(decide):
 
 
 def test_a_self_test_that_hangs_is_killed(decide):
-    hang = "native_self_test.STEPS = {'sleeping': lambda: time.sleep(9999)}"
-    assert "its self-test hung at" in decide(f"native_gate._DEADLINE_S = 1\n{hang}")[0]
+    hang = "self_test.STEPS = {'sleeping': lambda: time.sleep(9999)}"
+    assert "its self-test hung at" in decide(f"gate._DEADLINE_S = 1\n{hang}")[0]
 
 
 def test_a_bad_switch_is_refused(monkeypatch):

@@ -2,8 +2,8 @@ import os
 
 POLICIES = """
 import os
-from nbdist.rank import native
-policies = [os.sched_getscheduler(loop) for loop in native.threads_named("gloo_tcp_loop")]
+from nbdist.rank.native import memory
+policies = [os.sched_getscheduler(loop) for loop in memory.threads_named("gloo_tcp_loop")]
 own = os.sched_getscheduler(0), int(open("/proc/self/timerslack_ns").read())
 """
 

@@ -1,4 +1,4 @@
-"""Warns of NCCL settings that a cell makes when NCCL has already read its own."""
+"""Sets the environment that NCCL needs here, and warns of settings that a cell makes too late."""
 
 from __future__ import annotations
 
@@ -8,15 +8,31 @@ import sys
 
 import torch.distributed as dist
 
+from nbdist.rank.c10d import torch_private
 from nbdist.rank.shell import interpreter
 
+# By default torch's watchdog ends the process, and its variables with it.
+_DEFAULTS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",  # or it sleeps for a minute with a lock held
+    "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",  # `pair_backend` sees to that
+}
 _PREFIXES = ("NCCL_", "TORCH_NCCL_")
 
 _before: dict[str, str] | None = None  # None if the cell began with no NCCL group
 _told: set[str] = set()
 
 
-def install() -> None:
+def set_defaults() -> None:
+    """Before the first group is made. What the user has set stands."""
+    prefix = "NCCL" if torch_private.is_old_nccl("nccl") else "FR"
+    for name, value in {**_DEFAULTS, f"TORCH_{prefix}_DUMP_ON_TIMEOUT": "0"}.items():
+        os.environ.setdefault(name, value)
+
+
+def warn_of_late_settings() -> None:
     interpreter.current().events.register("pre_execute", _remember)
     interpreter.current().events.register("post_execute", _warn)
 

@@ -1,0 +1,54 @@
+"""Keeps the chatter of torch's C++ out of the cell's output. Python's streams go another way."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+_real_stderr: int | None = None
+_muting = threading.Lock()
+
+
+def mute() -> None:
+    """torch logs what we break with pages of C++ frames."""
+    global _real_stderr
+    with _muting:
+        if _real_stderr is None:
+            _real_stderr = _divert(2)
+
+
+def unmute() -> None:
+    global _real_stderr
+    with _muting:
+        if _real_stderr is not None:
+            _restore(2, _real_stderr)
+            _real_stderr = None
+
+
+@contextmanager
+def connecting() -> Iterator[None]:
+    """torch 2.9's gloo prints a line on every rank for every group that it connects."""
+    if torch.__version__ >= "2.13" or "NCCL_DEBUG" in os.environ:
+        yield
+        return
+    stdout = _divert(1)
+    try:
+        yield
+    finally:
+        _restore(1, stdout)
+
+
+def _divert(descriptor: int) -> int:
+    real = os.dup(descriptor)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), descriptor)
+    return real
+
+
+def _restore(descriptor: int, real: int) -> None:
+    os.dup2(real, descriptor)
+    os.close(real)

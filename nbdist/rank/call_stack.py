@@ -1,0 +1,97 @@
+"""Walks Python's stacks, and tells the user's frames from a library's and from ours."""
+
+from __future__ import annotations
+
+import os
+import re
+import site
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterable, Iterator
+from functools import cache, lru_cache
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from nbdist.rank.shell.tracebacks import is_cell, is_machinery
+
+
+class Position(NamedTuple):
+    """Where a frame was. Unlike the frame, it keeps no tensor alive."""
+
+    f_code: CodeType
+    f_lineno: int
+
+
+def top_frames() -> dict[int, FrameType]:
+    """By thread. Our own frame would hold itself, and in that cycle the user's tensors."""
+    tops = sys._current_frames()
+    del tops[threading.get_ident()]
+    return tops
+
+
+def main_frame() -> FrameType | None:
+    """The main thread's top frame, as another thread sees it."""
+    return top_frames().get(threading.main_thread().ident or 0)
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def frames_of(top: FrameType | None) -> list[FrameType]:
+    """A thread's frames, outermost first."""
+    return list(outwards(top))[::-1]
+
+
+def positions() -> list[Position]:
+    """Of the calling thread. One of torch's, as for the backward pass, works for the main one."""
+    found = _positions_from(sys._getframe(1))
+    is_main = threading.get_ident() == threading.main_thread().ident
+    if not is_main and found[0].f_code.co_filename != threading.__file__:
+        return _positions_from(main_frame()) + found
+    return found
+
+
+def _positions_from(frame: FrameType | None) -> list[Position]:
+    """Every NCCL call pays for this, so it stops at the cell."""
+    found = []
+    while frame is not None:
+        code = frame.f_code
+        found.append(Position(code, frame.f_lineno))
+        is_top = code.co_name == "<module>" and re.fullmatch(r"<cell \d+>", code.co_filename)
+        frame = None if is_top else frame.f_back
+    return found[::-1]
+
+
+def is_ours(frame: FrameType | Position) -> bool:
+    return is_machinery(frame.f_code.co_filename)
+
+
+def is_users(frame: FrameType | Position) -> bool:
+    return is_users_file(frame.f_code.co_filename)
+
+
+@lru_cache(maxsize=4096)
+def is_users_file(file: str) -> bool:
+    return is_cell(file) or not (file.startswith(("<", *library_folders())) or is_machinery(file))
+
+
+def is_in_backward(frame: FrameType | Position) -> bool:
+    return "/torch/autograd/" in frame.f_code.co_filename
+
+
+def called_from(innermost_first: Iterable[FrameType | Position]) -> str:
+    """The file of the first frame that is not ours. Empty on a thread that has none."""
+    return next((each.f_code.co_filename for each in innermost_first if not is_ours(each)), "")
+
+
+@cache
+def library_folders() -> tuple[str, ...]:
+    paths = sysconfig.get_paths()
+    folders = {paths["stdlib"], paths["purelib"], paths["platlib"], site.getusersitepackages()}
+    folders.update(each for each in sys.path if each.endswith(("site-packages", "dist-packages")))
+    folders.update(sys.modules["torch"].__path__)
+    return tuple(sorted((os.path.join(folder, "") for folder in folders), key=len))
