@@ -76,7 +76,7 @@ closed: dict[str, int] = {}  # the final counts of groups destroyed in this cell
 ddp_models: weakref.WeakSet[Any] = weakref.WeakSet()  # wherever the user keeps them
 replicated: Any = WeakIdKeyDictionary()  # each DDP parameter's members; it outlives the wrapper
 tracked: dict[int, _TrackedWork] = {}  # by the id of each Work that is still alive
-unawaited: set[P2PPost] = set()  # of this cell's
+unawaited: set[P2PPost] = set()  # begun in this cell
 disconnected = False  # by us, since the groups were made
 failed_waits = 0
 
@@ -139,8 +139,8 @@ def collectives_begun(groups: Iterable[ProcessGroup]) -> dict[str, int]:
     for group in groups:
         counts = of(group)
         if backend := watched_backends(group).get("gloo"):
-            posted = sum(count for key, count in list(counts.transfers.items()) if key[0])
-            count = torch_private.operations_begun(backend) - counts.uncounted - posted
+            on_gloo = sum(n for (on_cpu, *_), n in list(counts.transfers.items()) if on_cpu)
+            count = torch_private.operations_begun(backend) - counts.uncounted - on_gloo
             begun[f"{counts.key}/gloo"] = count
     return begun
 

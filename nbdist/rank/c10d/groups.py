@@ -22,7 +22,7 @@ from nbdist.rank.c10d import (
     torch_private,
 )
 from nbdist.rank.incompatible import TorchIncompatible
-from nbdist.rank.native import gate, gloo, gloo_threads, memory
+from nbdist.rank.native import gate, gloo, memory
 from nbdist.system import dns
 
 # A slow rank is not an error, and a hang is found without any timeout.
@@ -105,7 +105,7 @@ def open_store(generation: int) -> dist.Store:
 
 def create_default(plan: GroupPlan, store: dist.Store) -> None:
     who = context()
-    waking = gloo_threads.waking_seldom() if plan.backend == "gloo" else nullcontext()
+    waking = gloo.waking_seldom() if plan.backend == "gloo" else nullcontext()
     with waking, new_groups.with_pairs_apart(plan.pairs_apart):
         dist.init_process_group(
             plan.backend,

@@ -87,12 +87,12 @@ def subscribe(
 ) -> ExitStack:
     """Run these around the calls, outside all earlier subscribers, until the result is closed."""
     with ExitStack() as undo:
+        install()
         for name in operator_names:
             if name not in _libraries:
                 _libraries[name] = _intercept(name)
             undo.callback(_release_if_unused, name)
             _add(_on_operator[name], on_operator, undo)
-        install()
         _add(_on_transfer, on_transfer, undo)
         _add(_on_wait, on_wait, undo)
         return undo.pop_all()

@@ -212,7 +212,7 @@ def _await_peers(
 ) -> bool:
     """Wait for the peers if NCCL would. True if the call will make the group's communicator."""
     is_groups_own = communicator == f"{counts.key}/nccl"
-    unmade = counts.key in new_groups.unconnected if is_groups_own else False
+    unmade = is_groups_own and counts.key in new_groups.unconnected
     if is_groups_own and (unmade or not operation.pairwise):
         if not nccl_queue.begun[channel := f"{communicator}/met"]:
             nccl_queue.begun[channel] = 1
@@ -238,10 +238,7 @@ def _rendezvous(group: dist.ProcessGroup, operation: CommOp) -> None:
 
 
 def _launch(
-    kernel: Kernel,
-    stream: torch.cuda.Stream,
-    proceed: Proceed,
-    connecting: list[CommOp],
+    kernel: Kernel, stream: torch.cuda.Stream, proceed: Proceed, connecting: list[CommOp]
 ) -> Any:
     """A call that stays is connecting, or is a barrier, or has found its stream's queue full."""
     try:
@@ -299,13 +296,13 @@ def _let_go_of_outputs(kernel: Kernel) -> None:
         kernel.result, kernel.work = work.get_future_result(), None
 
 
-def _start_of_batch(original: Any, /, group: dist.ProcessGroup, device: torch.device) -> Any:
+def _start_of_batch(original: Any, group: dist.ProcessGroup, device: torch.device) -> Any:
     if device.type == "cuda" and "nccl" in counters.watched_backends(group):
         _batches[threading.get_ident()] = _OpenBatch(group, device)
     return original(group, device)
 
 
-def _end_of_batch(original: Any, /, group: dist.ProcessGroup, device: torch.device) -> Any:
+def _end_of_batch(original: Any, group: dist.ProcessGroup, device: torch.device) -> Any:
     batch = _batches.pop(threading.get_ident(), None)
     if not (batch and batch.kernel):
         return original(group, device)
@@ -319,7 +316,7 @@ def _end_of_batch(original: Any, /, group: dist.ProcessGroup, device: torch.devi
     return work
 
 
-def _get_future(original: Any, /, work: dist.Work) -> Any:
+def _get_future(original: Any, work: dist.Work) -> Any:
     future = original(work)
     if reference := _kernel_refs.get(work):
         _kernel_refs[future] = reference

@@ -22,7 +22,7 @@ from nbdist.protocol.hang_state import CommOp
 from nbdist.rank.c10d import counters, hooks, nccl_setup, torch_private
 from nbdist.rank.c10d.counters import PendingGroup
 from nbdist.rank.incompatible import TorchIncompatible
-from nbdist.rank.native import cuda_threads, gloo_threads
+from nbdist.rank.native import cuda_threads, gloo
 
 # By the key of a group's counters.
 pairs_apart: set[str] = set()  # unbatched transfers go through `pair_backend`
@@ -128,7 +128,7 @@ def _make_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _make_threads_adopted(make: Any, kwargs: dict[str, Any], operation: CommOp) -> Any:
-    with gloo_threads.adopted():
+    with gloo.adopting_threads():
         made = make(**kwargs)
     with suppress(TorchIncompatible):
         torch_private.name_members(made[0], operation.members)
@@ -173,5 +173,5 @@ def _split_group(original: Any, /, parent: dist.ProcessGroup, *args: Any, **kwar
     with _pending(operation, store):
         nccl_setup.rendezvous(store, f"{operation.channel}#{operation.number}", len(counts.members))
         return nccl_setup.abandonable(
-            gloo_threads.adopted()(partial(original, parent, *args, **kwargs))
+            gloo.adopting_threads()(partial(original, parent, *args, **kwargs))
         )

@@ -8,14 +8,8 @@ from collections.abc import Sequence
 from types import FrameType
 
 from nbdist.protocol.hang_state import Frame
-from nbdist.rank.call_stack import (
-    Position,
-    frames_of,
-    is_ours,
-    is_users,
-    library_folders,
-    main_frame,
-)
+from nbdist.rank import call_stack
+from nbdist.rank.call_stack import Position, is_ours, is_users
 
 _C10D = "/torch/distributed/distributed_c10d.py"
 _DURING = (
@@ -24,13 +18,12 @@ _DURING = (
     ("/torch/autograd/", ", in the backward pass"),
 )
 
-
 Frames = Sequence[FrameType | Position]
 
 
 def main_stack() -> tuple[Frame, ...]:
     """The main thread's frames, outermost first, without ours. Empty between cells."""
-    frames = frames_of(main_frame())
+    frames = call_stack.frames_of(call_stack.main_frame())
     first = next((i for i, frame in enumerate(frames) if is_users(frame)), len(frames))
     return tuple(
         Frame(
@@ -77,7 +70,7 @@ def group_in_use(frames: Sequence[FrameType]) -> object:
 
 def _short(file: str) -> str:
     """Without the folders that differ between machines, or that the user knows."""
-    for folder in (*library_folders(), os.path.join(os.getcwd(), "")):
+    for folder in (*call_stack.library_folders(), os.path.join(os.getcwd(), "")):
         if file.startswith(folder):
             return file.removeprefix(folder).rpartition("site-packages/")[2]
     return file

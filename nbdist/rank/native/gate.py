@@ -113,9 +113,9 @@ def _be_tested(pipe: int) -> NoReturn:
         for output in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), output)
         memory.closed = ""
-        from nbdist.rank.native import self_test as native_self_test
+        from nbdist.rank.native.self_test import STEPS
 
-        for step, run in native_self_test.STEPS.items():
+        for step, run in STEPS.items():
             os.write(pipe, f"{step}\n".encode())
             run()
         os.write(pipe, f"{_PASSED}\n".encode())

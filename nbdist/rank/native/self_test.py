@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from nbdist.rank.native import gloo, gloo_threads, memory, symbols
+from nbdist.rank.native import gloo, memory, symbols
 
 T = TypeVar("T")
 
@@ -108,10 +108,10 @@ def _empty_group() -> None:
         return set(memory.threads_named(symbols.GLOO_LOOP))
 
     others = loops()
-    with gloo_threads.adopted():
+    with gloo.adopting_threads():
         old = _join(dist.HashStore(), 0, 1)[0]
     retired = loops() - others
-    with gloo_threads.adopted():
+    with gloo.adopting_threads():
         new, backend = _join(dist.HashStore(), 0, 1)
     new.get_group_store().set("whose", "new")
     address = symbols.gloo_address(new)
@@ -143,7 +143,7 @@ def _survive_overflow() -> None:
 def _pair() -> tuple[Any, Any]:
     """Both ranks of a new group."""
     store = dist.HashStore()
-    with gloo_threads.adopted():
+    with gloo.adopting_threads():
         peer = _BlockingCall(lambda: _join(store, 1, 2)[0])
         pair = _join(store, 0, 2)[0], peer.outcome.result()
     _kept.append(pair)

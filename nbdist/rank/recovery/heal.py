@@ -63,10 +63,8 @@ def _release() -> Holdings:
     backends: list[object] = []
     for plan, group in held.items():
         _handles.setdefault((plan.name, plan.members), group)
-        backends += (
-            *torch_private.backends(group).values(),
-            *counters.of(group).pairs.values(),
-        )
+        backends += torch_private.backends(group).values()
+        backends += counters.of(group).pairs.values()
     drained, aborted = _drain(), abort_nccl.await_aborts()
     if drained and aborted:
         _retired.extend(backends)

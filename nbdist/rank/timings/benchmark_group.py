@@ -21,7 +21,7 @@ import torch.distributed as dist
 from nbdist.identity import context
 from nbdist.protocol.hang_state import CommOp
 from nbdist.rank.c10d import counters, torch_private
-from nbdist.rank.native import gloo_threads
+from nbdist.rank.native import gloo
 from nbdist.system import dns
 from nbdist.timings.step_spec import StepSpec, Stopped
 
@@ -69,7 +69,7 @@ class BenchmarkGroup:
         self.share()
         store = dist.PrefixStore("group", self._store)
         make: Any = self._make_nccl if self.backend == "nccl" else dist.ProcessGroupGloo
-        with gloo_threads.adopted():  # as the user's groups are
+        with gloo.adopting_threads():  # as the user's groups are
             began = time.perf_counter()
             backend = make(store, self.rank, self.size, _PATIENCE)
             seconds = time.perf_counter() - began

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import time
+from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from nbdist.rank.timings.benchmark_group import BenchmarkGroup, run_step
 from nbdist.timings.step_spec import StepSpec
@@ -22,26 +22,24 @@ def compare(venue: StepSpec) -> ClockReading:
 
     def exchange(bench: BenchmarkGroup) -> ClockReading:
         bench.connect("cpu")
-        group, peer = bench.group, 1 - bench.rank
         message = torch.zeros(1, dtype=torch.float64, device="cpu")
+        send = partial(bench.group.send, [message], 1 - bench.rank, 0)
+        receive = partial(bench.group.recv, [message], 1 - bench.rank, 0)
         readings = []
         for _ in range(_EXCHANGES):
             asked = time.perf_counter()
             if bench.rank == 0:
-                _finish(dist.isend(message, group=group, group_dst=peer))
-                _finish(dist.irecv(message, group=group, group_src=peer))
+                send().wait()
+                receive().wait()
             else:
-                _finish(dist.irecv(message, group=group, group_src=peer))
-                _finish(dist.isend(message.fill_(time.perf_counter()), group=group, group_dst=peer))
+                receive().wait()
+                message.fill_(time.perf_counter())
+                send().wait()
             half = (time.perf_counter() - asked) / 2
             readings.append(ClockReading(asked + half, asked + half - message.item(), half))
         return min(readings, key=lambda reading: reading.error)
 
     return run_step(venue, exchange)
-
-
-def _finish(work: Any) -> None:
-    work.wait()
 
 
 class Clock:

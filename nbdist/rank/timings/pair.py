@@ -20,10 +20,7 @@ _SHARES = {"median_s": 0.6, "gb_per_s": 0.25, "both_ways_gb_per_s": 0.15}  # of 
 
 
 def measure(
-    venue: StepSpec,
-    windows: Mapping[int, int],
-    seconds: float,
-    only: str = "",
+    venue: StepSpec, windows: Mapping[int, int], seconds: float, only: str = ""
 ) -> list[Fields]:
     """The first member is the source, and its figures count. `windows` is by size."""
     measures = [only] if only else list(_SHARES)

@@ -83,19 +83,17 @@ class _Tracer:
         counts = counters.of(group)
         pieces = _bytes_for_each_member(call, size)
         caller = _caller()
-        overlapped = (
-            call.arguments.get("async_op", True) and caller == dist.distributed_c10d.__file__
-        )
+        from_c10d = caller == dist.distributed_c10d.__file__
+        overlapped = from_c10d and call.arguments.get("async_op", True)
         # DDP begins its buckets from autograd's C++, or from a hook of Python's with async_op.
         may_be_bucket = overlapped or caller in ("", torch.autograd.graph.__file__)
-        call_id = self._log.begin(
-            _origin(op), size, device, may_be_bucket and self._backward_pass()
-        )
+        backward = self._backward_pass() if may_be_bucket else 0
+        call_id = self._log.begin(_origin(op), size, device, backward)
         if counts.members:
             self._log.place(call_id, MessageChannel(f"{counts.key}/{device.type}"))
         result = proceed()
-        for place, (member, piece) in enumerate(zip(counts.members, pieces, strict=False)):
-            self._log.shared[member] += piece * (place != group.rank())
+        for index, (member, piece) in enumerate(zip(counts.members, pieces, strict=False)):
+            self._log.shared[member] += piece * (index != group.rank())
         self._follow(operators.work_of(result), call_id, overlapped)
         return result
 
@@ -254,6 +252,5 @@ def _bytes_for_each_member(call: OperatorCall, size: int) -> list[int]:
         return [_bytes_of(tensor) for tensor in call.tensors]
     if splits := call.arguments.get("input_split_sizes"):
         return [size * split // (sum(splits) or 1) for split in splits]
-    return [
-        {"all_gather": size, "all_reduce": 2 * size // members}.get(op, size // members)
-    ] * members
+    piece = {"all_gather": size, "all_reduce": 2 * size // members}.get(op, size // members)
+    return [piece] * members

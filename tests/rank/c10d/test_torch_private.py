@@ -148,6 +148,7 @@ def check(cluster):
 
 def trace(cluster):
     cluster.run(MESSAGE, trace=True)
+    assert {row.op for row in cluster.trace.rows} == {"send", "recv", "barrier"}
 
 
 def p2p(cluster):
@@ -168,6 +169,17 @@ FEATURES = {
     trace: "_schema",
     p2p: "_register_backend",
     destroy: "_update_default_pg",
+}
+
+# Without one of these the feature still works, and says nothing. Any other must cost it.
+DISPENSABLE = {
+    *("_dynamo", "_disable_dynamo", "_FrameAction", "_FrameExecStrategy"),  # only for torch.compile
+    # Models that cannot be compared get a new reducer.
+    *("_check_reducer_finalized", "_get_zeros_like_grad_buckets", "_has_rebuilt_buckets"),
+    *("_static_graph_delay_allreduce_enqueued", "_version"),
+    "_unsharded_param",  # a parameter that has never been gathered lacks it too
+    "_destroy",  # the collector does it
+    "_source_rank",  # the trace counts the sender as unknown
 }
 
 
@@ -226,4 +238,7 @@ def test_a_missing_name_costs_a_feature_with_a_note_and_never_the_ranks(ranks, n
         print(f"Without {name}")
         told, used = ranks.try_out(feature, gone=name)
         assert name in used, "nothing asked for it"
-        print("OUTCOME", feature.__name__, name, NOTE in told, f"{name}_gone" in told)
+        if name in DISPENSABLE:
+            assert NOTE not in told, told
+        else:
+            assert NOTE in told and f"{name}_gone" in told, told
