@@ -191,8 +191,8 @@ def _transfer(original: Any) -> Callable[..., Any]:
         if not _on_transfer:
             return counted(group, tensors, args, kwargs)
         named = (kwargs[name] for name in ("dstRank", "srcRank", "tag") if name in kwargs)
-        peer, tag, *_ = [*[ANY_PEER] * from_anyone, *args, *named, 0, 0]  # torch refuses too few
-        call = TransferCall(verb, group, tensors, peer, tag)
+        given = [*[ANY_PEER] * from_anyone, *args, *named, 0, 0]  # torch itself refuses too few
+        call = TransferCall(verb, group, tensors, peer=given[0], tag=given[1])
         return _chain(_on_transfer, call, partial(counted, group, tensors, args, kwargs))()
 
     return transfer
