@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     import nbdist.rank.c10d.check
     import nbdist.rank.c10d.groups
     import nbdist.rank.execute
-    import nbdist.rank.hangs.nccl
     import nbdist.rank.hangs.probe
     import nbdist.rank.hangs.stacks
     import nbdist.rank.pinning
     import nbdist.rank.recovery.abort
+    import nbdist.rank.recovery.abort_nccl
     import nbdist.rank.recovery.heal
     import nbdist.rank.recovery.models
     import nbdist.rank.recovery.refill

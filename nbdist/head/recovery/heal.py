@@ -176,7 +176,7 @@ async def _halt_gpus(head: Head, ranks: Sequence[Rank]) -> None:
             break
         settled = 0 if gpu_queues.can_advance(states) else settled + 1
         await asyncio.sleep(_FREE_EVERY_S)
-    await wait_for_ranks(head.ranks.ask(asked, on_rank.hangs.nccl.halt), _ANSWER_S, None)
+    await wait_for_ranks(head.ranks.ask(asked, on_rank.recovery.abort_nccl.halt), _ANSWER_S, None)
 
 
 async def _renew_groups(
