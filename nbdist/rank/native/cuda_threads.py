@@ -137,18 +137,27 @@ def is_held(ident: int) -> bool:
 def _sample(ident: int, stack: ctypes.Array[ctypes.c_char]) -> tuple[int, int] | None:
     """Where a thread is, and where it returns to if that is a leaf function."""
     assert _REGISTERS
-    own_address = struct.pack("Q", ctypes.addressof(stack))
-    ctypes.memset(stack, 0, _STACK_BYTES)
+    # The thread may have yet to return through the last ucontext, and needs all of it but uc_link.
+    while old := _new_context(stack):
+        struct.pack_into("Q", stack, old - memory.WORD, 1)
     signal.pthread_kill(ident, _signal())
     for _ in range(100):
         _libc.usleep(300)
-        if (start := stack.raw.rfind(own_address)) >= 0:
+        if start := _new_context(stack):
             _libc.usleep(50)  # Linux may still be writing
             words = struct.unpack_from("54Q", stack, start)
             counter, pointer, link = _REGISTERS
             caller = words[link] if link else next(iter(memory.words(words[pointer], 1)), 0)
             return words[counter], caller
     return None
+
+
+def _new_context(stack: ctypes.Array[ctypes.c_char]) -> int | None:
+    """Where a ucontext's uc_stack is, if the uc_link before it is still 0 as Linux wrote it."""
+    raw, start = stack.raw, struct.pack("QQ", 0, ctypes.addressof(stack))
+    found = raw.rfind(start) + memory.WORD
+    is_context = found >= memory.WORD and struct.unpack_from("3Q", raw, found)[2] == _STACK_BYTES
+    return found if is_context else None
 
 
 def _signal() -> int:
