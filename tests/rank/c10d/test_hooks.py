@@ -118,20 +118,21 @@ def patches(source):
     def unparse(node):
         return ast.unparse(node) if node else ""
 
-    # A name with a type of its own, as in `group: Any = ProcessGroup`, is how mypy is got round.
+    # A class under another name, as in `group: Any = ProcessGroup`, is how mypy is got round.
     aliases = (node for node in nodes if isinstance(node, ast.AnnAssign) and is_torch(node.value))
-    names |= {unparse(node.target) for node in aliases}
+    names |= {unparse(node.target) for node in aliases if "WORLD" not in unparse(node.value)}
     for node in nodes:
         called = unparse(node.func) if isinstance(node, ast.Call) else ""
         is_store = isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load)
-        if (is_store and is_torch(node)) or called == "setattr" or "torch.library" in called:
+        target = node if is_store else node.args[0] if called == "setattr" else None
+        if is_torch(target) or "torch.library" in called:
             yield node.lineno
 
 
 def test_only_the_hooks_and_the_adapter_patch_torch():
     patching = {
         str(file.relative_to(PACKAGE))
-        for file in PACKAGE.glob("rank/**/*.py")
+        for file in PACKAGE.rglob("*.py")
         if any(patches(file.read_text()))
     }
     assert patching == {"rank/c10d/hooks.py", "rank/c10d/torch_private.py"}
@@ -142,6 +143,7 @@ def test_only_the_hooks_and_the_adapter_patch_torch():
     [
         "import torch.distributed as dist\ndist.Work.wait = None",
         "from torch.distributed import Work\nwork: Any = Work\nwork.wait = None",
+        "import torch\nsetattr(torch.cuda.Event, name, None)",
         "import torch\ntorch.library.Library('c10d', 'IMPL')",
     ],
 )
