@@ -87,7 +87,8 @@ class User(TerminalView):
 
     def show_live(self):
         if not self.gave_up and any(NOTE in note.text for note in self.notes):
-            self.gave_up = self.cluster.interrupt()
+            self.gave_up = True
+            self.interrupt()
 
 
 def told_by(cluster, code):
