@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import time
+from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from nbdist.rank.timings.benchmark_group import BenchmarkGroup, hold
+from nbdist.rank.timings.benchmark_group import BenchmarkGroup, run_step
 from nbdist.timings.step_spec import StepSpec
 from nbdist.timings.tracing.recording import ClockReading
 
@@ -20,28 +20,26 @@ _EXCHANGES = 24
 def compare(venue: StepSpec) -> ClockReading:
     """Cristian's method, from the quickest round trip. The first member's answer counts."""
 
-    def exchange(meeting: BenchmarkGroup) -> ClockReading:
-        meeting.connect("cpu")
-        group, peer = meeting.group, 1 - meeting.place
+    def exchange(bench: BenchmarkGroup) -> ClockReading:
+        bench.connect("cpu")
         message = torch.zeros(1, dtype=torch.float64, device="cpu")
+        send = partial(bench.group.send, [message], 1 - bench.rank, 0)
+        receive = partial(bench.group.recv, [message], 1 - bench.rank, 0)
         readings = []
         for _ in range(_EXCHANGES):
             asked = time.perf_counter()
-            if meeting.place == 0:
-                _finish(dist.isend(message, group=group, group_dst=peer))
-                _finish(dist.irecv(message, group=group, group_src=peer))
+            if bench.rank == 0:
+                send().wait()
+                receive().wait()
             else:
-                _finish(dist.irecv(message, group=group, group_src=peer))
-                _finish(dist.isend(message.fill_(time.perf_counter()), group=group, group_dst=peer))
+                receive().wait()
+                message.fill_(time.perf_counter())
+                send().wait()
             half = (time.perf_counter() - asked) / 2
             readings.append(ClockReading(asked + half, asked + half - message.item(), half))
         return min(readings, key=lambda reading: reading.error)
 
-    return hold(venue, exchange)
-
-
-def _finish(work: Any) -> None:
-    work.wait()
+    return run_step(venue, exchange)
 
 
 class Clock:

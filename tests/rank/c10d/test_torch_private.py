@@ -1,4 +1,4 @@
-"""A torch that lacks a private Python name. test_native_gate.py takes the C++ ones away.
+"""A torch that lacks a private Python name. native/test_gate.py takes the C++ ones away.
 
 torch itself needs its names, so it is the ranks' copy of the adapter that is refused one. That copy
 also notes each name that it uses, and a first run of every feature shows which there are to take
@@ -20,7 +20,7 @@ NOTE = "has changed a private name that nbdist needs"
 
 REFUSER = """
 import ast, os, pathlib, re, sys
-from nbdist.rank import torch_private
+from nbdist.rank.c10d import torch_private
 
 folder = pathlib.Path(__file__).parent
 gone, seen = "", set()
@@ -69,6 +69,9 @@ exec(compile(ast.fix_missing_locations(tree), torch_private.__file__, "exec"), v
 def begin():
     global gone
     gone = (folder / "gone").read_text()
+    for constant in ("GROUP_MAKER", "DDP_SET_UP"):
+        owner, name = getattr(torch_private, constant)
+        setattr(torch_private, constant, (owner, spelt(name)))
 
 os.register_at_fork(after_in_child=begin)
 """
@@ -84,7 +87,8 @@ class User(TerminalView):
 
     def show_live(self):
         if not self.gave_up and any(NOTE in note.text for note in self.notes):
-            self.gave_up = self.cluster.interrupt()
+            self.gave_up = True
+            self.interrupt()
 
 
 def told_by(cluster, code):
@@ -145,6 +149,7 @@ def check(cluster):
 
 def trace(cluster):
     cluster.run(MESSAGE, trace=True)
+    assert {row.op for row in cluster.trace.rows} == {"send", "recv", "barrier"}
 
 
 def p2p(cluster):
@@ -157,7 +162,7 @@ def destroy(cluster):
 
 # With a name that each cannot do without.
 FEATURES = {
-    hang: "_id",
+    hang: "_register_backend",
     sharded_hang: "_module_state_mapping",
     refill: "_comm_hooks",
     sync: "pg_group_ranks",
@@ -165,6 +170,17 @@ FEATURES = {
     trace: "_schema",
     p2p: "_register_backend",
     destroy: "_update_default_pg",
+}
+
+# Without one of these the feature still works, and says nothing. Any other must cost it.
+DISPENSABLE = {
+    *("_dynamo", "_disable_dynamo", "_FrameAction", "_FrameExecStrategy"),  # only for torch.compile
+    # Models that cannot be compared get a new reducer.
+    *("_check_reducer_finalized", "_get_zeros_like_grad_buckets", "_has_rebuilt_buckets"),
+    *("_static_graph_delay_allreduce_enqueued", "_version"),
+    "_unsharded_param",  # a parameter that has never been gathered lacks it too
+    "_destroy",  # the collector does it
+    "_source_rank",  # the trace counts the sender as unknown
 }
 
 
@@ -223,5 +239,7 @@ def test_a_missing_name_costs_a_feature_with_a_note_and_never_the_ranks(ranks, n
         print(f"Without {name}")
         told, used = ranks.try_out(feature, gone=name)
         assert name in used, "nothing asked for it"
-        if NOTE in told or name == FEATURES[feature]:
-            assert NOTE in told and f"{name}_gone" in told
+        if name in DISPENSABLE:
+            assert NOTE not in told, told
+        else:
+            assert NOTE in told and f"{name}_gone" in told, told
