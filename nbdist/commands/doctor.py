@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from nbdist.doctor.checks import Finding
 from nbdist.doctor.diagnosis import Diagnosis, NodeReport, diagnose
 from nbdist.doctor.facts import ANSWER_MARK, NodeFacts, installed_versions
-from nbdist.doctor.finding import Finding
 from nbdist.errors import Error, OptionError
 from nbdist.launch.agent_command import after_setup
 from nbdist.options import presets

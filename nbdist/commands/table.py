@@ -1,6 +1,6 @@
 """The table of all commands, as a notebook or a terminal sees it.
 
-`cli` adds the terminal's own commands, and `notebook.commands` those that need the extension.
+`cli` adds `demo`, and `notebook.commands` the commands that need the extension.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from nbdist.commands import (  # noqa: F401  (each adds its commands)
     export,
     inspection,
     lifecycle,
-    recovery,
     timings,
     variables,
 )

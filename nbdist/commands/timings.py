@@ -31,7 +31,7 @@ _Sweep = TypeVar("_Sweep", bound=SweepOptions)
 
 def _file_to_write(value: Any, flag: str) -> str:
     """Checked before the timing, which would otherwise be lost."""
-    path = os.path.expanduser(values.text(value, flag))
+    path = values.path(value, flag)
     folder = os.path.dirname(path) or "."
     if os.path.isdir(path) or not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
         raise OptionError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -31,7 +30,7 @@ def of_cluster(cluster: Cluster, given: Mapping[str, Any]) -> Topology:
     if not status.ranks or set(given) - {"save"}:
         return planned(given, [node.machine for node in status.nodes])
     if "save" in given:
-        save_machine(status.nodes[0].machine, os.path.expanduser(given["save"]))
+        save_machine(status.nodes[0].machine, given["save"])
     if status.fault or any(rank.state != "idle" for rank in status.ranks):
         remark = "As the ranks reported it when they started: some are busy or gone now."
         return as_reported(status, [rank.observed for rank in status.ranks], remark)
@@ -45,10 +44,10 @@ def planned(given: Mapping[str, Any], machines: Sequence[Machine] = ()) -> Topol
     source, cpus, target = (given.pop(name, None) for name in ("from", "cpus", "save"))
     request = request_of(presets.resolve(given))
     if source:
-        machines = [load_machine(os.path.expanduser(source))]
+        machines = [load_machine(source)]
     machines = [_narrowed(machine, cpus) for machine in machines or [read_machine()]]
     if target:  # first, as a report may be about a plan that is refused
-        save_machine(machines[0], os.path.expanduser(target))
+        save_machine(machines[0], target)
     layouts: list[NodeLayout] = []
     for machine in machines:
         first_rank = sum(len(layout.placements) for layout in layouts)

@@ -1,4 +1,4 @@
-"""Copying variables between the notebook and the ranks."""
+"""Copying variables between the notebook and the ranks, and from rank to rank."""
 
 from __future__ import annotations
 
@@ -11,6 +11,11 @@ from nbdist.options.parser import Option
 from nbdist.text.ranges import LARGEST
 
 read_rank = values.whole_number(0, LARGEST)
+
+_REFILL_OPTIONS = (
+    Option("rank", read_rank, "Copy from this rank. Default: the first survivor.", "R"),
+    Option("into", values.number_list, "Copy into these. Default: the empty ranks.", "RANKS"),
+)
 
 
 @command("push", words=MANY)
@@ -39,3 +44,15 @@ def pull(call: Invocation) -> Any:
     if call.assigned:
         return pulled[0] if len(pulled) == 1 else tuple(pulled)
     return None
+
+
+@command("refill", _REFILL_OPTIONS, words=MANY)
+def refill(call: Invocation) -> None:
+    """Copy a survivor's variables, all or those named, into ranks that were replaced."""
+    print(call.cluster.refill(*call.words, **call.given))
+
+
+@command("sync", [Option("rank", read_rank, "Copy from this rank. Default: 0.", "R")], words=MANY)
+def sync(call: Invocation) -> None:
+    """Make models, optimizers or other variables equal to one rank's, in place: sync NAME..."""
+    print(call.cluster.sync(*call.words, **call.given))

@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbdist.placement.layout import NodeLayout, layouts_to_json, observed_layout
+from nbdist.placement.layout import NodeLayout, Observed, layouts_to_json, observed_layout
 from nbdist.placement.machine import NO_NODE, Cpus, Gpu, Machine, NumaNode
-from nbdist.placement.observed import Observed
 from nbdist.protocol.status import ClusterStatus
 from nbdist.text.ranges import format_ranges, name_ranks
 from nbdist.text.svg import COLOURS, DARK_INK, GREY, LETTER, MARGIN, WIDTH, Canvas, blend

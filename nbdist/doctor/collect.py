@@ -13,6 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from nbdist.doctor.facts import (
     ANSWER_MARK,
     GpuProcess,
@@ -112,8 +114,6 @@ def _amd(root: Path) -> tuple[GpuProcess, ...] | None:
 
 
 def _owner(pid: int) -> str:
-    import psutil
-
     try:
         process = psutil.Process(pid)
         return f"{process.username()}'s {process.name()}"

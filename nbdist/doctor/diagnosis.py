@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbdist.doctor import gpu_checks, host_checks
+from nbdist.doctor import checks
+from nbdist.doctor.checks import Finding
 from nbdist.doctor.facts import NodeFacts
-from nbdist.doctor.finding import Finding
 from nbdist.errors import OptionError
 from nbdist.placement.plan import Plan
 from nbdist.text.units import count
@@ -66,20 +66,20 @@ def diagnose(reports: Sequence[NodeReport], kernel_versions: Mapping[str, str]) 
     findings = [replace(finding, hosts=tuple(names)) for finding, names in hosts.items()]
     findings.sort(key=lambda finding: order.index(finding.check))
     nodes = [report.facts for report in reports]
-    findings += host_checks.check_versions(kernel_versions, nodes)
+    findings += checks.check_versions(kernel_versions, nodes)
     return Diagnosis(tuple(node.host for node in nodes), tuple(findings))
 
 
 def _check(report: NodeReport, world_size: int, sharing: bool) -> Iterator[Finding]:
     node, plan = report.facts, report.plan
-    yield from gpu_checks.check_driver(node)
+    yield from checks.check_driver(node)
     if isinstance(plan, Plan):
-        yield from gpu_checks.check_nccl(node, plan.placements, sharing)
-        yield from gpu_checks.check_gpu_processes(node, plan.placements, report.pids)
-        yield from host_checks.check_cores(node, plan)
+        yield from checks.check_nccl(node, plan.placements, sharing)
+        yield from checks.check_gpu_processes(node, plan.placements, report.pids)
+        yield from checks.check_cores(node, plan)
     else:
         fact, _, fix = str(plan).partition("\n")
         yield Finding("placement", "problem", fact, fix)
-    yield from host_checks.check_shm(node)
-    yield from host_checks.check_open_files(node, world_size)
-    yield from host_checks.check_host_name(node)
+    yield from checks.check_shm(node)
+    yield from checks.check_open_files(node, world_size)
+    yield from checks.check_host_name(node)

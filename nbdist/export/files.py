@@ -11,7 +11,6 @@ from typing import Any
 from nbdist.errors import Error, OptionError, StartError
 from nbdist.export import job, script
 from nbdist.export.cells import read_cells
-from nbdist.export.plain import commented
 from nbdist.export.program import Program
 from nbdist.launch.slurm.queries import Slurm
 from nbdist.options import presets
@@ -46,7 +45,7 @@ def export(
         options = presets.resolve(flags, options, folder)
     assert options
     elsewhere = os.path.dirname(os.path.realpath(target)) != os.path.realpath(folder)
-    origin = commented(f"{_MARK} from {notebook.name}.")
+    origin = script.commented(f"{_MARK} from {notebook.name}.")
     texts = {
         target: f"{origin}\n{script.script_text(program.steps, options, target.name, elsewhere)}"
     }

@@ -13,7 +13,7 @@ from typing import Any
 from nbdist.placement.machine import Gpu
 from nbdist.system.files import read_text
 
-CUDA_PATIENCE = 60  # seconds; without the persistence daemon, cuInit wakes every GPU
+_CUDA_SECONDS = 60  # without the persistence daemon, cuInit wakes every GPU
 
 
 class DriverError(Exception):
@@ -84,7 +84,7 @@ def ask_cuda(environ: Mapping[str, str]) -> list[Gpu]:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            timeout=CUDA_PATIENCE,
+            timeout=_CUDA_SECONDS,
         )
         if child.returncode:
             last_words = child.stderr.strip().rpartition("\n")[2]
@@ -94,13 +94,9 @@ def ask_cuda(environ: Mapping[str, str]) -> list[Gpu]:
             for index, (pci, uuid, name) in enumerate(json.loads(child.stdout))
         ]
     except subprocess.TimeoutExpired:
-        raise DriverError(f"silent for {CUDA_PATIENCE} s") from None
+        raise DriverError(f"silent for {_CUDA_SECONDS} s") from None
     except (OSError, ValueError) as error:
         raise DriverError(str(error)) from None
-
-
-def list_amd(root: Path) -> list[Gpu]:
-    return [gpu for _, gpu in amd_nodes(root)]
 
 
 def amd_nodes(root: Path) -> list[tuple[Path, Gpu]]:

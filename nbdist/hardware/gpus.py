@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nbdist.errors import OptionError
-from nbdist.hardware import gpu_drivers, sysfs
+from nbdist.hardware import gpu_drivers
 from nbdist.hardware.gpu_drivers import DriverError
 from nbdist.placement.machine import Gpu
 from nbdist.text.ranges import parse_ranges
@@ -18,10 +18,10 @@ _NO_GPUS = ("", "-1")
 
 @dataclass(frozen=True)
 class Inventory:
-    held: tuple[Gpu, ...] = ()
-    visible: tuple[int, ...] = ()
-    notes: tuple[str, ...] = ()
-    why_none: tuple[str, ...] = ()
+    held: tuple[Gpu, ...]
+    visible: tuple[int, ...]
+    notes: tuple[str, ...]
+    why_none: tuple[str, ...]
 
 
 def read_gpus(root: Path, environ: Mapping[str, str]) -> Inventory:
@@ -31,7 +31,7 @@ def read_gpus(root: Path, environ: Mapping[str, str]) -> Inventory:
     shown: list[Gpu] = []
     if gpu_drivers.has_nvidia_driver(root):
         gpus, shown = _nvidia(environ, notes, why_none)
-    if not gpus and (gpus := gpu_drivers.list_amd(root)):
+    if not gpus and (gpus := [gpu for _, gpu in gpu_drivers.amd_nodes(root)]):
         shown = _amd(gpus, environ)
 
     named = [f"{name}={environ[name]}" for name in _VARIABLES if name in environ]
@@ -39,7 +39,7 @@ def read_gpus(root: Path, environ: Mapping[str, str]) -> Inventory:
         why_none.append(f"No GPU is visible with {' '.join(named)}.")
     elif not gpus and any(environ.get(name, "") not in _NO_GPUS for name in _VARIABLES):
         why_none.append(f"No GPU was found, although {' '.join(named)} is set.")
-    held = tuple(_placed(gpu, root) for gpu in _held_by_job(gpus, shown, environ))
+    held = tuple(_held_by_job(gpus, shown, environ))
     return Inventory(held, tuple(gpu.index for gpu in shown), tuple(notes), tuple(why_none))
 
 
@@ -129,10 +129,3 @@ def _held_by_job(gpus: list[Gpu], shown: list[Gpu], environ: Mapping[str, str]) 
 
 def _is_mig(gpu: Gpu) -> bool:
     return (gpu.uuid or "").startswith("MIG-")
-
-
-def _placed(gpu: Gpu, root: Path) -> Gpu:
-    if gpu.pci is None:
-        return gpu
-    numa, cpus = sysfs.pci_place(root, gpu.pci)
-    return replace(gpu, numa=numa, cpus=cpus)

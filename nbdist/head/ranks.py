@@ -20,7 +20,7 @@ from nbdist.head.state import log
 from nbdist.node.api import on_agent
 from nbdist.output.events import Clear, Display, Text
 from nbdist.output.transcript import Output, Transcript
-from nbdist.placement.observed import Observed
+from nbdist.placement.layout import Observed
 from nbdist.placement.plan import RankPlacement
 from nbdist.protocol import rpc
 from nbdist.protocol.events import RUNNING, Answer, Began, Exited, RankEvent, State, ToRanks

@@ -8,7 +8,7 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from nbdist.options.auto_mode import auto_sends
+from nbdist.options.cell import auto_sends
 
 auto = False
 _running: list[str] = []  # outermost first; a magic such as %%capture runs a cell inside a cell

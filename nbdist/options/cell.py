@@ -1,7 +1,8 @@
-"""Options for one cell."""
+"""Options for one cell, and which cells `%nbdist auto on` sends to the ranks."""
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,10 @@ from nbdist.errors import OptionError
 from nbdist.options import values
 from nbdist.options.parser import option, options_of
 from nbdist.text.ranges import format_ranges, name_ranks
+
+_OUR_MAGICS = re.compile(
+    r"(%%?distributed|%%local|([\w\s,]+=\s*)?%nbdist|%(re|un)?load_ext\s+nbdist)\b"
+)
 
 
 def _shown(value: Any, flag: str) -> str | tuple[int, ...]:
@@ -70,3 +75,10 @@ def check_ranks(ranks: tuple[int, ...], world_size: int, flag: str) -> None:
 
 
 CELL_OPTIONS = options_of(CellOptions)
+
+
+def auto_sends(source: str) -> bool:
+    """Whether `auto on` sends this cell to the ranks. Our own magics must stay in the kernel."""
+    lines = (line.strip() for line in source.splitlines())
+    first = next((line for line in lines if line and not line.startswith("#")), "")
+    return bool(first) and not _OUR_MAGICS.match(first)

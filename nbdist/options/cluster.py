@@ -133,7 +133,8 @@ class ClusterOptions(launching.LaunchOptions, RankOptions):  # a later base's op
 
     def __post_init__(self) -> None:
         if self.device == "cpu" and self.gpus is not None:
-            raise OptionError("--gpus chooses GPUs, but --device cpu uses none.\nDrop one of them.")
+            fact = "--gpus chooses GPUs, but --device cpu uses none."
+            raise launching.OptionConflict(f"{fact}\nDrop one of them.", "gpus", "device")
         launching.check(self)
 
     def given(self) -> dict[str, Any]:

@@ -17,9 +17,18 @@ STEP_OPTIONS = ("gpus_per_node", "cpus_per_rank", "mem", "slurm_arg")
 SLURM_OPTIONS = (*NEW_JOB_OPTIONS, *STEP_OPTIONS, "jobid")
 
 _SHORT_FLAGS = {"partition": "-p", "account": "-A", "qos": "-q", "time": "-t", "constraint": "-C"}
+_OPTIONS_OF = {"slurm": SLURM_OPTIONS, "ssh": ("hosts",), "external": ("join_file",)}
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 STATIC_PORT, C10D_PORT = 29500, 29400  # torchrun's
+
+
+class OptionConflict(OptionError):
+    """Options that cannot all be honoured. `names` are those that the message speaks of."""
+
+    def __init__(self, message: str, *names: str) -> None:
+        super().__init__(message)
+        self.names = names
 
 
 def _join_file(value: Any, flag: str) -> str:
@@ -172,7 +181,7 @@ def is_static(options: LaunchOptions) -> bool:
 
 def named_launcher(options: LaunchOptions) -> str | None:
     """The launcher that the options name or imply."""
-    return options.launcher or next((name for name, _ in _implied(vars(options))), None)
+    return options.launcher or next(iter(_implied(vars(options))), None)
 
 
 def by_slurm_arg(options: LaunchOptions, name: str) -> str | None:
@@ -183,9 +192,9 @@ def by_slurm_arg(options: LaunchOptions, name: str) -> str | None:
     return None
 
 
-def displaced_by(given: Mapping[str, Any]) -> set[str]:
+def displaced(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> set[str]:
     """The earlier options that give way to these: a preset's partition to --launcher local."""
-    launcher = given.get("launcher") or next((name for name, _ in _implied(given)), None)
+    launcher = given.get("launcher") or next(iter(_implied(given)), None)
     gone = {"launcher", "join_file", "hosts", *SLURM_OPTIONS} if launcher else set()
     gone -= set(_OPTIONS_OF.get(launcher or "", ()))
     if given.get("jobid"):
@@ -196,20 +205,18 @@ def displaced_by(given: Mapping[str, Any]) -> set[str]:
         gone |= {"nnodes", "last_call"}
     if given.get("nnodes") and not given["nnodes"].elastic:
         gone.add("last_call")
-    return gone - set(given)
+    gone -= set(given)
+    if given.get("device") == "cpu":
+        gone.add("gpus")
+    if given.get("gpus") and earlier.get("device") == "cpu":
+        gone.add("device")
+    return gone & set(earlier)
 
 
-_OPTIONS_OF = {"slurm": SLURM_OPTIONS, "ssh": ("hosts",), "external": ("join_file",)}
-
-
-def _implied(given: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """Each launcher that an option belongs to, with that option's flag."""
-    return [
-        (launcher, flag_of(name))
-        for launcher, names in _OPTIONS_OF.items()
-        for name in names
-        if given.get(name)
-    ]
+def _implied(given: Mapping[str, Any]) -> dict[str, str]:
+    """Each launcher that some of these options belong to, with the first of them."""
+    own = {launcher: list(filter(given.get, names)) for launcher, names in _OPTIONS_OF.items()}
+    return {launcher: names[0] for launcher, names in own.items() if names}
 
 
 def _given(options: LaunchOptions, names: Iterable[str]) -> list[str]:
@@ -226,46 +233,43 @@ def check(options: LaunchOptions) -> None:
 
 def _check_launcher(options: LaunchOptions) -> None:
     implied, launcher = _implied(vars(options)), named_launcher(options)
-    for other, flag in implied:
-        if other != launcher:
-            cause = f"--launcher {launcher}" if options.launcher else implied[0][1]
-            raise OptionError(
-                f"{flag} is for the {other} launcher, but {cause} chooses {launcher}.\n"
-                "Drop one of them."
-            )
+    for other, name in implied.items():
+        if launcher and other != launcher:
+            chooser = "launcher" if options.launcher else implied[launcher]
+            cause = f"--launcher {launcher}" if options.launcher else flag_of(chooser)
+            fact = f"{flag_of(name)} is for the {other} launcher, but {cause} chooses {launcher}."
+            raise OptionConflict(f"{fact}\nDrop one of them.", name, chooser)
     if launcher == "ssh" and not options.hosts:
-        raise OptionError("--launcher ssh needs to know the hosts.\nAdd --hosts a,b.")
+        fact = "--launcher ssh needs to know the hosts."
+        raise OptionConflict(f"{fact}\nAdd --hosts a,b.", "launcher")
     if launcher == "external" and (names := _given(options, ("python", "setup"))):
-        raise OptionError(
-            f"{flag_of(names[0])} cannot apply to nodes that you start yourself.\n"
-            "Run `nbdist join` in the environment that the ranks should have."
-        )
+        fact = f"{flag_of(names[0])} cannot apply to nodes that you start yourself."
+        fix = "Run `nbdist join` in the environment that the ranks should have."
+        raise OptionConflict(f"{fact}\n{fix}", names[0])
     for name in _given(options, (*NEW_JOB_OPTIONS, "mem")):
         if by_slurm_arg(options, name) is not None:
-            raise OptionError(f"{flag_of(name)} is also given in --slurm-arg.\nKeep one of them.")
+            fact = f"{flag_of(name)} is also given in --slurm-arg."
+            raise OptionConflict(f"{fact}\nKeep one of them.", name, "slurm_arg")
     if options.jobid and (names := _given(options, NEW_JOB_OPTIONS)):
-        raise OptionError(
-            f"{flag_of(names[0])} describes a new job, but --jobid uses one that already runs.\n"
-            "Drop one of them."
-        )
+        fact = f"{flag_of(names[0])} describes a new job, but --jobid uses one that already runs."
+        raise OptionConflict(f"{fact}\nDrop one of them.", names[0], "jobid")
 
 
 def _check_size(options: LaunchOptions) -> None:
     size, hosts = options.nnodes, len(options.hosts)
     if size and size.most > 1 and options.launcher == "local":
-        raise OptionError(
-            f"--launcher local is this one machine, but --nnodes is {size}.\n"
-            "Use --launcher slurm, --hosts a,b or --launcher external."
-        )
+        fact = f"--launcher local is this one machine, but --nnodes is {size}."
+        fix = "Use --launcher slurm, --hosts a,b or --launcher external."
+        raise OptionConflict(f"{fact}\n{fix}", "launcher", "nnodes")
     if size and hosts and not size.least <= hosts <= size.most:
-        raise OptionError(
-            f"--nnodes is {size}, but --hosts names {hosts}.\nLeave --nnodes out to use them all."
-        )
+        fact = f"--nnodes is {size}, but --hosts names {hosts}."
+        raise OptionConflict(f"{fact}\nLeave --nnodes out to use them all.", "nnodes", "hosts")
     if "last_call" in options.sources and not options.elastic:
-        raise OptionError(
+        message = (
             "--last-call is the wait for more nodes than the minimum, and the number of nodes is "
             "fixed.\nGive a range such as --nnodes 1:3, or drop --last-call."
         )
+        raise OptionConflict(message, "last_call", "nnodes")
 
 
 def _check_standalone(options: LaunchOptions) -> None:
@@ -277,28 +281,31 @@ def _check_standalone(options: LaunchOptions) -> None:
     if options.master_addr not in (None, *_LOOPBACK):
         others.append("master_addr")
     if others:
-        raise OptionError(
+        message = (
             "--standalone is one node whose ranks meet on loopback, which rules out this "
             f"{flag_of(others[0])}.\nDrop one of them."
         )
+        raise OptionConflict(message, "standalone", others[0])
 
 
 def _check_rendezvous(options: LaunchOptions) -> None:
     endpoint, rdzv = options.rdzv_endpoint, meeting(options)
     if rdzv.static and options.elastic:
-        raise OptionError(
+        message = (
             "--rdzv-backend static fixes each node's rank, so the number of nodes cannot vary as "
             f"in --nnodes {options.nnodes}.\nUse --rdzv-backend c10d, or one number."
         )
+        raise OptionConflict(message, "rdzv_backend", "nnodes")
     if endpoint and rdzv.static:
         for name, wanted in (("master_addr", rdzv.store_host), ("master_port", rdzv.store_port)):
             if getattr(options, name) not in (None, wanted):
-                raise OptionError(
+                message = (
                     f"{flag_of(name)} {getattr(options, name)} differs from --rdzv-endpoint "
                     f"{endpoint}. With the static backend the endpoint is the ranks' store, so "
                     "MASTER_ADDR and MASTER_PORT equal it.\n"
                     "Drop one of them, or use --rdzv-backend c10d, whose store is a second port."
                 )
+                raise OptionConflict(message, name, "rdzv_endpoint", "rdzv_backend")
     several = named_launcher(options) == "slurm" and options.nnodes and options.nnodes.least > 1
     for host in (rdzv.store_host, rdzv.nodes and rdzv.nodes.host):
         if several and host in _LOOPBACK:
@@ -309,8 +316,9 @@ def _check_rendezvous(options: LaunchOptions) -> None:
     same_port = rdzv.nodes and rdzv.store_port and rdzv.nodes.port == rdzv.store_port
     here = named_launcher(options) in (None, "local") and not options.nnodes
     if rdzv.nodes and same_port and (here or rdzv.store_host == rdzv.nodes.host):
-        raise OptionError(
+        message = (
             f"--master-port {rdzv.store_port} is also the port of --rdzv-endpoint. With c10d, "
             "nodes meet at the endpoint and the ranks' store is a second port.\n"
             "Choose another --master-port, or leave it out."
         )
+        raise OptionConflict(message, "master_port", "rdzv_endpoint")

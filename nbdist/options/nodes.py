@@ -91,11 +91,7 @@ def endpoint(value: Any, flag: str) -> Endpoint:
 
 
 def _names(value: Any, flag: str, pattern: str, wanted: str) -> tuple[str, ...]:
-    listed = [
-        name.strip()
-        for item in values.several(value)
-        for name in values.text(item, flag).split(",")
-    ]
+    listed = values.comma_separated(value, flag)
     if not listed:
         raise values.refuse(flag, wanted, value)
     if len(listed) > MOST_NODES:

@@ -16,9 +16,9 @@ _PLACEMENT = _cluster_options("nproc", "device", "gpus", "share_gpus", "bind", "
 
 TOPOLOGY_OPTIONS = (
     *_PLACEMENT,
-    Option("from", values.text, "Plan for the machine in this file, as --save writes it.", "FILE"),
+    Option("from", values.path, "Plan for the machine in this file, as --save writes it.", "FILE"),
     Option("cpus", values.number_list, "Narrow the CPUs that the job may use.", "LIST"),
-    Option("save", values.text, "Write the machine to this file, as for a bug report.", "FILE"),
+    Option("save", values.path, "Write the machine to this file, as for a bug report.", "FILE"),
     JSON,
 )
 DOCTOR_OPTIONS = (*_PLACEMENT, *_cluster_options("env", "python", "setup"), JSON)

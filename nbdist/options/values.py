@@ -149,8 +149,12 @@ def several(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
+def comma_separated(value: Any, flag: str) -> list[str]:
+    return [name.strip() for item in several(value) for name in text(item, flag).split(",")]
+
+
 def modules(value: Any, flag: str) -> tuple[str, ...]:
-    names = [name.strip() for item in several(value) for name in text(item, flag).split(",")]
+    names = comma_separated(value, flag)
     for name in names:
         if not all(part.isidentifier() and not iskeyword(part) for part in name.split(".")):
             raise refuse(flag, "module names joined by commas, such as numpy,torch._dynamo", name)

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from nbdist.placement.machine import NO_NODE, Cpus, Machine
-from nbdist.placement.observed import Observed
 from nbdist.placement.plan import Plan, RankPlacement
 from nbdist.text.ranges import format_ranges
 
 FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Observed:
+    """What a live rank really has, as opposed to what the plan gave it."""
+
+    cpus: Cpus  # the union over the rank's threads; empty where the system has no masks
+    threads: int  # torch's intra-op threads
+    gpu: int | None = None  # the current CUDA device
+    pci: str | None = None
+    memory_node: int | None = None  # the NUMA node that its memory prefers
 
 
 @dataclass(frozen=True)
@@ -90,8 +100,7 @@ def _slot(pci: str | None) -> str:
     return (pci or "").partition(".")[0]
 
 
-def layouts_to_json(nodes: Iterable[NodeLayout], live: bool) -> dict[str, Any]:
-    nodes = list(nodes)
+def layouts_to_json(nodes: Sequence[NodeLayout], live: bool) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "live": live,

@@ -105,12 +105,12 @@ def plan(machine: Machine, request: PlacementRequest) -> Plan:
             )
         )
     advice = Advice(machine, host, gpus, shares, bind)
-    notes = [*machine.notes, *advice.notes()]
+    notes = [*machine.notes, *advice.notes]
     if unused := (request.gpus or ())[ranks:]:
         notes.append(f"--nproc {ranks} leaves {format_ranges(unused)} of --gpus without a rank.")
     if request.share_gpus and not gpus:
         notes.append(f"The ranks on {host} use the CPU, so --share-gpus has nothing to share.")
-    return Plan(tuple(placements), tuple(advice.warnings()), tuple(notes))
+    return Plan(tuple(placements), tuple(advice.warnings), tuple(notes))
 
 
 def _choose_devices(machine: Machine, request: PlacementRequest, host: str) -> tuple[int, ...]:

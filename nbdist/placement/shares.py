@@ -73,15 +73,11 @@ def _spread(machine: Machine, gpus: list[Gpu], cores: list[_Core], only_local: b
     allocator.allocate_local(even)
     sizes = [len(share) for share in allocator.shares]
     if only_local and any(sizes):
-        starved = {near for near, size in zip(allocator.near, sizes, strict=True) if not size}
-        level = max(
-            (size for near, size in zip(allocator.near, sizes, strict=True) if near not in starved),
-            default=even,
-        )
-        pairs = zip(allocator.near, sizes, strict=True)
-        allocator.allocate_rest(
-            [max(0, level - size) if near in starved else 0 for near, size in pairs]
-        )
+        pairs = list(zip(allocator.near, sizes, strict=True))
+        starved = {near for near, size in pairs if not size}
+        level = max((size for near, size in pairs if near not in starved), default=even)
+        limits = [max(0, level - size) if near in starved else 0 for near, size in pairs]
+        allocator.allocate_rest(limits)
     else:
         allocator.allocate_rest([even - size for size in sizes])
         allocator.allocate_rest([1] * len(gpus))

@@ -11,8 +11,8 @@ from nbdist.options.nodes import NodeCount
 if TYPE_CHECKING:
     from nbdist.options.cluster import ClusterOptions
     from nbdist.output.transcript import Output
+    from nbdist.placement.layout import Observed
     from nbdist.placement.machine import Machine
-    from nbdist.placement.observed import Observed
     from nbdist.placement.plan import Plan, RankPlacement
     from nbdist.protocol.events import Runtime
 

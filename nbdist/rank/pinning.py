@@ -14,7 +14,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from nbdist.placement.bind import openmp_binding
-from nbdist.placement.observed import Observed
+from nbdist.placement.layout import Observed
 
 if TYPE_CHECKING:
     import torch

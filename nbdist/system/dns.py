@@ -21,33 +21,19 @@ class _ResolverState(ctypes.Structure):
 @contextmanager
 def impatient(host: str) -> Iterator[None]:
     """Have this thread ask again after one second, unless it needs an answer to find the host."""
-    resolver = _own_state() if _is_address(host) else None
-    if resolver is None:
-        yield
-        return
+    libc = ctypes.CDLL(None)
+    try:
+        ipaddress.ip_address(host)
+        own_state, initialize = libc["__res_state"], libc["__res_init"]
+    except (ValueError, AttributeError):  # a name, or not glibc
+        resolver = _ResolverState()  # which nothing reads
+    else:
+        own_state.restype = ctypes.POINTER(_ResolverState)
+        initialize()
+        resolver = own_state().contents
     usual = resolver.seconds, resolver.tries
     resolver.seconds, resolver.tries = 1, 3
     try:
         yield
     finally:
         resolver.seconds, resolver.tries = usual
-
-
-def _is_address(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True
-
-
-def _own_state() -> _ResolverState | None:
-    libc = ctypes.CDLL(None)
-    try:
-        state, initialize = libc["__res_state"], libc["__res_init"]
-    except AttributeError:  # not glibc
-        return None
-    state.restype = ctypes.POINTER(_ResolverState)
-    initialize()
-    resolver: _ResolverState = state().contents
-    return resolver

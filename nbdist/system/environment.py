@@ -6,26 +6,41 @@ from collections.abc import Mapping
 
 from nbdist.errors import OptionError
 
-TORCHRUN_VARIABLES = frozenset(
-    {
-        "GROUP_RANK",
-        "GROUP_WORLD_SIZE",
-        "LOCAL_RANK",
-        "LOCAL_WORLD_SIZE",
-        "MASTER_ADDR",
-        "MASTER_PORT",
-        "RANK",
-        "ROLE_NAME",
-        "ROLE_RANK",
-        "ROLE_WORLD_SIZE",
-        "TORCHELASTIC_MAX_RESTARTS",
-        "TORCHELASTIC_RESTART_COUNT",
-        "TORCHELASTIC_RUN_ID",
-        "TORCHELASTIC_USE_AGENT_STORE",
-        "WORLD_SIZE",
-    }
-)
 
+def torchrun_environment(
+    *,
+    rank: int = 0,
+    world_size: int = 1,
+    local_rank: int = 0,
+    local_world_size: int = 1,
+    node_rank: int = 0,
+    nodes: int = 1,
+    store: tuple[str, int] = ("", 0),
+    run_id: str = "",
+) -> dict[str, str]:
+    """What torchrun would tell this rank."""
+    told = {
+        "RANK": rank,
+        "WORLD_SIZE": world_size,
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": local_world_size,
+        "GROUP_RANK": node_rank,
+        "GROUP_WORLD_SIZE": nodes,
+        "ROLE_NAME": "default",
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": world_size,
+        "MASTER_ADDR": store[0],
+        "MASTER_PORT": store[1],
+        "TORCHELASTIC_RUN_ID": run_id,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        # With this, a user's own init_process_group joins our store instead of opening one.
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+    }
+    return {name: str(value) for name, value in told.items()}
+
+
+TORCHRUN_VARIABLES = frozenset(torchrun_environment())
 SOCKET_NAMES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 _ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
@@ -68,36 +83,3 @@ def native_mode(environ: Mapping[str, str]) -> str:
             f"To keep nbdist out of torch's C++ memory, use --env {NATIVE}=off."
         )
     return mode
-
-
-def torchrun_environment(
-    *,
-    rank: int,
-    world_size: int,
-    local_rank: int,
-    local_world_size: int,
-    node_rank: int,
-    nodes: int,
-    store: tuple[str, int],
-    run_id: str,
-) -> dict[str, str]:
-    """What torchrun would tell this rank."""
-    told = {
-        "RANK": rank,
-        "WORLD_SIZE": world_size,
-        "LOCAL_RANK": local_rank,
-        "LOCAL_WORLD_SIZE": local_world_size,
-        "GROUP_RANK": node_rank,
-        "GROUP_WORLD_SIZE": nodes,
-        "ROLE_NAME": "default",
-        "ROLE_RANK": rank,
-        "ROLE_WORLD_SIZE": world_size,
-        "MASTER_ADDR": store[0],
-        "MASTER_PORT": store[1],
-        "TORCHELASTIC_RUN_ID": run_id,
-        "TORCHELASTIC_RESTART_COUNT": 0,
-        "TORCHELASTIC_MAX_RESTARTS": 0,
-        # With this, a user's own init_process_group joins our store instead of opening one.
-        "TORCHELASTIC_USE_AGENT_STORE": True,
-    }
-    return {name: str(value) for name, value in told.items()}

@@ -22,7 +22,7 @@ SOCKETS_ONLY = {
     "NCCL_NVLS_ENABLE": "0",
 }
 
-SITE_FILE = Path("/etc/nccl.conf")
+SYSTEM_FILE = Path("/etc/nccl.conf")
 
 
 def conflicts(needed: Mapping[str, str], given: Mapping[str, str]) -> Iterator[tuple[str, str]]:
@@ -41,10 +41,10 @@ def check_for_sharing(env: Mapping[str, str], host: str) -> None:
         )
 
 
-def in_force(environ: Mapping[str, str], site_file: Path = SITE_FILE) -> dict[str, str]:
-    """As NCCL finds them: the environment, then the user's file, then the site's. First wins."""
+def in_force(environ: Mapping[str, str], system_file: Path = SYSTEM_FILE) -> dict[str, str]:
+    """As NCCL finds them: the environment, then the user's file, then the system's. First wins."""
     found = dict(environ)
-    for file in (environ.get("NCCL_CONF_FILE") or _users_file(), str(site_file)):
+    for file in (environ.get("NCCL_CONF_FILE") or _users_file(), str(system_file)):
         with suppress(OSError):
             for line in Path(file).read_text(errors="replace").split("\n"):
                 name, equals, value = line.partition("=")

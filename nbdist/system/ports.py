@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import psutil
@@ -20,25 +20,17 @@ class OpenPort:
 
 def open_ports(without: Collection[int] = ()) -> list[OpenPort]:
     """Those of this process and of all below it, but for the trees under `without`."""
-    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    parents = {}
-    for process in family[1:]:
-        with contextlib.suppress(psutil.Error):
-            parents[process.pid] = process.ppid()
-
-    def lineage(pid: int) -> Iterator[int]:
-        yield pid
-        if pid in parents:
-            yield from lineage(parents[pid])
-
+    root = psutil.Process()
+    lineages: dict[int, tuple[int, ...]] = {}
     found: dict[tuple[str, int], OpenPort] = {}
-    for process in family:  # parents first, since their forks inherit their sockets
-        line = tuple(lineage(process.pid))
-        if not set(line).isdisjoint(without):
-            continue
+    # Parents first, since their forks inherit their sockets.
+    for process in (root, *root.children(recursive=True)):
         with contextlib.suppress(psutil.Error):
+            lineage = lineages[process.pid] = (process.pid, *lineages.get(process.ppid(), ()))
+            if not set(lineage).isdisjoint(without):
+                continue
             for each in process.net_connections("tcp"):
                 if each.status == psutil.CONN_LISTEN:
-                    port = OpenPort(*each.laddr, process.pid, process.name(), line)
+                    port = OpenPort(*each.laddr, process.pid, process.name(), lineage)
                     found.setdefault((port.ip, port.port), port)
     return list(found.values())

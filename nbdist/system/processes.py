@@ -15,6 +15,7 @@ from pathlib import Path
 _PR_SET_PDEATHSIG = 1
 _PR_SET_TIMERSLACK, _PR_GET_TIMERSLACK = 29, 30
 _PR_SET_CHILD_SUBREAPER = 36
+_KILL_SECONDS = 5.0
 
 # Loads this very copy of nbdist where it can be seen, so that another Python need not have it,
 # and keeps the working folder off the path, so that a user's queue.py cannot shadow Python's.
@@ -100,11 +101,11 @@ def use_all_cpus_of(pid: int) -> None:
         os.sched_setaffinity(0, set().union(*map(os.sched_getaffinity, threads)))
 
 
-def kill_descendants(pid: int | None = None, patience: float = 5.0) -> None:
+def kill_descendants(pid: int | None = None) -> None:
     """Kill all that runs below a process, by default this one, and wait until it is gone."""
     import psutil
 
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + _KILL_SECONDS
     while time.monotonic() < deadline:
         found = False
         with contextlib.suppress(psutil.NoSuchProcess):

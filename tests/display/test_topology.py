@@ -5,8 +5,7 @@ import pytest
 from machines import NAMES, real
 
 from nbdist.display.topology import Topology
-from nbdist.placement.layout import observed_layout, planned_layout
-from nbdist.placement.observed import Observed
+from nbdist.placement.layout import Observed, observed_layout, planned_layout
 from nbdist.placement.plan import PlacementRequest, plan
 from nbdist.text.ranges import format_ranges
 
