@@ -32,11 +32,10 @@ CARRIED = (
 _FUTURE = re.compile(r"\A(from __future__ import .*\n*)+")
 # From Python 3.14 on, workers are started by forkserver unless the code says otherwise.
 _SPAWNS = r"\b(spawn|forkserver)\b" + ("|num_workers" if sys.version_info >= (3, 14) else "")
-
-Note = Callable[[str], None]
-
 _GROUP_CALLS = ("init_process_group", "destroy_process_group")
 _ONLY_MEASURING = ("%%time", "%%prun", "%%capture")
+
+Note = Callable[[str], None]
 
 
 def script_text(

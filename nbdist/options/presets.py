@@ -24,11 +24,10 @@ from nbdist.options.parser import (
     read_value,
 )
 
-_FLAG = "flag"
-
 FILE_NAME = "nbdist.toml"
 FORMAT = 1
 
+_FLAG = "flag"
 _MOST_BYTES = 2**20
 _ENDLESS_KEY = re.compile(
     r"""^[ \t\[]*(?:(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\.[ \t]*){50}""", re.M

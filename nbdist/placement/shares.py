@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import accumulate, groupby, islice, pairwise
 
-from nbdist.placement.allocation import allocate, cut
 from nbdist.placement.machine import NO_NODE, Cpus, Gpu, Machine
 
 _NOT_LOCAL = 1 << 60  # dearer than any distance
 _PER_DISTANCE = 1 << 24  # so that the firmware's distances outweigh the guess from ids
+
+_Costs = Mapping[int, int]  # pool -> what one item from it costs; other pools are out of reach
 
 
 @dataclass(frozen=True, order=True)
@@ -146,7 +147,7 @@ class _Allocator:
 
     def _allocate(self, costs: list[dict[int, int]], limits: list[int]) -> None:
         held = [len(share) for share in self.shares]
-        taken = allocate([len(pool) for pool in self._pools], costs, limits, held)
+        taken = _allocate_evenly([len(pool) for pool in self._pools], costs, limits, held)
         # Neighbours draw together and then cut what they drew in order, so that each gets a run.
         for group in self._groups.values():
             drawn: list[_Core] = []
@@ -200,7 +201,7 @@ def _cut(cores: list[_Core], pieces: int) -> _Shares:
     """Even shares of sorted cores, with as many as can be found within one node and one cache."""
     size = max(1, len(cores) // pieces)
     rows = (cores, _leftovers_last(cores, size), _leftovers_last(cores, size + 1))
-    cuts = [_slices(row, cut([(core.node, core.cache) for core in row], pieces)) for row in rows]
+    cuts = [_slices(row, _piece_sizes(row, pieces)) for row in rows]
     return sorted(min(cuts, key=_straddlers), key=lambda share: (not share, share))
 
 
@@ -229,3 +230,87 @@ def _slices(cores: list[_Core], sizes: list[int]) -> _Shares:
 
 def _cpus(cores: Iterable[_Core]) -> Cpus:
     return tuple(sorted(cpu for core in cores for cpu in core.cpus))
+
+
+def _allocate_evenly(
+    stock: Sequence[int], costs: Sequence[_Costs], limits: Sequence[int], held: Sequence[int]
+) -> list[list[int]]:
+    """How many items each taker gets from each pool: as equal as can be, then as cheap.
+
+    Takers draw one item in turn, up to their limit. Within a turn, those who `held` least come
+    first. One whose cheap pools are empty may take another's item if that one can draw elsewhere,
+    so the order of takers starves nobody (successive shortest paths).
+    """
+    left = list(stock)
+    taken = [[0] * len(stock) for _ in costs]
+    drawing = [taker for taker, reach in enumerate(costs) if reach]
+
+    def urgency(taker: int) -> tuple[int, float]:
+        open_costs = (cost for pool, cost in costs[taker].items() if left[pool])
+        return held[taker], min(open_costs, default=float("inf"))
+
+    turn = 0
+    while drawing and any(left):
+        waiting = [taker for taker in drawing if turn < limits[taker]]
+        drawing = []
+        while waiting and any(left):
+            # Order matters only in the last turn, when some will go without.
+            last_turn = sum(left) < len(waiting)
+            taker = min(waiting, key=urgency) if last_turn else waiting[0]
+            waiting.remove(taker)
+            if _draw(taker, left, taken, costs):
+                drawing.append(taker)
+        turn += 1
+    return taken
+
+
+def _draw(taker: int, left: list[int], taken: list[list[int]], costs: Sequence[_Costs]) -> bool:
+    """Give the taker one more item by the cheapest chain of swaps, if there is one."""
+    price = dict(costs[taker])
+    swap: dict[int, tuple[int, int]] = {}  # pool -> who moves into it, and out of which pool
+    cheapest = min(price, key=price.__getitem__)
+    changed = [] if left[cheapest] else list(price)
+    for source in changed:  # grows as prices fall
+        for other, reach in enumerate(costs):
+            if taken[other][source]:
+                for pool, cost in reach.items():
+                    offer = price[source] - reach[source] + cost
+                    if pool not in price or offer < price[pool]:
+                        price[pool], swap[pool] = offer, (other, source)
+                        changed.append(pool)
+    stocked = [pool for pool in price if left[pool]]
+    if not stocked:
+        return False
+    pool = min(stocked, key=price.__getitem__)
+    left[pool] -= 1
+    while pool in swap:
+        other, source = swap[pool]
+        taken[other][pool] += 1
+        taken[other][source] -= 1
+        pool = source
+    taken[taker][pool] += 1
+    return True
+
+
+def _piece_sizes(row: Sequence[_Core], pieces: int) -> list[int]:
+    """The sizes of consecutive pieces of a row of cores.
+
+    Sizes differ by one at most. The longer pieces go where the fewest pieces then cross from one
+    node or cache into another.
+    """
+    size, longer = divmod(len(row), pieces)
+    steps = (len(row) if a.node != b.node else int(a.cache != b.cache) for a, b in pairwise(row))
+    crossed = [0, *accumulate(steps)]
+    best: dict[int, tuple[int, list[int]]] = {0: (0, [])}  # longer pieces so far -> cost, sizes
+    for piece in range(pieces):
+        after: dict[int, tuple[int, list[int]]] = {}
+        for used, (cost, sizes) in sorted(best.items(), reverse=True):
+            start = piece * size + used
+            for extra in (0, 1):
+                if 0 <= longer - used - extra < pieces - piece:
+                    length = size + extra
+                    total = cost + (crossed[start + length - 1] - crossed[start] if length else 0)
+                    if used + extra not in after or total < after[used + extra][0]:
+                        after[used + extra] = total, [*sizes, length]
+        best = after
+    return best[longer][1]

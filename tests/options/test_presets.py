@@ -146,6 +146,7 @@ def test_a_file_saved_another_way_reads_as_a_clean_one(project, saved):
         ('gpus = "0\u20133"', ["gpus", "EN DASH"]),
         ("# caf\udce9", ["Line 1 is not UTF-8"]),
         ('device = "cpu"\ngpus = 0', ["--gpus comes from"]),
+        ('hosts = "a"\nmem = "1G"', ["--hosts comes from", "--mem comes from"]),
     ],
 )
 def test_a_fault_is_named_with_its_file(project, text, words):
