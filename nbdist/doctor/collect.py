@@ -13,8 +13,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from nbdist.doctor.facts import (
     ANSWER_MARK,
     GpuProcess,
@@ -114,6 +112,8 @@ def _amd(root: Path) -> tuple[GpuProcess, ...] | None:
 
 
 def _owner(pid: int) -> str:
+    import psutil  # here, so that a Python without it can still be examined
+
     try:
         process = psutil.Process(pid)
         return f"{process.username()}'s {process.name()}"
