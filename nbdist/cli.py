@@ -1,12 +1,10 @@
 """The `nbdist` terminal command."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Sequence
 
-from nbdist.commands import demo  # noqa: F401  (adds its command)
+from nbdist.commands import demo, join  # noqa: F401  (each adds its command)
 from nbdist.commands.registry import Where
 from nbdist.commands.table import CommandTable
 from nbdist.errors import Error, OptionError, RankError

@@ -1,7 +1,5 @@
 """Every error that nbdist raises. A message gives the fact, the cause and the fix."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

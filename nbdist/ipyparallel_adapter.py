@@ -1,7 +1,5 @@
 """All that nbdist knows about ipyparallel's insides: its controller, engines and client."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools

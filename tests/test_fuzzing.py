@@ -41,8 +41,8 @@ from nbdist.protocol import cluster_record
 from nbdist.protocol.agent_config import AgentConfig, ForkserverConfig, Keys
 from nbdist.system.processes import birth_of
 from nbdist.timings.options import CollectiveOptions, P2POptions
+from nbdist.timings.sweeps.measurements import CollectiveRow
 from nbdist.timings.sweeps.results import CollectivesResult
-from nbdist.timings.sweeps.rows import CollectiveRow
 
 EXAMPLES = int(os.environ.get("NBDIST_FUZZ", 0))
 fuzz = settings(

@@ -1,7 +1,5 @@
 """Runs a cluster's cells, in the foreground and in the background."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """--dry-run: what a start would run."""
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Callable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Holds back the kernel's interrupts, so that each is passed on at a safe point."""
 
-from __future__ import annotations
-
 import contextlib
 import signal
 import threading

@@ -1,7 +1,5 @@
 """Clusters that outlive their kernel, seen from a kernel or a terminal."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import socket

@@ -1,7 +1,5 @@
 """Follows an operation of the head to its end: shows it, and passes on interrupts and answers."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import time

@@ -1,7 +1,5 @@
 """What the ranks take over from the kernel."""
 
-from __future__ import annotations
-
 import functools
 import os
 import site
@@ -9,10 +7,9 @@ import sys
 import sysconfig
 
 from nbdist.errors import StartError
-from nbdist.launch import prestart
+from nbdist.launch import choice, prestart
 from nbdist.launch.agent_command import agent_command
 from nbdist.options.cluster import ClusterOptions
-from nbdist.options.launching import named_launcher
 from nbdist.protocol.agent_config import ForkserverConfig
 from nbdist.protocol.run import PACKAGES, STANDARD_LIBRARY
 from nbdist.protocol.status import KernelOrigin
@@ -35,9 +32,7 @@ def origin() -> KernelOrigin:
 def order_prestart(options: ClusterOptions) -> bytes:
     """Empty unless the launcher is sure to be the local one, with no command to run first."""
     here = origin()
-    launcher = named_launcher(options)
-    plain = not (launcher or options.nnodes or "SLURM_JOB_ID" in here.environ)
-    if options.setup or not (plain or launcher == "local"):
+    if options.setup or not choice.is_surely_local(options, here):
         return b""
     command = agent_command(options.python or here.python, setup=None)
     forkserver = ForkserverConfig(

@@ -1,7 +1,5 @@
 """Puts the ranks' prompts, from `input()` and pdb, to the user."""
 
-from __future__ import annotations
-
 import contextlib
 import getpass
 import signal

@@ -1,7 +1,5 @@
 """The notebook's cluster."""
 
-from __future__ import annotations
-
 import math
 import sys
 import threading

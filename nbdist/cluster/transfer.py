@@ -37,7 +37,7 @@ def push(connection: HeadConnection, variables: Mapping[str, Any]) -> None:
     check_names(variables, "push")
     manifest, large = payload.pack(variables)
     with _transfer(connection, "push to") as transfer:
-        if parts := payload.apart(manifest):
+        if parts := payload.large_parts(manifest):
             transfer.ask(None, on_rank.transfer.make_room, parts)
             window = transfer.window_to(None)
             chunks = list(payload.chunks(parts, _WINDOW_BYTES if window else payload.CHUNK))
@@ -64,7 +64,7 @@ def pull(connection: HeadConnection, names: Sequence[str], rank: int | None) -> 
             together = transfer.run(None, on_rank.transfer.offer_together, names, giver=chosen[0])
             offers = [together[chosen[0]]]
         manifests = [offer for offer in offers if offer is not None]
-        if parts := [part for manifest in manifests for part in payload.apart(manifest)]:
+        if parts := [part for manifest in manifests for part in payload.large_parts(manifest)]:
             payload.require_memory(parts, 1, "Pull less at a time, or one rank's with --rank.")
         numbered = zip(chosen or range(len(manifests)), manifests, strict=True)
         by_rank = [_fetch(transfer, number, manifest) for number, manifest in numbered]
@@ -74,7 +74,7 @@ def pull(connection: HeadConnection, names: Sequence[str], rank: int | None) -> 
 def _fetch(transfer: _Transfer, rank: int, manifest: Manifest) -> dict[str, Any]:
     from nbdist.transfer import payload
 
-    parts = payload.apart(manifest)
+    parts = payload.large_parts(manifest)
     large = payload.make_room(parts)
     window = transfer.window_to([rank]) if parts else None
     chunks = list(payload.chunks(parts, _WINDOW_BYTES if window else payload.CHUNK))

@@ -1,7 +1,5 @@
 """`nbdist demo`."""
 
-from __future__ import annotations
-
 import re
 import sys
 import textwrap

@@ -1,7 +1,5 @@
 """Looking at the ranks and their machines."""
 
-from __future__ import annotations
-
 import json
 import time
 

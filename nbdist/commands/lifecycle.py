@@ -1,28 +1,12 @@
-"""Starting, joining, healing and ending clusters, and their background cells."""
+"""Starting, healing and ending clusters, and their background cells."""
 
-from __future__ import annotations
-
-import dataclasses
 import json
-import os
 import sys
-from pathlib import Path
 
 from nbdist.commands.registry import MANY, Invocation, Where, command
 from nbdist.errors import OptionError, fault_error
-from nbdist.options import nodes, values
 from nbdist.options.cluster import CLUSTER_OPTIONS
-from nbdist.options.parser import JSON, Option
-
-_JOIN_OPTIONS = (
-    Option(
-        "node_rank",
-        values.whole_number(0, nodes.MOST_NODES - 1),
-        "This node's rank. With it, the command stands for a whole node under any launcher.",
-        "K",
-    ),
-    Option("rdzv_id", nodes.plain_word, "Join only a cluster that has this --rdzv-id.", "ID"),
-)
+from nbdist.options.parser import JSON
 
 
 @command("start", CLUSTER_OPTIONS)
@@ -123,25 +107,3 @@ def wait(call: Invocation) -> None:
 def interrupt(call: Invocation) -> None:
     """Interrupt the background cells. Doing it again replaces a rank that ignores it."""
     print("Interrupting." if call.cluster.interrupt() else "No cell is running.")
-
-
-@command("join", _JOIN_OPTIONS, words=1, where=Where.TERMINAL)
-def join(call: Invocation) -> None:
-    """Make this machine a node of a cluster that was started with --launcher external.
-
-    nbdist join FILE runs once on each node, or once for each rank under torchrun (with --no-python),
-    srun or mpirun. It stays until the cluster ends.
-    """  # noqa: E501
-    from nbdist.launch import join_file
-    from nbdist.node import boot
-    from nbdist.node.launcher_env import read_task
-
-    given, files = call.given, call.words
-    if not files:
-        raise OptionError(
-            "nbdist join needs a join file.\n`%nbdist start --launcher external` writes one."
-        )
-    config = join_file.read(Path(files[0]))
-    place, cluster = given.get("node_rank"), given.get("rdzv_id", config.cluster)
-    task = read_task(os.environ) if place is None else None
-    boot.run(dataclasses.replace(config, place=place, cluster=cluster), task)

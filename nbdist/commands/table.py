@@ -3,8 +3,6 @@
 `cli` adds `demo`, and `notebook.commands` the commands that need the extension.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Copying variables between the notebook and the ranks, and from rank to rank."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from nbdist.commands.registry import MANY, Invocation, command

@@ -1,7 +1,5 @@
 """Chooses the view for the front end that is asking."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """What kind of client asked for the running cell, as far as its request tells."""
 
-from __future__ import annotations
-
 import enum
 import os
 from typing import Any

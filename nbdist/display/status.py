@@ -1,7 +1,5 @@
 """A cluster's status as text."""
 
-from __future__ import annotations
-
 from datetime import timedelta
 
 from nbdist.errors import fault_error

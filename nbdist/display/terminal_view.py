@@ -1,7 +1,5 @@
 """In a terminal or a script: finished lines are printed as they come, and never taken back."""
 
-from __future__ import annotations
-
 import shutil
 import sys
 from collections.abc import Mapping

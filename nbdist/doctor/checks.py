@@ -1,7 +1,5 @@
 """The doctor's checks: the driver, NCCL, GPUs in use, cores, the host's limits, and versions."""
 
-from __future__ import annotations
-
 import ipaddress
 import re
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Gathers the doctor's facts about this node: on a live rank, or in a process of its own."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import resource

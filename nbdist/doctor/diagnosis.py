@@ -1,7 +1,5 @@
 """Runs every check on the facts of some nodes. Pure."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace

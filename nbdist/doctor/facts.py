@@ -1,7 +1,5 @@
 """What the doctor knows about a node. nbdist.doctor.collect gathers it there."""
 
-from __future__ import annotations
-
 import platform
 from collections.abc import Mapping
 from contextlib import suppress

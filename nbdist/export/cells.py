@@ -1,7 +1,5 @@
 """A saved notebook's cells, and their code as IPython reads it."""
 
-from __future__ import annotations
-
 import ast
 import tokenize
 import warnings

@@ -1,7 +1,5 @@
 """Reads the notebook, asks Slurm what its nodes are like, and writes the scripts."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Collection, Iterator, Mapping

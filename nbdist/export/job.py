@@ -1,7 +1,5 @@
 """The text of the job script for sbatch: one task on each node, which runs torchrun."""
 
-from __future__ import annotations
-
 import re
 import shlex
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Goes through a notebook as Run All would, and gathers what its ranks would be given to do."""
 
-from __future__ import annotations
-
 import ast
 import copy
 import re

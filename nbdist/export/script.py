@@ -1,7 +1,5 @@
 """The text of the script for torchrun, with the distributed cells' code as plain Python."""
 
-from __future__ import annotations
-
 import ast
 import io
 import re

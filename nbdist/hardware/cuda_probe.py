@@ -1,7 +1,5 @@
 """A script that prints CUDA's devices as JSON: PCI address, UUID and name. It makes no context."""
 
-from __future__ import annotations
-
 import ctypes
 import json
 import sys

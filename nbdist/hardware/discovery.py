@@ -1,7 +1,5 @@
 """Reads this machine's CPUs and GPUs. What cannot be read gives a plainer machine and a note."""
 
-from __future__ import annotations
-
 import os
 import socket
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Asks NVML, CUDA and AMD's kernel driver for their GPUs, without making a context on any."""
 
-from __future__ import annotations
-
 import json
 import subprocess
 import sys

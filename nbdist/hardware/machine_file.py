@@ -1,7 +1,5 @@
 """A machine as JSON, for `nbdist topology --save` and `--from`. docs/placement.md has the keys."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,5 @@
 """Where a head starts. It imports little, so that a prestarted agent can begin at once."""
 
-from __future__ import annotations
-
 import signal
 import sys
 

@@ -1,7 +1,5 @@
 """Runs one RunRequest on the ranks, and sees it to its end, whatever becomes of them."""
 
-from __future__ import annotations
-
 import asyncio
 import dataclasses
 import re

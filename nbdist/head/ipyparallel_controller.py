@@ -1,7 +1,5 @@
 """The process of the ipyparallel controller behind `cluster.client`."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os

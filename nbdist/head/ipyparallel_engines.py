@@ -1,7 +1,5 @@
 """Makes the ranks ipyparallel engines, when `cluster.client` is first used."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from nbdist.head.head import Head

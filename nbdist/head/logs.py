@@ -1,7 +1,5 @@
 """Each rank's whole output, in a file on the head's machine."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

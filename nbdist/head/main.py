@@ -4,8 +4,6 @@ The head is the only coordinator. An interrupt or a crash in the kernel can ther
 a start, a cell or a repair half done.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import json

@@ -1,7 +1,5 @@
 """Something that takes a while, such as a start or a cell. The kernel watches and interrupts it."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import dataclasses

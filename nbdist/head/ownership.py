@@ -1,7 +1,5 @@
 """Which kernel drives the cluster, and how long the cluster lives without one."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import time

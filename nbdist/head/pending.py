@@ -1,7 +1,5 @@
 """The calls to one agent or rank that have yet to be answered."""
 
-from __future__ import annotations
-
 import asyncio
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The head's table of ranks: calling them, and receiving what they say."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """The commands that copy variables between ranks after a failure: refill and sync."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from nbdist.errors import OptionError

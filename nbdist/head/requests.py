@@ -1,7 +1,5 @@
 """What a kernel can ask of the head. Each function takes the head first, and answers soon."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Changes the size of an elastic cluster's world, between cells, keeping the ranks' variables."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from nbdist.errors import ClusterError, Error

@@ -1,7 +1,5 @@
 """Holds a request against its function's annotations, so that a bad one has changed nothing."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import inspect

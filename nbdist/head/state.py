@@ -1,7 +1,5 @@
 """The head's one state, and the moves between states. Pure, but for the log."""
 
-from __future__ import annotations
-
 import enum
 import logging
 

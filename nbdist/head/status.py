@@ -1,7 +1,5 @@
 """The cluster's status: its ranks, what they use, and the ports on which it listens."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import dataclasses
@@ -13,7 +11,7 @@ from nbdist.head.head import Head
 from nbdist.head.nodes.agents import AgentHandle
 from nbdist.head.ranks import Rank
 from nbdist.node.api import on_agent
-from nbdist.options.launching import meeting
+from nbdist.options.launching import rendezvous_of
 from nbdist.options.parser import flag_of
 from nbdist.placement.machine import Gpu
 from nbdist.protocol.events import RUNNING
@@ -117,7 +115,7 @@ def _of_head(head: Head, port: OpenPort) -> Listening:
     process, purpose, source = "head", "the notebook's requests", "automatic"
     if (port.ip, port.port) in head.nodes.agents.server.addresses:
         purpose = "rendezvous: nodes meet here"
-        if meeting(head.options).nodes:
+        if rendezvous_of(head.options).nodes:
             source = _source(head, "rdzv_endpoint")
         elif port.ip != "127.0.0.1":
             source = _source(head, "interface")
@@ -135,7 +133,7 @@ def _of_node(head: Head, node: AgentHandle, port: OpenPort, store: int | None) -
     process, purpose, source = port.program, "opened by --setup or an import", "your code"
     if port.pid == store:
         process, purpose = "store", "the ranks' store: MASTER_ADDR and MASTER_PORT"
-        source = _source(head, *meeting(head.options).store_options, "interface")
+        source = _source(head, *rendezvous_of(head.options).store_options, "interface")
     elif rank := next(ranks, None):
         process, purpose = f"rank {rank.number}", "opened by your code"
         if port.pid == rank.pid and port.ip in {each.ip for each in node.handshake.addresses}:

@@ -1,7 +1,5 @@
 """The one way in which the head waits for ranks: with a deadline, and hearing interrupts."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """The command that starts an agent, whatever carries it to the node."""
 
-from __future__ import annotations
-
 from nbdist.system.processes import python_command
 
 # The setup command is an argument, not part of the script. It gets no input, because the agent's

@@ -1,7 +1,5 @@
 """A process that a launcher runs: an agent, srun, salloc or ssh."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import subprocess

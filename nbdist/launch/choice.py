@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import shutil
 import socket
+from typing import TYPE_CHECKING
 
 from nbdist.errors import OptionError, StartError
-from nbdist.launch.launcher import Launcher
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.launching import named_launcher
 from nbdist.protocol.status import KernelOrigin
+
+if TYPE_CHECKING:
+    from nbdist.launch.launcher import Launcher
 
 
 def choose(
@@ -32,6 +35,12 @@ def choose(
         case "local":
             from nbdist.launch.local import LocalLauncher as chosen
     return chosen
+
+
+def is_surely_local(options: ClusterOptions, origin: KernelOrigin) -> bool:
+    """Whether that is known without asking Slurm."""
+    named = named_launcher(options)
+    return named == "local" or not (named or options.nnodes or "SLURM_JOB_ID" in origin.environ)
 
 
 def _suggested(options: ClusterOptions, origin: KernelOrigin) -> str:

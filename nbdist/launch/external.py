@@ -1,7 +1,5 @@
 """Agents that the user starts, by hand or with any launcher."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shlex

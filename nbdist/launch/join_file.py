@@ -1,7 +1,5 @@
 """The file with which `nbdist join` gets into a cluster. It holds the secret."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 from pathlib import Path
 

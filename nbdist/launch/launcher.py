@@ -1,7 +1,5 @@
 """What every launcher does. A new one is a subclass, and a case in `choice.py`."""
 
-from __future__ import annotations
-
 import abc
 from pathlib import Path
 from typing import Protocol

@@ -1,7 +1,5 @@
 """One agent, on this machine."""
 
-from __future__ import annotations
-
 import shlex
 
 from nbdist.launch import prestart

@@ -4,8 +4,6 @@ The kernel orders one when the ranks are sure to run on this machine. The local 
 it in place of a new one, and gives it its config.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """An agent on each of --hosts, started with the user's own ssh."""
 
-from __future__ import annotations
-
 import asyncio
 import dataclasses
 import re

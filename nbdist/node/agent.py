@@ -1,7 +1,5 @@
 """The agent: one per node. It starts and ends the node's processes and relays their messages."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools

@@ -4,8 +4,6 @@ It has one thread and no network, and never touches a GPU, which keeps it safe t
 asks for a child by sending one byte, the role, with the child's descriptors attached.
 """
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import importlib

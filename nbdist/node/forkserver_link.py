@@ -1,7 +1,5 @@
 """The agent's handle on its fork server."""
 
-from __future__ import annotations
-
 import asyncio
 import shutil
 import socket

@@ -1,7 +1,5 @@
 """Starts a fork server. It imports little, since `boot` runs it before anything else."""
 
-from __future__ import annotations
-
 import json
 import os
 import socket

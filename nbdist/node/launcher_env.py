@@ -1,7 +1,5 @@
 """Whether torchrun, srun or mpirun started this process as one of several. Pure."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from nbdist.identity import FIRST_SPECIAL_STEP, LAUNCHERS, MPICH, SLURM

@@ -1,7 +1,5 @@
 """Tells the out-of-memory killer's SIGKILL from anyone else's."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import signal

@@ -1,7 +1,5 @@
 """The agent's handle on one rank: its socket, its output pipe and its signals."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import fcntl

@@ -1,7 +1,5 @@
 """torch's TCPStore, in a process of its own so that every rank can be replaced."""
 
-from __future__ import annotations
-
 import signal
 import socket
 
@@ -14,7 +12,7 @@ def serve(descriptor: int) -> None:
     """Serve on a bound socket. Given only a host name, torch would listen on every interface."""
     listener = socket.socket(fileno=descriptor)
     address, port = listener.getsockname()[:2]
-    with dns.impatient(address):
+    with dns.short_timeout(address):
         _kept_alive = dist.TCPStore(
             address,
             port,

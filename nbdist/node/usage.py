@@ -1,7 +1,5 @@
 """Reads what ranks use from outside, so that it needs neither their GIL nor a GPU context."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Tab and Shift-Tab: our options on a magic's line, and the ranks' names in a distributed cell."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate

@@ -1,7 +1,5 @@
 """`%%distributed`, `%%local` and `%nbdist`, and all else that `%load_ext nbdist` adds."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import sys

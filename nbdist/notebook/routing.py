@@ -1,7 +1,5 @@
 """Which cells go to the ranks: `%nbdist auto`, `%%local`, and the cell that is running."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from typing import Any

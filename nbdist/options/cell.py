@@ -1,7 +1,5 @@
 """Options for one cell, and which cells `%nbdist auto on` sends to the ranks."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Options for a cluster. Those for its nodes are in launching.py."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field

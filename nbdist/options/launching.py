@@ -1,7 +1,5 @@
 """The options for nodes, what they mean together, and which of them contradict each other."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -161,7 +159,7 @@ class Rendezvous:
     store_options: tuple[str, ...]  # those that placed the store
 
 
-def meeting(options: LaunchOptions) -> Rendezvous:
+def rendezvous_of(options: LaunchOptions) -> Rendezvous:
     static, endpoint = is_static(options), options.rdzv_endpoint
     masters = tuple(_given(options, ("master_addr", "master_port")))
     if endpoint and static:
@@ -289,7 +287,7 @@ def _check_standalone(options: LaunchOptions) -> None:
 
 
 def _check_rendezvous(options: LaunchOptions) -> None:
-    endpoint, rdzv = options.rdzv_endpoint, meeting(options)
+    endpoint, rdzv = options.rdzv_endpoint, rendezvous_of(options)
     if rdzv.static and options.elastic:
         message = (
             "--rdzv-backend static fixes each node's rank, so the number of nodes cannot vary as "

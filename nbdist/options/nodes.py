@@ -1,7 +1,5 @@
 """Readers for the options that say which nodes to use and where they meet."""
 
-from __future__ import annotations
-
 import ipaddress
 import math
 import re

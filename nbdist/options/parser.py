@@ -1,7 +1,5 @@
 """What an option is, and how a line, an argument list or keywords become checked values."""
 
-from __future__ import annotations
-
 import dataclasses
 import shlex
 import textwrap

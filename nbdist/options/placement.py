@@ -1,7 +1,5 @@
 """The options of `topology` and `doctor`, which plan as a start would but start nothing."""
 
-from __future__ import annotations
-
 from nbdist.options import values
 from nbdist.options.cluster import CLUSTER_OPTIONS, ClusterOptions
 from nbdist.options.parser import JSON, Option

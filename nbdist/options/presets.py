@@ -1,7 +1,5 @@
 """Reading `nbdist.toml`, and laying flags over a preset and the preset over the defaults."""
 
-from __future__ import annotations
-
 import codecs
 import datetime
 import os

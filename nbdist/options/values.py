@@ -1,7 +1,5 @@
 """Readers for option values. Each takes text or a Python value, and the flag to name in errors."""
 
-from __future__ import annotations
-
 import difflib
 import itertools
 import operator

@@ -1,7 +1,5 @@
 """Turns a stream's text into lines, obeying the codes with which progress bars redraw."""
 
-from __future__ import annotations
-
 import re
 
 LONGEST_LINE = 20_000

@@ -1,7 +1,5 @@
 """Lays the ranks' outputs over each other, so that what they share is shown once."""
 
-from __future__ import annotations
-
 import bisect
 import json
 import math

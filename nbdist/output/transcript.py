@@ -1,7 +1,5 @@
 """What one rank has said in a cell, within bounds, however its text was cut into pieces."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import html

@@ -1,7 +1,5 @@
 """What to tell the user about a plan: each cause with the flag that fixes it."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """The values of `--bind`, and the variables that compete with it."""
 
-from __future__ import annotations
-
 import reprlib
 from collections.abc import Mapping
 

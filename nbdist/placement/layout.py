@@ -1,7 +1,5 @@
 """Where ranks run on their machines, as planned or as they themselves report."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any

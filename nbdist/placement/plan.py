@@ -1,7 +1,5 @@
 """`plan(machine, request)`: a placement for each of a node's ranks, and what is wrong with them."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Cuts a machine's allowed cores into one share for each GPU, or for each rank without one."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby, islice, pairwise

@@ -1,7 +1,5 @@
 """The files by which a kept cluster is found again. They hold its keys, so they are private."""
 
-from __future__ import annotations
-
 import os
 import socket
 import time

@@ -6,8 +6,6 @@ are standard output. Python's stderr and events such as displays travel between 
 each small enough to be written atomically. Events are JSON, so no class of the user's gets out.
 """
 
-from __future__ import annotations
-
 import codecs
 import json
 import os

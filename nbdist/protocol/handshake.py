@@ -3,8 +3,6 @@
 Both messages are plain dictionaries, so that two versions of nbdist can tell each other apart.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field

@@ -1,7 +1,5 @@
 """What ranks tell the head about their communication: the evidence for a verdict."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -83,7 +81,7 @@ class RankState:
     gpu_busy: bool = False  # when idle: its GPU has not reached the end of the last cell
     gpu_error: str = ""  # when idle: a sticky one
     nccl_error: str = ""  # met in the background
-    blind: str = ""  # why this rank cannot be watched
+    unwatchable: str = ""  # why this rank cannot be watched
 
 
 @dataclass

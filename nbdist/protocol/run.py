@@ -1,7 +1,5 @@
 """What ranks are given to run, and what comes of it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field

@@ -12,6 +12,7 @@ __all__ = ["on_rank"]
 if TYPE_CHECKING:
     import nbdist.rank.c10d.check
     import nbdist.rank.c10d.groups
+    import nbdist.rank.c10d.silence
     import nbdist.rank.execute
     import nbdist.rank.hangs.probe
     import nbdist.rank.hangs.stacks

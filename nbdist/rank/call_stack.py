@@ -1,7 +1,5 @@
 """Walks Python's stacks, and tells the user's frames from a library's and from ours."""
 
-from __future__ import annotations
-
 import os
 import re
 import site

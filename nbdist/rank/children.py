@@ -4,8 +4,6 @@ Such a child gets a script's definitions by importing the script. Cells have no 
 the child needs travel with its arguments, and take their places in its own `__main__`.
 """
 
-from __future__ import annotations
-
 import collections
 import importlib.machinery
 import operator

@@ -1,7 +1,5 @@
 """What the adapters raise on a torch that lacks something private which nbdist needs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar

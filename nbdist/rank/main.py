@@ -1,7 +1,5 @@
 """A rank's two threads: the main one runs cells, and the side one answers while it does."""
 
-from __future__ import annotations
-
 import asyncio
 import atexit
 import contextlib
@@ -39,10 +37,10 @@ def serve(connection: int, pipe: int) -> NoReturn:
     execute.handle_interrupts()
     prompts.install()
     debugger.install()
-    _Rank(socket.socket(fileno=connection)).run()
+    _RankLoop(socket.socket(fileno=connection)).run()
 
 
-class _Rank:
+class _RankLoop:
     def __init__(self, agent: socket.socket) -> None:
         self._agent = agent
         self._sending = threading.Lock()

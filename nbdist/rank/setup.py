@@ -1,7 +1,5 @@
 """Makes a freshly forked process into one particular rank."""
 
-from __future__ import annotations
-
 import gc
 import os
 import random

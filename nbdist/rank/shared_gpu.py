@@ -1,7 +1,5 @@
 """Explains the errors of code that takes the local rank for a GPU's number, where they differ."""
 
-from __future__ import annotations
-
 import re
 
 # From CUDA and HIP, torch.cuda, torch.load, and Lightning.

@@ -1,7 +1,5 @@
 """The rank's side of push and pull."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +20,7 @@ def open_shared_buffer(transfer: str, address: BufferAddress) -> bool:
     return buffer is not None
 
 
-def make_room(transfer: str, parts: Sequence[payload.Apart]) -> None:
+def make_room(transfer: str, parts: Sequence[payload.LargePart]) -> None:
     fix = "Each rank gets a copy. Have each load only its own part from a file."
     payload.require_memory(parts, context().local_world_size, fix)
     _large[transfer] = payload.make_room(parts)

@@ -1,7 +1,5 @@
 """The limits of this process's cgroup and of those above it, in cgroup v2 and v1."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path

@@ -4,8 +4,6 @@ torch asks for the name of every address that it connects to, even 127.0.0.1, on
 When many ranks ask at once a query gets lost, and the whole start waits 5 s for the retry.
 """
 
-from __future__ import annotations
-
 import ctypes
 import ipaddress
 from collections.abc import Iterator
@@ -19,7 +17,7 @@ class _ResolverState(ctypes.Structure):
 
 
 @contextmanager
-def impatient(host: str) -> Iterator[None]:
+def short_timeout(host: str) -> Iterator[None]:
     """Have this thread ask again after one second, unless it needs an answer to find the host."""
     libc = ctypes.CDLL(None)
     try:

@@ -1,7 +1,5 @@
 """The environment variables that ranks get, and those that must not reach them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from nbdist.errors import OptionError

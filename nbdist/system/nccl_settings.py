@@ -1,7 +1,5 @@
 """NCCL's own settings: where it reads them, and those with which ranks can share a GPU."""
 
-from __future__ import annotations
-
 import os
 import pwd
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """This machine's network addresses, and plain words for why one cannot be used."""
 
-from __future__ import annotations
-
 import asyncio
 import errno
 import ipaddress

@@ -1,7 +1,5 @@
 """The TCP ports on which a tree of processes really listens."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Collection
 from dataclasses import dataclass

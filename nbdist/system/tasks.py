@@ -1,7 +1,5 @@
 """Work that nobody awaits. Its failure goes to the event loop's exception handler."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine, Iterator

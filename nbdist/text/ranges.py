@@ -1,7 +1,5 @@
 """Lists of ranks, GPUs and CPUs, as in `0-2,5`."""
 
-from __future__ import annotations
-
 import re
 import reprlib
 from collections.abc import Iterable

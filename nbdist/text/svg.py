@@ -1,7 +1,5 @@
 """The canvas, the theme and the palette of every picture."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 from html import escape

@@ -1,7 +1,5 @@
 """Rows in groups, and as text in columns."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 

@@ -1,7 +1,5 @@
 """Sizes, times and rates in words. GB is 10⁹ bytes, and GiB is 2³⁰."""
 
-from __future__ import annotations
-
 import re
 from decimal import Decimal
 

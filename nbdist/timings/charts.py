@@ -1,7 +1,5 @@
 """The charts of timings: curves against message size, the warm-up, and heatmaps of pairs."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import defaultdict

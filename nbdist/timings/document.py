@@ -1,7 +1,5 @@
 """What a result shows, before it is put as text or as HTML."""
 
-from __future__ import annotations
-
 import base64
 import json
 import textwrap

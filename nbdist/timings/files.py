@@ -1,7 +1,5 @@
 """Results as files and as data frames."""
 
-from __future__ import annotations
-
 import csv
 import io
 import json

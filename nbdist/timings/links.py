@@ -1,7 +1,5 @@
 """Where each timed rank runs, and what lies between two of them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """Options of `p2p` and `collectives`."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from typing import Any

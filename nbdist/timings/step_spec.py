@@ -1,7 +1,5 @@
 """What the head tells the ranks of one step."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from nbdist.errors import Error

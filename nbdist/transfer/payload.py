@@ -1,7 +1,5 @@
 """Values packed for a push or a pull: a pickle, and the large buffers that it refers to."""
 
-from __future__ import annotations
-
 import ctypes
 import io
 import mmap
@@ -16,7 +14,7 @@ CHUNK = 4 * 2**20  # larger payloads travel in pieces of this size
 MOST_BYTES = 16 * 2**30  # to or from one rank
 
 
-class Apart(NamedTuple):
+class LargePart(NamedTuple):
     """A part that the manifest has no room for."""
 
     size: int
@@ -25,7 +23,7 @@ class Apart(NamedTuple):
 
 class Manifest(NamedTuple):
     names: Sequence[str]
-    parts: Sequence[bytearray | Apart]  # the pickle, then its buffers
+    parts: Sequence[bytearray | LargePart]  # the pickle, then its buffers
 
 
 Piece = tuple[int, int, int]  # a part, and a start and an end in it
@@ -41,14 +39,14 @@ def pack(values: Mapping[str, Any], gather: bool = True) -> tuple[Manifest, list
     for name, value in values.items():
         _add(packer, name, value)
     room = CHUNK
-    parts: list[bytearray | Apart] = []
+    parts: list[bytearray | LargePart] = []
     large = []
     for part in packer.parts():
         if len(part) <= room:
             room -= len(part)
             parts.append(bytearray(part))
         else:
-            parts.append(Apart(len(part), pickler.is_storage(part.obj)))
+            parts.append(LargePart(len(part), pickler.is_storage(part.obj)))
             large.append(part)
     return Manifest(list(values), parts), large
 
@@ -73,11 +71,11 @@ def _add(packer: pickler.TensorPickler, name: str, value: Any) -> None:
         ) from None
 
 
-def apart(manifest: Manifest) -> list[Apart]:
-    return [part for part in manifest.parts if isinstance(part, Apart)]
+def large_parts(manifest: Manifest) -> list[LargePart]:
+    return [part for part in manifest.parts if isinstance(part, LargePart)]
 
 
-def require_memory(parts: Sequence[Apart], copies: int, fix: str) -> None:
+def require_memory(parts: Sequence[LargePart], copies: int, fix: str) -> None:
     """Refuse what would bring this machine's out-of-memory killer."""
     from nbdist.system.memory import free_memory
 
@@ -89,7 +87,7 @@ def require_memory(parts: Sequence[Apart], copies: int, fix: str) -> None:
         )
 
 
-def make_room(parts: Sequence[Apart]) -> list[Any]:
+def make_room(parts: Sequence[LargePart]) -> list[Any]:
     """Memory for the parts, which the unpacked values keep as their own."""
     buffers = [
         pickler.new_storage(size) if is_storage else _new_buffer(size) for size, is_storage in parts
@@ -113,7 +111,7 @@ def _new_buffer(size: int) -> Any:
     return bytearray(size) if size < CHUNK else mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
 
 
-def chunks(parts: Sequence[Apart], most: int) -> Iterator[list[Piece]]:
+def chunks(parts: Sequence[LargePart], most: int) -> Iterator[list[Piece]]:
     """Cuts the parts into chunks, each filled to this many bytes."""
     chunk: list[Piece] = []
     room = most
@@ -144,7 +142,9 @@ def fill(pieces: Sequence[memoryview], data: bytes) -> None:
 def unpack(manifest: Manifest, large: list[Any]) -> dict[str, Any]:
     """The values by name. Empties `large` as it goes, to free the memory."""
     large.reverse()
-    data, *buffers = (large.pop() if isinstance(part, Apart) else part for part in manifest.parts)
+    data, *buffers = (
+        large.pop() if isinstance(part, LargePart) else part for part in manifest.parts
+    )
     unpickler = pickle.Unpickler(io.BytesIO(data), buffers=buffers)
     del data
     values = {}

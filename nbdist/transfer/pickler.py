@@ -4,8 +4,6 @@ Tensors travel as raw bytes, so that every dtype works and none is tied to the s
 is imported only to receive one.
 """
 
-from __future__ import annotations
-
 import ctypes
 import io
 import pickle

@@ -3,8 +3,8 @@
 import itertools
 
 from nbdist.timings.links import RankLocation, link_between
+from nbdist.timings.sweeps.measurements import PairRow, latency_fields
 from nbdist.timings.sweeps.results import P2PResult
-from nbdist.timings.sweeps.rows import PairRow, latency_fields
 
 
 def sites(nodes, per_node):

@@ -29,9 +29,9 @@ def queries():
     except BlockingIOError:
         return count
 
-with dns.impatient("127.0.0.1"):
+with dns.short_timeout("127.0.0.1"):
     by_address = queries()
-with dns.impatient("node1"):
+with dns.short_timeout("node1"):
     by_name = queries()
 print(json.dumps([by_address, by_name]))
 """

@@ -9,7 +9,7 @@ import pytest
 from made_up_timings import p2p
 
 import nbdist
-from nbdist.timings.sweeps.rows import SlowLink
+from nbdist.timings.sweeps.measurements import SlowLink
 
 
 def test_the_findings_give_the_warm_up_the_copies_and_the_faster_backend():

@@ -1,7 +1,5 @@
 """A widget whose state is a dictionary and rows of output. Only their changes are sent."""
 
-from __future__ import annotations
-
 import functools
 import html
 import json

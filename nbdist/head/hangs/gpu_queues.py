@@ -5,8 +5,6 @@ other. A kernel is jammed if it is queued behind a jammed one, or if the GPU has
 peer's never will.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 
 from nbdist.protocol.hang_state import CommOp, Launch, RankState

@@ -1,7 +1,5 @@
 """Puts verdicts, waits and stacks into words. Pure."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar

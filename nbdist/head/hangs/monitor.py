@@ -1,7 +1,5 @@
 """Probes the ranks while they run a cell, says who waits for whom, and asks for a verdict."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections import defaultdict
@@ -75,7 +73,7 @@ class HangMonitor:
         ):
             return None
         excluded = [rank for rank in self._head.ranks.all if rank not in self.answers]
-        counted = self._head.ranks.ask(excluded, on_rank.hangs.probe.tally)
+        counted = self._head.ranks.ask(excluded, on_rank.hangs.probe.cell_counts)
         await self._wait_for_all(counted)
         self._of_excluded = list(outcomes_of(counted).values())
         if not _suspicious(self._cell_counts()):
@@ -190,8 +188,8 @@ class HangMonitor:
                 reason = str(error).strip().splitlines()[-1]
                 return self._give_up_watching(f"probing rank {rank.number} failed ({reason})")
         for rank, state in outcomes_of(asked).items():
-            if state.blind:
-                return self._give_up_watching(state.blind)
+            if state.unwatchable:
+                return self._give_up_watching(state.unwatchable)
             if state.gpu_error or state.nccl_error:
                 self._last_states[rank.number] = state
             if state.idle and rank not in self.answers:

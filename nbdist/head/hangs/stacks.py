@@ -1,7 +1,5 @@
 """Asks the ranks where they are."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from nbdist.head.hangs import messages

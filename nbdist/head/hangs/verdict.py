@@ -5,8 +5,6 @@ state is the same in both held that state at the moment between them, so those r
 consistent picture. Every other rank counts as running, and a running rank may yet do anything.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 

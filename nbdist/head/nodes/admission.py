@@ -1,7 +1,5 @@
 """Which agents may join, and which of them make up a node. Pure."""
 
-from __future__ import annotations
-
 import ipaddress
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar

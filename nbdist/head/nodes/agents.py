@@ -1,7 +1,5 @@
 """The head's links to agents: calling them, hearing them, and noticing when they fall silent."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import pickle

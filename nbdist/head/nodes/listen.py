@@ -1,20 +1,18 @@
 """Where the head listens for agents."""
 
-from __future__ import annotations
-
 import zmq
 
 from nbdist.errors import StartError
 from nbdist.head.server import Server
 from nbdist.launch.launcher import Launcher
 from nbdist.options.cluster import ClusterOptions
-from nbdist.options.launching import meeting
+from nbdist.options.launching import rendezvous_of
 from nbdist.system import network
 
 
 def settings(options: ClusterOptions) -> object:
     """The options that decide it."""
-    return meeting(options).nodes, options.interface, options.standalone
+    return rendezvous_of(options).nodes, options.interface, options.standalone
 
 
 async def for_agents(server: Server, launcher: Launcher) -> None:
@@ -38,7 +36,7 @@ async def for_agents(server: Server, launcher: Launcher) -> None:
 
 async def _choose(launcher: Launcher) -> tuple[list[str], int]:
     options = launcher.options
-    if endpoint := meeting(options).nodes:
+    if endpoint := rendezvous_of(options).nodes:
         try:
             ip = await network.resolve_own(endpoint.host, "--rdzv-endpoint")
         except StartError as error:

@@ -1,7 +1,5 @@
 """The nodes of a cluster: launching them, letting them in, and noticing their end."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import math

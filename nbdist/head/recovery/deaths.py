@@ -1,7 +1,5 @@
 """Says how ranks died."""
 
-from __future__ import annotations
-
 import re
 import textwrap
 from collections.abc import Sequence

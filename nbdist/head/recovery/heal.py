@@ -1,7 +1,5 @@
 """Brings ranks back to the prompt, replaces the dead, and heals the groups."""
 
-from __future__ import annotations
-
 import asyncio
 import re
 import time
@@ -109,7 +107,7 @@ async def disband(head: Head, operation: Operation, ranks: Sequence[Rank]) -> li
     """
     head.ranks.interrupt(ranks, even_if_forgotten=True)
     await _halt_gpus(head, ranks)
-    idle = head.ranks.call(ranks, on_rank.recovery.abort.unmute)  # answered once a cell has ended
+    idle = head.ranks.call(ranks, on_rank.c10d.silence.unmute)  # answered once a cell has ended
     await _see_through(head, operation, idle, "", _FREE_REGARDLESS)
     await _see_through(head, operation, head.ranks.call(ranks, on_rank.recovery.heal.release))
     head.ranks.call(ranks, on_rank.recovery.heal.drop_handles)

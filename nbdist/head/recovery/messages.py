@@ -1,7 +1,5 @@
 """Puts a heal into words: what was replaced, what was kept, and what is suspect. Pure."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from nbdist.errors import Failure

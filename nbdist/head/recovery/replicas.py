@@ -1,7 +1,5 @@
 """Compares what the ranks say of their models after a failure. Pure."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 

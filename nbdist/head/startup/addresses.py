@@ -1,7 +1,5 @@
 """How the nodes reach each other and the store."""
 
-from __future__ import annotations
-
 import asyncio
 import socket
 from collections.abc import Sequence
@@ -13,7 +11,7 @@ from nbdist.head.nodes.pool import NodePool
 from nbdist.head.state import HeadState
 from nbdist.node.api import on_agent
 from nbdist.options.cluster import ClusterOptions
-from nbdist.options.launching import meeting
+from nbdist.options.launching import rendezvous_of
 from nbdist.options.parser import flag_of
 from nbdist.protocol.handshake import Handshake
 from nbdist.system import network
@@ -121,7 +119,7 @@ async def _probe_connect(
 
 async def put_store_owner_first(nodes: NodePool, options: ClusterOptions) -> None:
     """Unless node ranks are fixed, node 0 is whichever has --master-addr."""
-    rendezvous, machines = meeting(options), nodes.machines
+    rendezvous, machines = rendezvous_of(options), nodes.machines
     if (
         not rendezvous.store_host
         or rendezvous.static
@@ -139,7 +137,7 @@ async def put_store_owner_first(nodes: NodePool, options: ClusterOptions) -> Non
 
 async def open_store(head: Head) -> None:
     """Start the store on node 0, in place of any other, and see that every node reaches it."""
-    nodes, rendezvous = head.nodes, meeting(head.options)
+    nodes, rendezvous = head.nodes, rendezvous_of(head.options)
     first, flag = nodes.all[0], " or ".join(map(flag_of, rendezvous.store_options))
     by_machine = {node.handshake.machine: node for node in nodes.all}
     others = [node for machine, node in by_machine.items() if machine != first.handshake.machine]

@@ -1,7 +1,5 @@
 """From --backend to the string that torch is given, and what NCCL is told for shared GPUs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from nbdist.errors import OptionError

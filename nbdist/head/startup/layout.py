@@ -1,7 +1,5 @@
 """Placements for the ranks of every node, and the order in which they are numbered."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections import Counter
 from collections.abc import Sequence

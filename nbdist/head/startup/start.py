@@ -1,7 +1,5 @@
 """Starting and restarting the ranks."""
 
-from __future__ import annotations
-
 import asyncio
 import sys
 from collections.abc import Callable, Coroutine, Sequence

@@ -1,7 +1,5 @@
 """Checks that the ranks can be timed, and runs a step on some of them while the others sleep."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import secrets

@@ -1,7 +1,5 @@
 """Times pairs of ranks in turn, again if they seem slow, and each collective on a fresh group."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Mapping, Sequence
@@ -17,9 +15,15 @@ from nbdist.rank.api import on_rank
 from nbdist.timings.links import Pair, crowded, link_between, share_a_core
 from nbdist.timings.options import CollectiveOptions, P2POptions
 from nbdist.timings.sweeps import sampling, suspects
+from nbdist.timings.sweeps.measurements import (
+    CollectiveRow,
+    PairRow,
+    SlowLink,
+    bus_factor,
+    percentile,
+)
 from nbdist.timings.sweeps.p2p_report import OSU_WINDOW
 from nbdist.timings.sweeps.results import CollectivesResult, P2PResult
-from nbdist.timings.sweeps.rows import CollectiveRow, PairRow, SlowLink, bus_factor, percentile
 
 _P2P_SIZES = (8, 2**15, 2**20)
 _SIZES_FOR_FEW_PAIRS = (8, 2**10, 2**15, 2**18, 2**20, 2**22)

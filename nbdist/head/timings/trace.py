@@ -1,7 +1,5 @@
 """Runs a cell with the tracer around it, and puts the ranks' recordings on one clock."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections import defaultdict
 

@@ -1,7 +1,5 @@
 """How Slurm's commands are built: the resources to ask for, then salloc and srun. Pure."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

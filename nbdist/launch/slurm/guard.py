@@ -1,7 +1,5 @@
 """A process that cancels our jobs when the head dies, however it dies."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import subprocess

@@ -1,7 +1,5 @@
 """Ranks on the notebook's own machine, while that is in a Slurm job."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import Any
 

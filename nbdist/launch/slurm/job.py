@@ -1,7 +1,5 @@
 """One Slurm job: getting it, following it, and giving it back."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import dataclasses

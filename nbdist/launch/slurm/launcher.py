@@ -1,7 +1,5 @@
 """The Slurm launcher: a job that outlasts restarts, and in it a step with an agent on each node."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import itertools

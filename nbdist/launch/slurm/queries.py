@@ -1,7 +1,5 @@
 """Asking Slurm about partitions and jobs."""
 
-from __future__ import annotations
-
 import re
 import subprocess
 import time

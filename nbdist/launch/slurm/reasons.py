@@ -1,7 +1,5 @@
 """Slurm's reasons, in plain words. Pure."""
 
-from __future__ import annotations
-
 import enum
 import re
 from collections.abc import Sequence

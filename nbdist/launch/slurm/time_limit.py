@@ -1,7 +1,5 @@
 """Keeps track of the time that running jobs have left."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The panel's form, and what its buttons do. Each action gives a line that says how it went."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import re

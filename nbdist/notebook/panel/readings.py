@@ -1,7 +1,5 @@
 """What the panel shows of one cluster. It asks the head and the agents, never a busy rank."""
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import os

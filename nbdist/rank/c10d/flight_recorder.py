@@ -1,7 +1,5 @@
 """Reads torch's flight recorder: the collectives begun on gloo, and which of them are open."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field

@@ -98,7 +98,7 @@ def open_store(generation: int) -> dist.Store:
     """Every generation has keys of its own, so no rank can find an old address."""
     prepare()
     counters.begin_generation(generation)
-    with dns.impatient(host := os.environ["MASTER_ADDR"]):
+    with dns.short_timeout(host := os.environ["MASTER_ADDR"]):
         store = dist.TCPStore(host, int(os.environ["MASTER_PORT"]))
     return dist.PrefixStore(f"nbdist/{generation}", store)
 

@@ -1,7 +1,5 @@
 """Sets the environment that NCCL needs here, and warns of settings that a cell makes too late."""
 
-from __future__ import annotations
-
 import os
 import shlex
 import sys

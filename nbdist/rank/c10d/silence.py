@@ -1,7 +1,5 @@
 """Keeps the chatter of torch's C++ out of the cell's output. Python's streams go another way."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """gloo as a `probe.WatchedBackend`. A thread that waits for it sleeps on the operation itself."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Tells the head what this rank has begun and what it waits for. The head does the judging."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +9,7 @@ from typing import Protocol
 from nbdist.identity import context
 from nbdist.protocol.hang_state import CellCounts, Phase, RankState
 from nbdist.rank.c10d import counters, groups, init_shim, nccl_queue, silence, torch_private
-from nbdist.rank.hangs import gloo_watch, nccl, stacks, thread_analysis
+from nbdist.rank.hangs import gloo_watch, nccl_watch, stacks, thread_analysis
 from nbdist.rank.hangs.thread_analysis import ThreadInfo
 from nbdist.rank.incompatible import TorchIncompatible
 from nbdist.rank.native import gloo, memory
@@ -33,7 +31,7 @@ class WatchedBackend(Protocol):
 
 
 # gloo comes last, as it tells of its traffic whenever the rank waits, for whatever.
-_BACKENDS: tuple[WatchedBackend, ...] = (nccl, gloo_watch)
+_BACKENDS: tuple[WatchedBackend, ...] = (nccl_watch, gloo_watch)
 _MOST_FAILURES = 20  # in a row
 
 _failures = 0
@@ -59,7 +57,7 @@ def watching() -> Iterator[CellCounts]:
     finally:
         try:
             with groups.watchable():
-                nccl.end_cell()
+                nccl_watch.end_cell()
         finally:
             _in_cell = False
         if not nccl_queue.aborted:  # else the heal that follows does
@@ -73,7 +71,7 @@ def watching() -> Iterator[CellCounts]:
                 _count(cell)
 
 
-def tally() -> CellCounts:
+def cell_counts() -> CellCounts:
     """The counts of a rank that was left out of the cell."""
     cell = CellCounts()
     with groups.watchable():
@@ -87,30 +85,30 @@ def probe() -> RankState:
     global _last_counts, _failures
     rank = context().rank
     if reason := groups.why_foreign():
-        return RankState(rank, blind=reason)
+        return RankState(rank, unwatchable=reason)
     try:
         counts, _last_counts = _last_counts, _begun()
         state = RankState(rank, begun=_last_counts, activity=time.monotonic_ns())
         if counts != _last_counts and _in_cell and not gloo.stopped_by:
             others = [] if nccl_queue.is_empty() else thread_analysis.main_and_others()[1]
-            return replace(state, queue=nccl.queue(others))
+            return replace(state, queue=nccl_watch.queue(others))
         state = _examine(state)
         _failures = 0
         return state
     except (KeyError, RuntimeError) as error:  # a thread is making or destroying a group
         _failures += 1
         if _failures > _MOST_FAILURES:
-            return RankState(rank, blind=f"the ranks cannot be probed ({error!r})")
+            return RankState(rank, unwatchable=f"the ranks cannot be probed ({error!r})")
         return RankState(rank, activity=time.monotonic_ns())
     except TorchIncompatible as error:
-        return RankState(rank, blind=str(error))
+        return RankState(rank, unwatchable=str(error))
 
 
 def queue() -> RankState:
     """Just what the GPU has yet to finish. A cut call or a lost GPU hides that."""
-    if nccl_queue.failed or nccl.sticky_error:
+    if nccl_queue.failed or nccl_watch.sticky_error:
         return RankState(context().rank)
-    return RankState(context().rank, queue=nccl.queue([]), begun=nccl.begun())
+    return RankState(context().rank, queue=nccl_watch.queue([]), begun=nccl_watch.begun())
 
 
 def _progress() -> dict[str, int]:

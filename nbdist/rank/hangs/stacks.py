@@ -1,7 +1,5 @@
 """Where a rank's threads are, in the user's terms."""
 
-from __future__ import annotations
-
 import linecache
 import os
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The threads that could still begin a collective. While one could, its rank may yet join."""
 
-from __future__ import annotations
-
 import concurrent.futures.thread
 import threading
 from collections.abc import Iterator, Mapping, Sequence

@@ -4,8 +4,6 @@ A wrong guess there crashes a rank or corrupts its data. So it may only on a bui
 it was tested with, or on one that has passed the self-test in a child that is free to crash.
 """
 
-from __future__ import annotations
-
 import faulthandler
 import os
 import re

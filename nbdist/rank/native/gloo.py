@@ -1,7 +1,5 @@
 """gloo's threads and sockets: how they are scheduled, whether bytes move, whether one has died."""
 
-from __future__ import annotations
-
 import ctypes
 import fcntl
 import os

@@ -1,7 +1,5 @@
 """Brings a rank back from a wait that nothing else will end. No signal reaches it there."""
 
-from __future__ import annotations
-
 import os
 import socket
 import stat
@@ -14,8 +12,6 @@ from nbdist.identity import context
 from nbdist.rank.c10d import counters, silence
 from nbdist.rank.native import gloo, memory
 from nbdist.rank.recovery import abort_gloo, abort_nccl
-
-unmute = silence.unmute  # for the head, after an abort that no heal follows
 
 
 def free(regardless: bool = False) -> None:

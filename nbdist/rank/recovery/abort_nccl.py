@@ -3,8 +3,6 @@
 The head has every rank `halt`, then `abort`. A heal then calls `await_aborts` and `suspect`.
 """
 
-from __future__ import annotations
-
 import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -14,7 +12,7 @@ import torch
 from nbdist.identity import context
 from nbdist.protocol.recovery import Suspect
 from nbdist.rank.c10d import counters, nccl_hooks, nccl_queue, torch_private
-from nbdist.rank.hangs import nccl, stacks
+from nbdist.rank.hangs import nccl_watch, stacks
 from nbdist.rank.incompatible import TorchIncompatible
 from nbdist.rank.native import cuda_threads
 from nbdist.rank.recovery import safe_steps
@@ -26,14 +24,14 @@ _aborts: list[Future[None]] = []
 
 
 def may_hold_main_thread() -> bool:
-    nccl.refresh()
+    nccl_watch.refresh()
     return bool(nccl_queue.host_waits) or nccl_queue.may_be_open()
 
 
 def halt() -> None:
     """On the side thread of every rank, before any of them aborts."""
     global _replay_was_open
-    nccl.refresh()
+    nccl_watch.refresh()
     nccl_queue.halt()
     if nccl_queue.in_graphs:
         with suppress(RuntimeError):
@@ -60,7 +58,7 @@ def await_aborts() -> bool:
     _aborts.clear()
     if nccl_hooks.installed and not late:
         # What ran behind them may have broken the GPU, as with a wild index.
-        nccl.await_gpu(deadline - time.monotonic())
+        nccl_watch.await_gpu(deadline - time.monotonic())
     return not late
 
 

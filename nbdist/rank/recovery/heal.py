@@ -29,7 +29,7 @@ from nbdist.rank.c10d import (
     silence,
     torch_private,
 )
-from nbdist.rank.hangs import nccl
+from nbdist.rank.hangs import nccl_watch
 from nbdist.rank.incompatible import TorchIncompatible
 from nbdist.rank.native import gloo
 from nbdist.rank.recovery import abort, abort_nccl
@@ -72,7 +72,10 @@ def _release() -> Holdings:
         gloo.abandon(backends)
     torch_private.forget_groups()
     return replace(
-        holdings, suspect=abort_nccl.suspect(), aborting=not aborted, gpu_error=nccl.sticky_error
+        holdings,
+        suspect=abort_nccl.suspect(),
+        aborting=not aborted,
+        gpu_error=nccl_watch.sticky_error,
     )
 
 

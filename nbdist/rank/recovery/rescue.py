@@ -1,7 +1,5 @@
 """Carries what a rank holds on the CPU into its replacement, after CUDA has failed for good."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import tempfile
@@ -12,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbdist.identity import context
 from nbdist.protocol.recovery import Rescued
-from nbdist.rank.hangs import nccl
+from nbdist.rank.hangs import nccl_watch
 from nbdist.rank.recovery import heal, refill
 from nbdist.rank.shell import interpreter
 
@@ -37,8 +35,8 @@ def save() -> Rescued:
             refill.write(variables, stream)
     except Exception:
         os.remove(file)
-        return Rescued(nccl.sticky_error, lost=(*variables, *refused))
-    return Rescued(nccl.sticky_error, file, tuple(variables), tuple(refused))
+        return Rescued(nccl_watch.sticky_error, lost=(*variables, *refused))
+    return Rescued(nccl_watch.sticky_error, file, tuple(variables), tuple(refused))
 
 
 def load(files: dict[int, str]) -> None:

@@ -1,7 +1,5 @@
 """pdb on a rank, with its prompt in the notebook."""
 
-from __future__ import annotations
-
 import io
 import pdb
 import sys

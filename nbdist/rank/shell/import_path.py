@@ -1,7 +1,5 @@
 """Gives a rank the notebook's additions to sys.path, each in the place that it has there."""
 
-from __future__ import annotations
-
 import importlib
 import site
 import sys

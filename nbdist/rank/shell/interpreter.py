@@ -4,8 +4,6 @@ It is also the shell of the rank's ipyparallel engine. While it serves one of th
 requests it behaves as ipykernel's does; otherwise its output goes down the rank's pipe.
 """
 
-from __future__ import annotations
-
 import asyncio
 import atexit
 import bdb

@@ -1,7 +1,5 @@
 """What the notebook's editor wants to know about a rank's names."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from IPython.core.completer import provisionalcompleter, rectify_completions

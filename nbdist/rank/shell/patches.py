@@ -1,7 +1,5 @@
 """Makes `inspect` and tqdm work on a rank as they would in a script."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import linecache

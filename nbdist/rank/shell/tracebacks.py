@@ -1,7 +1,5 @@
 """Tracebacks with the user's frames and none of ours."""
 
-from __future__ import annotations
-
 import os
 import re
 import traceback

@@ -46,7 +46,7 @@ class BenchmarkGroup:
         self.group: Any = None
         self._key = step.key
         self._turn = 0
-        with dns.impatient(step.store[0]):
+        with dns.short_timeout(step.store[0]):
             store = dist.TCPStore(*step.store, timeout=_PATIENCE)
         self._store = dist.PrefixStore(step.key, store)
         # So that a rank whose peer has died can be freed from its wait in the store.

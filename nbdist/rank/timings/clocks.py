@@ -17,7 +17,7 @@ Stamp = Any  # a time, or a CUDA event that will have one
 _EXCHANGES = 24
 
 
-def compare(venue: StepSpec) -> ClockReading:
+def compare(spec: StepSpec) -> ClockReading:
     """Cristian's method, from the quickest round trip. The first member's answer counts."""
 
     def exchange(bench: BenchmarkGroup) -> ClockReading:
@@ -39,7 +39,7 @@ def compare(venue: StepSpec) -> ClockReading:
             readings.append(ClockReading(asked + half, asked + half - message.item(), half))
         return min(readings, key=lambda reading: reading.error)
 
-    return run_step(venue, exchange)
+    return run_step(spec, exchange)
 
 
 class Clock:

@@ -30,7 +30,7 @@ class _CheckedCall:
 
 
 def measure(
-    venue: StepSpec, op: str, sizes: Sequence[int], seconds: float
+    spec: StepSpec, op: str, sizes: Sequence[int], seconds: float
 ) -> list[dict[str, Any]] | str:
     """For each size, this rank's first call and its later ones. Or why the backend cannot."""
 
@@ -48,7 +48,7 @@ def measure(
                 return str(error).partition("\n")[0] or "not implemented"
         return rows
 
-    return run_step(venue, sweep)
+    return run_step(spec, sweep)
 
 
 def _one_size(bench: BenchmarkGroup, op: str, size: int, seconds: float) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """Asks NVML what joins one GPU to the others in its node."""
 
-from __future__ import annotations
-
 from collections import Counter
 from contextlib import suppress
 from typing import Any

@@ -1,7 +1,5 @@
 """Times the link from one rank to another, by the methods of OSU's benchmarks."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Mapping, Sequence
@@ -12,7 +10,7 @@ from nbdist.rank.timings import transports
 from nbdist.rank.timings.benchmark_group import BenchmarkGroup, repeat, run_step
 from nbdist.rank.timings.transports import Direct, Staged
 from nbdist.timings.step_spec import StepSpec
-from nbdist.timings.sweeps.rows import latency_fields
+from nbdist.timings.sweeps.measurements import latency_fields
 
 Fields = dict[str, Any]  # of a PairRow
 
@@ -20,7 +18,7 @@ _SHARES = {"median_s": 0.6, "gb_per_s": 0.25, "both_ways_gb_per_s": 0.15}  # of 
 
 
 def measure(
-    venue: StepSpec, windows: Mapping[int, int], seconds: float, only: str = ""
+    spec: StepSpec, windows: Mapping[int, int], seconds: float, only: str = ""
 ) -> list[Fields]:
     """The first member is the source, and its figures count. `windows` is by size."""
     measures = [only] if only else list(_SHARES)
@@ -36,7 +34,7 @@ def measure(
             del transport
         return rows
 
-    return run_step(venue, sweep)
+    return run_step(spec, sweep)
 
 
 def _one_size(

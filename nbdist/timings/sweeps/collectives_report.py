@@ -1,7 +1,5 @@
 """What `collectives` found, in words, a table and a picture."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from nbdist.text import units
@@ -13,7 +11,7 @@ from nbdist.timings.charts import Curve, WarmUp
 from nbdist.timings.document import Document, Table
 from nbdist.timings.links import NO_LINK_IN_SHORT, sharing_caveat
 from nbdist.timings.options import OPERATIONS
-from nbdist.timings.sweeps.rows import CollectiveMeasurements, CollectiveRow
+from nbdist.timings.sweeps.measurements import CollectiveMeasurements, CollectiveRow
 
 _HEADING = ("backend", "operation", "size", "first call", "median", "p99", "algbw", "busbw")
 _NOTE = (

@@ -1,7 +1,5 @@
 """The picture of a `p2p` result: two heatmaps, two curves, and the warm-up."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,7 +10,7 @@ from nbdist.text.svg import ALARM, COLOURS, COLUMNS, MARGIN, Canvas
 from nbdist.timings import charts
 from nbdist.timings.charts import Curve, WarmUp
 from nbdist.timings.links import NO_LINK_IN_SHORT
-from nbdist.timings.sweeps.rows import P2PMeasurements, PairRow, middle
+from nbdist.timings.sweeps.measurements import P2PMeasurements, PairRow, middle
 
 View = tuple[str, int, str]  # of a heatmap: backend, size and measure
 _Kind = tuple[str, str, list[PairRow]]  # of link: its name, its colour and its rows

@@ -1,7 +1,5 @@
 """What `p2p` found, in words and tables."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Iterator, Sequence
 
@@ -10,7 +8,7 @@ from nbdist.text.ranges import format_ranges
 from nbdist.text.table import group_by
 from nbdist.timings.document import MOST_RANKS_IN_A_MATRIX, Document, Table, matrix
 from nbdist.timings.links import LOOPBACK, NETWORK, SHARED_GPU, sharing_caveat
-from nbdist.timings.sweeps.rows import P2PMeasurements, PairRow, SlowLink, middle
+from nbdist.timings.sweeps.measurements import P2PMeasurements, PairRow, SlowLink, middle
 
 OSU_WINDOW = 64
 

@@ -19,7 +19,7 @@ from nbdist.timings import files
 from nbdist.timings.document import Document, Presentable, Table, as_figure
 from nbdist.timings.files import FORMAT, PathLike
 from nbdist.timings.sweeps import collectives_report, p2p_picture, p2p_report
-from nbdist.timings.sweeps.rows import (
+from nbdist.timings.sweeps.measurements import (
     CollectiveMeasurements,
     Measurements,
     P2PMeasurements,

@@ -1,7 +1,5 @@
 """Chooses the pairs to time."""
 
-from __future__ import annotations
-
 import itertools
 import random
 from collections.abc import Sequence

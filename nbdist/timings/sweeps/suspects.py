@@ -1,7 +1,5 @@
 """Which links look slow beside others of their kind, and whether a second look bears that out."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Sequence
@@ -9,7 +7,7 @@ from dataclasses import dataclass
 
 from nbdist.text.table import group_by
 from nbdist.timings.links import LOOPBACK, SHARED_GPU
-from nbdist.timings.sweeps.rows import PairRow, percentile
+from nbdist.timings.sweeps.measurements import PairRow, percentile
 
 RETRIALS = 5
 

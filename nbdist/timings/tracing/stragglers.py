@@ -1,7 +1,5 @@
 """Which calls of a traced cell belong together, and who kept whom waiting in them."""
 
-from __future__ import annotations
-
 import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence

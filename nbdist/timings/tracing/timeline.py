@@ -1,7 +1,5 @@
 """The picture of a trace: each rank's calls in time, and who sent how much to whom."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence

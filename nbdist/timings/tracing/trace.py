@@ -1,7 +1,5 @@
 """The result of `%%distributed --trace`: in words and tables, and as JSON for Perfetto."""
 
-from __future__ import annotations
-
 import heapq
 import itertools
 import os

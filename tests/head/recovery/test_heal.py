@@ -438,7 +438,7 @@ def test_the_advice_spares_a_rank_that_was_replaced_earlier(cluster):
 
 DIES_AFTER_GIVING_ITS_ADDRESS = """
 import os, time
-from nbdist.rank.c10d import counters as ledger
+from nbdist.rank.c10d import counters
 
 class Fatal(dist.Store):
     def set(self, key, value): store.set(key, value)
@@ -446,12 +446,12 @@ class Fatal(dist.Store):
     get = multi_get = wait
     def clone(self): return self
 
-def fresh_prefix(*arguments, original=ledger.fresh_prefix):
+def fresh_prefix(*arguments, original=counters.fresh_prefix):
     global store
     store = original(*arguments)
     return fatal
 
-fatal, ledger.fresh_prefix = Fatal(), fresh_prefix
+fatal, counters.fresh_prefix = Fatal(), fresh_prefix
 """
 
 

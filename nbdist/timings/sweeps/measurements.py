@@ -3,8 +3,6 @@
 Times are in seconds, and rates in 10⁹ bytes a second.
 """
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Mapping, Sequence
