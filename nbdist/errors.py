@@ -24,7 +24,7 @@ class ClusterError(Error):
     """The cluster cannot do what was asked: it is stopped, broken or busy."""
 
 
-class Aborted(ClusterError):
+class CommAborted(ClusterError):
     """A call on a group that has been closed to free the ranks."""
 
     def __init__(

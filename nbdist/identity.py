@@ -108,7 +108,7 @@ def adopt(device: str, backend: str | None) -> Context:
     return _adopted
 
 
-def on_rank() -> bool:
+def is_rank() -> bool:
     return _adopted is not None
 
 

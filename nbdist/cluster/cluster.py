@@ -240,15 +240,15 @@ class Cluster:
             return
         self._cells.drop_jobs()
         try:
-            try:
-                self.start_ranks(changed, CellOptions(), None)
-            except HeadDied:
-                self._replace_head()
-                self.start_ranks(changed, CellOptions(), None)
+            self.status()  # a head that is ending answers nothing, so this waits for its end
+        except HeadDied:
+            self._replace_head()
+        try:
+            self.start_ranks(changed, CellOptions(), None)
         except KeyboardInterrupt:
             # With no ranks left, only a job that may have queued for hours is worth holding on to.
             with contextlib.suppress(ClusterError):
-                if (status := self.status()).fault and not status.jobs:
+                if (status := self.status()).fault and not status.holds_nodes:
                     self.stop()
             raise
 

@@ -1,4 +1,4 @@
-"""`export`."""
+"""The command that turns a notebook into a script."""
 
 import json
 import os

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbdist.errors import Aborted, Failure, Interrupted, RankError
+from nbdist.errors import CommAborted, Failure, Interrupted, RankError
 from nbdist.head.hangs import messages, stacks
 from nbdist.head.hangs.monitor import HangMonitor
 from nbdist.head.head import Head
@@ -24,7 +24,7 @@ _STACKS_S = 0.6  # how long a rank that holds the GIL may delay an interrupt
 # As gloo and NCCL word it. Our own error has its class's name also where torch has wrapped it.
 _LOST_CONNECTION = re.compile(
     r"gloo/transport|Gloo connectFullMesh|NCCL (communicator was aborted|error)"
-    rf"|\b{Aborted.__name__}:"
+    rf"|\b{CommAborted.__name__}:"
 )
 
 

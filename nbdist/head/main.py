@@ -25,7 +25,7 @@ from nbdist.head.state import HeadState, log
 from nbdist.launch.prestart import PrestartedAgent
 from nbdist.protocol.rpc import Dispatcher
 from nbdist.system import processes
-from nbdist.system.tasks import on_failure
+from nbdist.system.tasks import first_of, on_failure
 from nbdist.version import __version__
 
 _PLEASE_REPORT = "It goes on. Please report this, with the output of %nbdist logs --head."
@@ -85,13 +85,8 @@ async def _serve(head: Head, server: Server) -> None:
     with contextlib.suppress(BrokenPipeError):  # the kernel has died already
         print(json.dumps(address), flush=True)
     os.dup2(2, 1)
-    jobs = [leaving.wait(), head.ownership.until_unwanted(head.is_busy), _receive(head, server)]
-    done, rest = await asyncio.wait(
-        list(map(asyncio.create_task, jobs)), return_when="FIRST_COMPLETED"
-    )
-    for task in rest:
-        task.cancel()
-    done.pop().result()
+    unwanted = head.ownership.until_unwanted(head.is_busy)
+    await first_of(leaving.wait(), unwanted, _receive(head, server))
 
 
 async def _receive(head: Head, server: Server) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from nbdist.errors import ClusterError
+from nbdist.errors import ClusterError, Error
 from nbdist.protocol import rpc
 
 
@@ -21,8 +21,8 @@ class PendingCalls:
         if answer is not None and not answer.done():
             try:
                 answer.set_result(rpc.result_of(reply))
-            except Exception as error:
-                _fail(answer, error)
+            except BaseException as error:  # an exit or an interrupt would end the event loop
+                _fail(answer, error if isinstance(error, Error) else ClusterError(repr(error)))
 
     def fail_all(self, error: ClusterError) -> None:
         for answer in self._answers.values():

@@ -46,7 +46,7 @@ async def _perform(head: Head, operation: Operation, call: Call[Any]) -> None:
             value = await call.run(head, operation)
     except (Error, Interrupted) as error:
         failure = error
-    except Exception as error:
+    except (Exception, KeyboardInterrupt, SystemExit) as error:
         failure = internal_error(error)
     if trouble := head.ranks.logs.take_trouble():
         operation.note(trouble, warning=True)

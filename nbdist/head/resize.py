@@ -1,8 +1,9 @@
 """Changes the size of an elastic cluster's world, between cells, keeping the ranks' variables."""
 
+import asyncio
 from collections.abc import Sequence
 
-from nbdist.errors import ClusterError, Error
+from nbdist.errors import ClusterError, Error, Interrupted
 from nbdist.head.head import Head
 from nbdist.head.nodes.membership import Stage
 from nbdist.head.operation import Operation
@@ -89,11 +90,11 @@ async def _reshape_unasked(head: Head, loss: str) -> None:
             return  # a restart or an earlier turn has seen to it
         try:
             report = await _reshape(head, operation, head.nodes.membership.phase is Stage.SHORT)
-        except Error as error:
+        except (Error, Interrupted) as error:
             if not head.has_failed:
                 head.keep_for_next_cell(Note(str(error), warning=True))
             return
-        if report:
+        if report or operation.interrupts:
             headline = loss.partition("\n")[0]
             head.keep_for_next_cell(Note(f"{headline}\n{report}".strip(), warning=True))
 
@@ -111,7 +112,7 @@ async def _reshape(head: Head, operation: Operation, grow: bool) -> str:
 
 async def _attempt_reshape(head: Head, operation: Operation, grow: bool) -> str:
     nodes = head.nodes
-    before = {rank: rank.number for rank in head.ranks.all}
+    before = {rank: rank.number for rank in head.ranks.all if rank.observed}
     holders: set[str] = set()
     failures, cause = 0, ""
     while failures < _ATTEMPTS:
@@ -146,14 +147,16 @@ async def _ready_newcomers(head: Head, operation: Operation) -> None:
     for agents in nodes.group(nodes.membership.waiting):
         operation.say(f"Preparing {agents[0].host}")
         try:
-            await start.prepare(head, agents)
+            preparing = asyncio.wait_for(start.prepare(head, agents), head.options.start_timeout)
+            await operation.unless_interrupted(preparing, "The resize was interrupted.")
             staying = [machine for machine in nodes.machines if not machine[0].gone]
             plans, backend = start.lay_out([*staying, agents], head.options, CellOptions())
             if backend != head.backend:
                 raise ClusterError(f"It cannot use the backend {head.backend}.")
             await addresses.choose_addresses(nodes, head.options, list(plans))
-        except Error as error:
-            reason = f"{agents[0].host} could not be taken in, and was sent away. {error}"
+        except (Error, asyncio.TimeoutError) as error:
+            cause = str(error) or "It did not import torch within --start-timeout."
+            reason = f"{agents[0].host} could not be taken in, and was sent away. {cause}"
             nodes.drop(agents[0].member, reason)
             raise ClusterError(reason) from None
         for node in agents:
@@ -186,8 +189,8 @@ async def _regroup(head: Head, operation: Operation, grow: bool) -> None:
     operation.say("Joining the ranks in a new process group")
     await addresses.open_store(head)
     await head.ranks.fork(places, replacing=True)
-    new = [rank for rank in head.ranks.all if not rank.device]
-    await start.place_ranks(head, operation, new)
+    new = [rank for rank in head.ranks.all if not rank.observed]  # an unfinished attempt's too
+    await start.place_ranks(head, operation, [rank for rank in new if not rank.device])
     await start.number_ranks(head, operation, head.ranks.all)
     head.require_healthy()
     await start.create_group(head, operation)

@@ -29,7 +29,7 @@ class Server:
         self._authenticator = self._context.socket(zmq.REP)
         self._authenticator.bind("inproc://zeromq.zap.01")
         self._tasks = BackgroundTasks()
-        self._admitting = self._tasks.start(self._admit(z85.decode(public)))
+        self._tasks.start(self._admit(z85.decode(public)))
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.curve_server = True
         self._socket.curve_secretkey = server_secret
@@ -37,7 +37,7 @@ class Server:
         self._socket.rcvhwm = 16
         self._socket.linger = 0
         self._socket.router_mandatory = True  # so that `send` can tell who is gone
-        self._watching = self._tasks.start(
+        self._tasks.start(
             self._watch(self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL))
         )
 
@@ -74,8 +74,7 @@ class Server:
         return not (sent.done() and sent.exception())
 
     def close(self) -> None:
-        self._admitting.cancel()
-        self._watching.cancel()
+        self._tasks.cancel()
         self._context.destroy(linger=0)
 
     async def _admit(self, allowed: bytes) -> None:

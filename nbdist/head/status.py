@@ -56,6 +56,7 @@ async def status(head: Head, detailed: bool = False) -> ClusterStatus:
         outage=head.reason if head.is_degraded else "",
         news=tuple(note.text for note in head.news),
         listening=listening,
+        holds_nodes=bool(launcher and launcher.holds_nodes),
     )
 
 

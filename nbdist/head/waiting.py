@@ -65,6 +65,8 @@ async def gather_ranks(
             seen = operation.interrupts
             operation.say(status)
         late = await wait_for_ranks(answers, seconds, operation, fail_fast=True)
+        if operation:
+            operation.say("")
     if error := first_error(answers):
         raise error
     if late and operation and operation.interrupts > seen:

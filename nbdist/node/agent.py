@@ -9,7 +9,7 @@ import socket
 import sys
 import traceback
 from collections import deque
-from collections.abc import Coroutine, Mapping
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from nbdist.errors import Error
@@ -26,7 +26,7 @@ from nbdist.protocol.handshake import HEAD_UNREACHABLE, WELCOME, LauncherTask
 from nbdist.protocol.rpc import Dispatcher
 from nbdist.protocol.status import Usage
 from nbdist.system import network, ports, processes
-from nbdist.system.tasks import BackgroundTasks, on_failure, reporting
+from nbdist.system.tasks import BackgroundTasks, first_of, on_failure, reporting
 
 _FAREWELL_SECONDS = 1.5  # for the ranks' exit handlers
 _OWN_END_SECONDS = 0.3
@@ -153,7 +153,7 @@ class Agent:
         if not self._config.started_by_user:  # a launcher holds our input open
             self._loop.add_reader(0, read_input)
         try:
-            await _first_of(leaving.wait(), self._take_part(task))
+            await first_of(leaving.wait(), self._take_part(task))
         finally:
             await self.clear()
             self._forkserver.close()
@@ -161,7 +161,7 @@ class Agent:
 
     async def _take_part(self, task: LauncherTask | None) -> None:
         await self._head.join(task)
-        await _first_of(self._send(), self._receive(), self._head.watch())
+        await first_of(self._send(), self._receive(), self._head.watch())
 
     async def _receive(self) -> None:
         while True:
@@ -267,16 +267,6 @@ def _listen(what: str, address: str, port: int, flag: str) -> socket.socket:
         return network.bound_socket(address, port)
     except OSError as error:
         raise network.cannot_listen(what, address, port, error.errno, flag) from None
-
-
-async def _first_of(*jobs: Coroutine[Any, Any, Any]) -> None:
-    tasks = [asyncio.create_task(job) for job in jobs]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        done.pop().result()
-    finally:
-        for task in tasks:
-            task.cancel()
 
 
 def run(config: AgentConfig, started: ForkserverProcess, task: LauncherTask | None) -> NoReturn:

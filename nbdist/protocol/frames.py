@@ -45,7 +45,7 @@ class FrameWriter:
 
     def write_stderr(self, data: bytes) -> None:
         for start in range(0, len(data), self._room):
-            self._write(STDERR, data[start : start + self._room])
+            os.write(self._descriptor, self._frame(STDERR, data[start : start + self._room]))
 
     def write_event(self, event: RankEvent) -> None:
         data = json.dumps([type(event).__name__, vars(event)], default=self._make_plain).encode()
@@ -63,9 +63,6 @@ class FrameWriter:
 
     def _frame(self, kind: int, payload: bytes) -> bytes:
         return self._marker + _HEADER.pack(kind, len(payload)) + payload
-
-    def _write(self, kind: int, payload: bytes) -> None:
-        os.write(self._descriptor, self._frame(kind, payload))
 
 
 class FrameReader:

@@ -53,7 +53,7 @@ class Rescued:
 
 
 @dataclass(frozen=True)
-class Holdings:
+class ReleasedGroups:
     """The process groups that a rank had when it let go of their connections."""
 
     plans: tuple[GroupPlan, ...]

@@ -112,6 +112,7 @@ class ClusterStatus:
     outage: str = ""  # why an elastic cluster cannot run cells for now
     news: tuple[str, ...] = ()  # what the next cell will be told
     listening: tuple[Listening, ...] = ()  # only in a detailed status
+    holds_nodes: bool = False  # whether its launcher has queued for them
 
     @property
     def resolved(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any
 
 
@@ -18,12 +18,11 @@ class BackgroundTasks:
         task.add_done_callback(self._on_done)
         return task
 
-    async def cancel(self) -> None:
-        """Cancel them all, and wait for their end."""
-        tasks = list(self._tasks)
-        for task in tasks:
+    def cancel(self) -> Awaitable[object]:
+        """Cancel them all. Await this for their end."""
+        for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        return asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _on_done(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
@@ -31,12 +30,23 @@ class BackgroundTasks:
             _report(f"The background task {task.get_name()} failed", error)
 
 
+async def first_of(*jobs: Coroutine[Any, Any, Any]) -> None:
+    """Run these until one ends or fails, and cancel the others."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
 @contextlib.contextmanager
 def reporting(fact: str) -> Iterator[None]:
     """An error inside the block ends only the block, and is reported with this fact."""
     try:
         yield
-    except (Exception, SystemExit) as error:
+    except (Exception, KeyboardInterrupt, SystemExit) as error:
         _report(fact, error)
 
 

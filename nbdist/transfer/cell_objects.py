@@ -44,7 +44,7 @@ def _cells() -> dict[str, Any]:
 
 
 def _globals_here() -> dict[str, Any]:
-    return _cells() if identity.on_rank() else _PulledGlobals(__name__="__main__")
+    return _cells() if identity.is_rank() else _PulledGlobals(__name__="__main__")
 
 
 def _is_cell_function(value: Any) -> bool:
@@ -105,7 +105,7 @@ def _set_class(cls: type, packed: Any) -> None:
 def _set_function(function: Any, packed: Any) -> None:
     """On a rank it uses the rank's variables, and adds those that the rank lacks."""
     setter, (attributes, slots), is_current = packed
-    if identity.on_rank():
+    if identity.is_rank():
         names = _cells()
         brought = {
             name: value

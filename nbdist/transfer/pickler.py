@@ -140,7 +140,7 @@ def _reduce_storage(storage: Any) -> tuple[Any, ...]:
 def _rebuild_storage(data: Any, from_gpu: bool) -> Any:
     import torch
 
-    device = identity.context().device if from_gpu and identity.on_rank() else "cpu"
+    device = identity.context().device if from_gpu and identity.is_rank() else "cpu"
     if not len(data):
         return torch.UntypedStorage(0, device=device)
     if is_storage(data):

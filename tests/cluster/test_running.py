@@ -116,3 +116,9 @@ def test_runs_from_several_threads_take_turns(cluster):
     for thread in threads:
         thread.join()
     assert cluster.pull("y") == [15, 15, 15]
+
+
+def test_a_users_error_is_not_taken_for_an_aborted_collective(cluster):
+    with pytest.raises(nbdist.RankError) as raised:
+        cluster.run("raise RuntimeError('Aborted: nbdist has closed the door')")
+    assert str(raised.value) == "[ranks 0-2] RuntimeError: Aborted: nbdist has closed the door"

@@ -240,10 +240,27 @@ def test_a_head_that_fails_says_why_and_a_restart_replaces_it(own_cluster):
     assert "The head has failed" in own_cluster.logs("head")
 
 
+def test_an_operation_or_a_reply_that_exits_fails_only_itself(own_cluster):
+    own_cluster.run("import nbdist\ndef interrupted(): raise nbdist.Interrupted('x')")
+    with pytest.raises(nbdist.ClusterError, match="SystemExit"):
+        own_cluster.perform("faults_in_head:leave")
+    with pytest.raises(nbdist.ClusterError, match="Interrupted"):
+        own_cluster.ask("__main__:interrupted", {})
+    own_cluster.run("interrupted;")
+
+
+def test_a_stop_from_outside_ends_a_restart(own_cluster, tmp_path):
+    (tmp_path / "stopper.py").write_text(
+        f"import os, time; os.kill({own_cluster.connection.process.pid}, 15); time.sleep(600)"
+    )
+    with pytest.raises(nbdist.ClusterError, match="stopped from outside"):
+        own_cluster.restart(preload="stopper", env={"PYTHONPATH": str(tmp_path)})
+
+
 def test_a_restart_works_while_the_head_is_ending(own_cluster):
     own_cluster.run("import atexit, time; atexit.register(time.sleep, 600);")
     [rank] = own_cluster.status().ranks
     os.kill(own_cluster.connection.process.pid, 15)
-    wait_until(lambda: "STOPPED" in own_cluster.logs("head") or not own_cluster.logs("head"))
+    wait_until(lambda: "STOPPED" in own_cluster.logs("head"))
     own_cluster.restart()
     assert own_cluster.status().ranks[0].pid != rank.pid

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -145,6 +146,54 @@ def test_a_silent_node_is_dropped_and_cannot_disturb_the_others_when_it_wakes(tm
         assert sleeper.wait(PATIENCE) == 1
         cluster.run(SUM)
         assert cluster.pull("was") == [1]
+
+
+def test_an_interrupted_automatic_resize_keeps_the_variables_and_says_how_to_go_on(
+    tmp_path, capsys
+):
+    with Joining(tmp_path, nnodes="1:2", **SMALL) as joining:
+        first = joining.join()
+        joining.join()
+        cluster = joining.cluster
+        cell = cluster.run(
+            f"import os, time\nwas = rank\nopen(f'{tmp_path}/{{rank}}', 'w')\n"
+            f"while not os.path.exists('{tmp_path}/go'):\n"
+            "    try:\n        while not os.path.exists("
+            f"'{tmp_path}/go'): time.sleep(0.05)\n    except KeyboardInterrupt: pass",
+            background=True,
+            trace=True,
+        )
+        wait_until((tmp_path / "1").exists)
+        first.kill()
+        with pytest.raises(nbdist.ClusterError, match="Lost the node"):
+            cell.wait()
+        wait_until(cluster.interrupt)
+        wait_until(lambda: "did not finish" in cluster.status().outage)
+        with pytest.raises(nbdist.ClusterError, match="Run %nbdist resize"):
+            cluster.run("pass")
+
+        (tmp_path / "go").touch()
+        assert "Variables were kept on rank 0" in cluster.resize()
+        capsys.readouterr()
+        cluster.run(SUM)
+        assert "Lost the node" in capsys.readouterr().err
+        assert cluster.pull("was") == [1]
+
+
+def test_a_resize_can_be_interrupted_while_a_newcomer_is_slow_to_import(tmp_path):
+    (tmp_path / "slow.py").write_text("import os, time; time.sleep(600 * ('SLOW' in os.environ))")
+    options = {"preload": "slow", "env": {"PYTHONPATH": str(tmp_path)}, **SMALL}
+    with Joining(tmp_path, nnodes="1:2", last_call=0, **options) as joining:
+        joining.join()
+        cluster = joining.cluster
+        cluster.run("was = rank")
+        joining.join(env={**os.environ, "SLOW": "1"})
+        with ThreadPoolExecutor() as pool:
+            resize = pool.submit(cluster.resize)
+            wait_until(cluster.interrupt)
+            assert isinstance(resize.exception(PATIENCE), nbdist.Interrupted)
+        cluster.run(SUM)
+        assert cluster.pull("was") == [0]
 
 
 def test_an_ssh_host_that_is_late_waits_for_a_resize_and_never_joins_during_a_cell(

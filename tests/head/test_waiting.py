@@ -22,7 +22,7 @@ def gathered(meanwhile, seconds=NEVER, patience=0):
         waiting = asyncio.create_task(gather_ranks(answers, seconds, operation, "Slow", patience))
         await asyncio.sleep(0)
         meanwhile(operation, *rest)
-        return await waiting
+        return await asyncio.wait_for(waiting, NEVER / 10)
 
     return asyncio.run(main())
 

@@ -14,3 +14,7 @@ async def crash(head):
     """Break the one loop without which the head cannot go on."""
     head.ownership.idle_limit = "never"
     head.ownership.hand_to(head.ownership.token, 2**30)
+
+
+async def leave(head, operation):
+    raise SystemExit

@@ -17,7 +17,7 @@ from nbdist.head.startup import start
 from nbdist.head.state import log
 from nbdist.head.waiting import Answers, GivenUp, T, gather_ranks, outcomes_of, wait_for_ranks
 from nbdist.protocol.hang_state import RankState
-from nbdist.protocol.recovery import GroupPlan, Holdings, Rescued, StepFate
+from nbdist.protocol.recovery import GroupPlan, ReleasedGroups, Rescued, StepFate
 from nbdist.protocol.rpc import Call, bind
 from nbdist.rank.api import on_rank
 from nbdist.system import processes
@@ -62,7 +62,7 @@ async def heal(
     before, failures = list(head.ranks.all), failures or {}
     await _halt_gpus(head, before)
     rescued: dict[int, Rescued] = {}
-    stale, holdings = await _renew_groups(head, operation, rescued)
+    stale, released = await _renew_groups(head, operation, rescued)
     head.ranks.call(head.ranks.all, on_rank.recovery.heal.drop_handles)
     rescued = await _restore(head, operation, rescued)
 
@@ -70,9 +70,9 @@ async def heal(
         (rank for rank in head.ranks.all if rank in before), key=lambda rank: rank.replaced
     )
     survivors = [rank.number for rank in kept]
-    suspects = {r: each.suspect for r, each in holdings.items() if each.suspect and r in survivors}
+    suspects = {r: each.suspect for r, each in released.items() if each.suspect and r in survivors}
     damage = [messages.describe_suspects(suspects)]
-    if late := [rank for rank, each in holdings.items() if each.aborting]:
+    if late := [rank for rank, each in released.items() if each.aborting]:
         damage.append(messages.describe_late_aborts(late))
 
     new = [rank.number for rank in head.ranks.all if rank not in before]
@@ -147,14 +147,14 @@ async def settle(
     return "\n".join(filter(None, [*lines, replicas.describe_drift(surveys, distrusted)]))
 
 
-def common_plans(holdings: Mapping[int, Holdings]) -> list[GroupPlan]:
+def common_plans(released: Mapping[int, ReleasedGroups]) -> list[GroupPlan]:
     """The groups that each of their surviving members has, in the order to make them in."""
-    held = [plan for each in holdings.values() for plan in each.plans]
+    held = [plan for each in released.values() for plan in each.plans]
     counts = Counter((plan.name, plan.members) for plan in held)
     whole = {
         (plan.name, plan.members): plan
         for plan in held
-        if counts[plan.name, plan.members] == sum(rank in holdings for rank in plan.members)
+        if counts[plan.name, plan.members] == sum(rank in released for rank in plan.members)
     }
     return sorted(whole.values(), key=lambda plan: (not plan.default, plan))
 
@@ -179,26 +179,31 @@ async def _halt_gpus(head: Head, ranks: Sequence[Rank]) -> None:
 
 async def _renew_groups(
     head: Head, operation: Operation, rescued: dict[int, Rescued]
-) -> tuple[str, dict[int, Holdings]]:
+) -> tuple[str, dict[int, ReleasedGroups]]:
     """Try in place, and then a new default group alone.
 
     Gives the reason why old handles are dead, if so, and what the ranks had. Adds to `rescued`.
     """
-    holdings: dict[int, Holdings] = {}
+    released: dict[int, ReleasedGroups] = {}
     errors: list[str] = []
     for _ in range(_ATTEMPTS):
         try:
-            released = await _release(head, operation)
-            holdings = holdings or released  # later, ranks hold only what an attempt has left
-            if retired := await _retire(head, operation, released):
-                rescued |= retired
+            latest = await _release(head, operation)
+            released = released or latest  # later, ranks hold only what an attempt has left
+            if gpuless := [head.ranks.all[r] for r, each in latest.items() if each.gpu_error]:
+                # Such ranks save what they hold on the CPU, and are then replaced.
+                saving = head.ranks.call(gpuless, on_rank.recovery.rescue.save)
+                saved = await _values_of(head, operation, saving)
+                for number in (rank.number for rank in gpuless):
+                    rescued[number] = saved.get(number) or Rescued(latest[number].gpu_error)
                 errors.clear()  # a GPU that fails late makes an attempt fail
+                await _kill(head, operation, gpuless)
             await _replace_dead(head, operation)
             if len(errors) < _ERRORS_IN_PLACE:
-                return await _rebuild(head, operation, holdings), holdings
+                return await _rebuild(head, operation, released), released
             head.ranks.call(head.ranks.all, on_rank.recovery.heal.drop_handles)
             await _rebuild(head, operation, {})
-            return errors[0].strip().splitlines()[-1].rstrip("."), holdings
+            return errors[0].strip().splitlines()[-1].rstrip("."), released
         except ClusterError as error:
             head.require_healthy()
             if error is head.ranks.failed_with:
@@ -211,21 +216,11 @@ async def _renew_groups(
     raise fault_error(head.reason)
 
 
-async def _release(head: Head, operation: Operation) -> dict[int, Holdings]:
+async def _release(head: Head, operation: Operation) -> dict[int, ReleasedGroups]:
     living = [rank for rank in head.ranks.all if rank.alive]
     answers = head.ranks.call(living, on_rank.recovery.heal.release)
     await _see_through(head, operation, answers)
     return {rank.number: answer.result() for rank, answer in answers.items() if rank.alive}
-
-
-async def _retire(
-    head: Head, operation: Operation, holdings: Mapping[int, Holdings]
-) -> dict[int, Rescued]:
-    """End the ranks that have lost their GPU, once they have saved what they hold on the CPU."""
-    ranks = [head.ranks.all[number] for number, each in holdings.items() if each.gpu_error]
-    saved = await _values_of(head, operation, head.ranks.call(ranks, on_rank.recovery.rescue.save))
-    await _kill(head, operation, ranks)
-    return {r.number: saved.get(r.number) or Rescued(holdings[r.number].gpu_error) for r in ranks}
 
 
 async def _restore(
@@ -253,21 +248,20 @@ async def _replace_dead(head: Head, operation: Operation) -> None:
         await start.observe(head, operation, new)
     except ClusterError:
         head.require_healthy()
-        await _kill(
-            head, operation, new
-        )  # half set up and still empty: the next attempt forks anew
+        # They are half set up and still empty, so the next attempt forks anew.
+        await _kill(head, operation, new)
         raise
 
 
-async def _rebuild(head: Head, operation: Operation, holdings: Mapping[int, Holdings]) -> str:
+async def _rebuild(head: Head, operation: Operation, released: Mapping[int, ReleasedGroups]) -> str:
     """Gives the reason why old handles are dead, if they are."""
-    foreign = next((each.foreign for each in holdings.values() if each.foreign), "")
+    foreign = next((each.foreign for each in released.values() if each.foreign), "")
     head.generation += 1
     answers = head.ranks.call(
         head.ranks.all,
         on_rank.recovery.heal.rebuild,
-        plans=[] if foreign else common_plans(holdings),
-        group_count=max((each.group_count for each in holdings.values()), default=0),
+        plans=[] if foreign else common_plans(released),
+        group_count=max((each.group_count for each in released.values()), default=0),
         generation=head.generation,
         backend=head.backend,
     )
@@ -277,7 +271,6 @@ async def _rebuild(head: Head, operation: Operation, holdings: Mapping[int, Hold
     except ClusterError:
         await _see_through(head, operation, answers, "", _FREE_REGARDLESS)
         raise
-    operation.say("")
     return next(filter(None, [foreign, *reasons]), "")
 
 
@@ -306,9 +299,9 @@ async def _see_through(
         if free:
             due = [rank for rank in late if rank not in being_freed or being_freed[rank].done()]
             being_freed.update(head.ranks.send(due, free, side=True))
-        if waited < _DOUBLE_TAP_S:
-            seen = operation.interrupts
-        elif waited > patience and late != reported:
+        if waited < _DOUBLE_TAP_S or not (free or reported):
+            seen = operation.interrupts  # a slip, or not an answer to the warning below
+        if waited > patience and late != reported:
             reported = late
             numbers = [rank.number for rank in late]
             operation.say(f"Waiting for {name_ranks(numbers)} to stop")
@@ -336,5 +329,5 @@ async def _values_of(head: Head, operation: Operation, answers: Answers[T]) -> d
 
 async def _kill(head: Head, operation: Operation, ranks: Sequence[Rank]) -> None:
     """A process that is held inside a driver can outlast SIGKILL, and then cannot be replaced."""
-    status = "Waiting for killed ranks to end. Interrupt to give up"
+    status = "Waiting for killed ranks to end. Interrupt to end this attempt"
     await gather_ranks(head.ranks.kill(ranks), _REBUILD_S, operation, status, 5 * _PATIENCE_S)

@@ -2,8 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import Callable, Coroutine, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 from nbdist.errors import ClusterError, Error, OptionError, StartError
 from nbdist.head.head import Head
@@ -12,7 +11,6 @@ from nbdist.head.nodes.membership import Stage
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank, RankDied
 from nbdist.head.startup import addresses, backends, layout
-from nbdist.head.startup.addresses import open_store
 from nbdist.head.state import HeadState, log
 from nbdist.head.waiting import Answers, T, gather_ranks
 from nbdist.node.api import on_agent
@@ -56,8 +54,7 @@ async def start(
         origin.folder, dict(options.env), list(options.preload), import_path
     )
     try:
-        steps = partial(_start, head, operation, options, origin, first_cell)
-        job = _in_time(head, operation, options, steps)
+        job = _start_in_time(head, operation, options, origin, first_cell)
         await operation.unless_interrupted(job, "The start was interrupted.")
     except BaseException as error:
         head.drop_ranks()
@@ -68,13 +65,14 @@ async def start(
     head.enter(HeadState.READY, f"{count(len(head.ranks.all), 'rank')} with {head.backend}.")
 
 
-async def _in_time(
+async def _start_in_time(
     head: Head,
     operation: Operation,
     options: ClusterOptions,
-    steps: Callable[[], Coroutine[None, None, None]],
+    origin: KernelOrigin,
+    first_cell: CellOptions,
 ) -> None:
-    starting = asyncio.create_task(steps())
+    starting = asyncio.create_task(_start(head, operation, options, origin, first_cell))
     spent = 0.0
     try:
         while not (starting.done() or head.has_failed):
@@ -129,7 +127,7 @@ async def _start(
 
     placements = layout.in_rank_order(plans)
     operation.say(f"Starting {len(placements)} ranks")
-    await open_store(head)
+    await addresses.open_store(head)
     ranks = await head.ranks.fork(
         [(number, *placement) for number, placement in enumerate(placements)]
     )
@@ -186,7 +184,7 @@ def adopt_plan(head: Head, operation: Operation, node: AgentHandle, planned: Pla
 async def _gather(head: Head, operation: Operation, answers: Answers[T]) -> list[T]:
     if head.state is HeadState.STARTING:  # `start` sees to interrupts, and to the deadline first
         return await gather_ranks(answers, 2 * head.options.start_timeout, None)
-    status = "Setting up the ranks. Interrupt to give that up"
+    status = "Setting up the ranks. Interrupt to end this attempt"
     return await gather_ranks(
         answers, head.options.start_timeout, operation, status, _PATIENCE_SECONDS
     )

@@ -100,7 +100,7 @@ def reset() -> None:
         transfer.cancelled = True
     for table in (by_group, groups_made, closed, _floors):
         table.clear()
-    _floors[""] = _recorder_floor()
+    _floors[""] = _newest_recorder_id()
 
 
 def recorder_floor() -> int:
@@ -174,7 +174,7 @@ def count_group(name: str, members: tuple[int, ...]) -> CommOp:
     """Just before a group is made."""
     key = _key(name, members)
     groups_made[key] += 1
-    _floors[key] = _recorder_floor()
+    _floors[key] = _newest_recorder_id()
     return CommOp("new_group", members, key, groups_made[key])
 
 
@@ -206,7 +206,7 @@ def _key(name: str, members: tuple[int, ...]) -> str:
     return f"{name}:{zlib.crc32(repr(members).encode()):x}"
 
 
-def _recorder_floor() -> int:
+def _newest_recorder_id() -> int:
     with suppress(TorchIncompatible):
         return max(map(int, torch_private.recorder_status()), default=-1)
     return -1

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cache, partial, update_wrapper
 from threading import get_ident
 from types import FrameType
@@ -66,10 +67,10 @@ _awaited: dict[int, Awaited | None] = {}  # by thread
 
 @cache
 def install() -> None:
-    wrappers = [
-        (ProcessGroup, "send", _transfer),
-        (ProcessGroup, "recv", _transfer),
-        (ProcessGroup, "recv_anysource", _transfer),
+    wrappers: list[tuple[type, str, Callable[[Any], Any]]] = [
+        (ProcessGroup, "send", partial(_transfer, "send")),
+        (ProcessGroup, "recv", partial(_transfer, "recv")),
+        (ProcessGroup, "recv_anysource", partial(_transfer, "recv_anysource")),
         (ProcessGroup, "monitored_barrier", _monitored_barrier),
         (ProcessGroup, "shutdown", _shutdown),
         (Work, "wait", _wait),
@@ -135,6 +136,7 @@ def _chain(subscribers: list[Subscriber[C]], call: C, proceed: Proceed) -> Proce
     return proceed
 
 
+@adapter
 def _intercept(operator: str) -> torch.library.Library:
     name, data = operators.OPERATORS[operator]
     parameters, redispatch, keys_below = torch_private.below_backend_select(operator)
@@ -164,8 +166,8 @@ def _release_if_unused(operator: str) -> None:
 # these pybind11 tells a subclass's call of its base from a call of an override.
 
 
-def _transfer(original: Any) -> Callable[..., Any]:
-    verb, from_anyone = original.__name__[:4], original.__name__ == "recv_anysource"
+def _transfer(method: str, original: Any) -> Callable[..., Any]:
+    verb, from_anyone = method[:4], method == "recv_anysource"
 
     def counted(group: ProcessGroup, tensors: Any, args: Any, kwargs: Any) -> Any:
         peer = args[0] if args else kwargs.get("dstRank", kwargs.get("srcRank"))
@@ -185,7 +187,7 @@ def _transfer(original: Any) -> Callable[..., Any]:
             counters.track(work, post)
         return work
 
-    counted.__code__ = counted.__code__.replace(co_name=original.__name__)
+    counted.__code__ = counted.__code__.replace(co_name=method)
 
     def transfer(group: ProcessGroup, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if not _on_transfer:
@@ -237,15 +239,16 @@ def _monitored_barrier(original: Any) -> Callable[..., Any]:
         except (KeyError, TorchIncompatible):
             return original(group, *args, **kwargs)
         barrier = CommOp("barrier", counts.members, over_sockets=True)
+        thread, timeout = get_ident(), args[0] if args else dist.default_pg_timeout
+        has_timeout = not isinstance(timeout, timedelta) or timeout < dist.default_pg_timeout
         try:
-            has_timeout = args and args[0] < dist.default_pg_timeout
-            _awaited[get_ident()] = "with timeout" if has_timeout else barrier
+            _awaited[thread] = "with timeout" if has_timeout else barrier
             return original(group, *args, **kwargs)
         except RuntimeError:
             counters.failed_waits += 1
             raise
         finally:
-            _awaited[get_ident()] = None
+            _awaited[thread] = None
             # It takes the place of two collectives, and is made of sends and receives.
             counts.last_monitored = torch_private.operations_begun(backend)
             counts.uncounted += counts.last_monitored - before - 2
@@ -258,12 +261,13 @@ def _shutdown(original: Any) -> Callable[..., Any]:
         with suppress(TorchIncompatible):  # a peer may still be finishing the last collective
             counters.closed.update(counters.collectives_begun([group]))
         pairs = counters.by_group[group].pairs if group in counters.by_group else {}
+        thread = get_ident()
         try:
-            _awaited[get_ident()] = "shutdown"
+            _awaited[thread] = "shutdown"
             while pairs:
                 pairs.popitem()[1].shutdown()
             return original(group)
         finally:
-            _awaited[get_ident()] = None
+            _awaited[thread] = None
 
     return shutdown

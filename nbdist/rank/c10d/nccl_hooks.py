@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from nbdist.errors import Aborted
+from nbdist.errors import CommAborted
 from nbdist.identity import context
 from nbdist.protocol.hang_state import CommOp
 from nbdist.rank import call_stack
@@ -87,7 +87,7 @@ def install() -> None:
 def close_batch() -> None:
     """An error in a batch leaves NCCL's group open on this thread, where it swallows all calls."""
     if batch := _batches.get(threading.get_ident()):
-        with suppress(RuntimeError, Aborted):
+        with suppress(RuntimeError, CommAborted):
             torch_private.end_batch(batch.group, batch.device)
 
 
@@ -103,7 +103,7 @@ def _on_operator(call: OperatorCall, proceed: Proceed) -> Any:
     if backend is None or not counts.members:
         return proceed()
     if (is_aborted := nccl_queue.watch_for_abort())():
-        raise Aborted
+        raise CommAborted
     if call.operator in PEER_ARGUMENTS and tensors[0].dtype in _UNSENDABLE:
         # The old backend raises this with NCCL's group open, which then swallows all later calls.
         raise TypeError(f"NCCL cannot send {tensors[0].dtype}. View the tensor as torch.uint8.")

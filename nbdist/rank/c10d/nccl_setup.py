@@ -14,7 +14,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from nbdist.errors import Aborted
+from nbdist.errors import CommAborted
 from nbdist.rank.c10d import nccl_queue
 from nbdist.rank.native import cuda_threads
 
@@ -34,7 +34,7 @@ def rendezvous(store: dist.Store, key: str, size: int, timeout: timedelta | None
     while come < size:
         waited = time.monotonic() - began
         if is_aborted():
-            raise Aborted
+            raise CommAborted
         if timeout and waited > timeout.total_seconds():
             raise dist.DistStoreError(f"Only {come} of {size} ranks came within {timeout}.")
         time.sleep(min(0.0002 + waited / 10, _LONGEST_PAUSE_S))

@@ -20,7 +20,7 @@ from typing import TypeVar
 
 import torch
 
-from nbdist.errors import Aborted
+from nbdist.errors import CommAborted
 from nbdist.rank import pinning
 from nbdist.rank.native import memory
 
@@ -70,7 +70,7 @@ def start(function: Callable[[], T]) -> Future[T]:
 def run_unless(is_given_up: Callable[[], bool], function: Callable[[], T]) -> T:
     """Run a function that may block for good, and raise `Aborted` once it is given up."""
     if is_given_up():
-        raise Aborted
+        raise CommAborted
     thread: Future[int] = Future()
 
     def run() -> T:
@@ -81,7 +81,7 @@ def run_unless(is_given_up: Callable[[], bool], function: Callable[[], T]) -> T:
     try:
         while not wait([outcome], _POLL_S).done:
             if is_given_up():
-                raise Aborted
+                raise CommAborted
     finally:
         ident = ctypes.c_ulong(thread.result())
         if not outcome.done():  # if it wakes, it must not enter its group in torch's tables

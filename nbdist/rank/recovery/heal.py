@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from nbdist.errors import ClusterError
 from nbdist.identity import context
-from nbdist.protocol.recovery import GroupPlan, Holdings
+from nbdist.protocol.recovery import GroupPlan, ReleasedGroups
 from nbdist.rank.c10d import (
     counters,
     groups,
@@ -42,7 +42,7 @@ _retired: list[object] = []
 _lingering: list[object] = []
 
 
-def release() -> Holdings:
+def release() -> ReleasedGroups:
     """Close all connections and forget the groups. Says what there was."""
     try:
         return _release()
@@ -50,16 +50,16 @@ def release() -> Holdings:
         abort.disconnect()
         if dist.is_initialized():
             inspect.unwrap(dist.destroy_process_group)()  # past the wrapper that only hides it
-        return Holdings((), 0, str(error))
+        return ReleasedGroups((), 0, str(error))
     finally:
         for module in (counters, nccl_queue, new_groups):
             module.reset()
         silence.unmute()
 
 
-def _release() -> Holdings:
+def _release() -> ReleasedGroups:
     held = {_plan_of(group): group for group in torch_private.groups()}
-    holdings = Holdings(tuple(held), torch_private.group_count(), groups.why_foreign())
+    released = ReleasedGroups(tuple(held), torch_private.group_count(), groups.why_foreign())
     backends: list[object] = []
     for plan, group in held.items():
         _handles.setdefault((plan.name, plan.members), group)
@@ -72,7 +72,7 @@ def _release() -> Holdings:
         gloo.abandon(backends)
     torch_private.forget_groups()
     return replace(
-        holdings,
+        released,
         suspect=abort_nccl.suspect(),
         aborting=not aborted,
         gpu_error=nccl_watch.sticky_error,

@@ -24,7 +24,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from nbdist.errors import Aborted
+from nbdist.errors import CommAborted
 from nbdist.identity import context
 from nbdist.protocol.recovery import StepFate
 from nbdist.rank import call_stack, execute
@@ -165,4 +165,4 @@ def _await_collectives(kernel: Kernel | None = None) -> None:
                 time.sleep(min(_SHORTEST_PAUSE_S + waited / 1000, _LONGEST_PAUSE_S))
     if nccl_queue.is_in_doubt() or is_aborted():  # last, because an abort also makes them finish
         _was_cut |= _is_updating()
-        raise Aborted("The optimizer step was not run: a collective before it did not finish.")
+        raise CommAborted("The optimizer step was not run: a collective before it did not finish.")

@@ -149,3 +149,8 @@ def test_only_the_hooks_and_the_adapter_patch_torch():
 )
 def test_each_way_to_patch_torch_would_be_noticed(source):
     assert any(patches(source))
+
+
+def test_a_barrier_takes_its_timeout_in_seconds_too(cluster):
+    cluster.run("dist.group.WORLD.monitored_barrier(60.0); dist.barrier(); done = True")
+    assert cluster.pull("done") == [True] * 3
