@@ -48,7 +48,7 @@ class Cluster:
         self.connection = connection
         self.options = options
         self.stopped = False
-        self.shared = False  # whether the next `with` block must leave it running
+        self.shared = False  # whether `start` has given it again, so that `with` leaves it running
         self._cells = CellRunner(connection)
         self._blocks: list[bool] = []  # for each open `with`, whether its end stops the cluster
         self._client: ipyparallel.Client | None = None
@@ -119,7 +119,8 @@ class Cluster:
     def logs(self, rank: int | Literal["head"]) -> str:
         """All that a rank has printed, or the head's own log, which can be read after its death."""
         if isinstance(rank, str) and rank == "head":
-            return self.connection.process.log("head")
+            gone = "The log was deleted when the cluster was stopped.\n"
+            return self.connection.process.log("head") or gone
         number = transfer.read_rank(rank, "rank")
         check_ranks((number,), self.world_size, "logs")
         return self.connection.process.log(f"rank-{number}")
@@ -208,7 +209,6 @@ class Cluster:
 
     def __enter__(self) -> Cluster:
         self._blocks.append(not (self.shared or self._blocks))
-        self.shared = False
         return self
 
     def __exit__(self, *_: object) -> None:

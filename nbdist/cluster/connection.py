@@ -12,13 +12,15 @@ from typing import Any, Concatenate
 import zmq
 
 from nbdist.cluster.head_process import HeadProcess
-from nbdist.errors import ClusterError, fault_error
+from nbdist.cluster.interrupts import Interrupts
+from nbdist.errors import ClusterError, Interrupted, fault_error
 from nbdist.head.api import on_head
 from nbdist.protocol import rpc, transport
 from nbdist.protocol.rpc import Call, P, R
 
 ASK_SECONDS = 3.0
 _LIFE_CHECK_MS = 200
+_SILENCE_SECONDS = 10.0
 
 
 class HeadDied(ClusterError):
@@ -55,10 +57,13 @@ class HeadConnection:
         asking = rpc.bind_request(on_head.requests.ask_ranks, call, ranks, seconds)
         return self.send(asking, seconds + 1)
 
-    def send(self, call: Call[R], seconds: float = math.inf) -> R:
-        """Gives the call's value, or raises its error."""
+    def send(
+        self, call: Call[R], seconds: float = math.inf, held_back: Interrupts | None = None
+    ) -> R:
+        """Gives the call's value, or raises its error. An interrupt that is being held back ends
+        the wait only once the head has been silent for long."""
         self._require_alive()
-        deadline = time.monotonic() + seconds
+        began = time.monotonic()
         try:
             request = rpc.encode(0, call)  # a socket has one call under way, so it needs no id
         except (AttributeError, TypeError, pickle.PicklingError) as error:
@@ -74,7 +79,14 @@ class HeadConnection:
             socket.send_multipart([self.token.encode(), request], copy=False)
             while not socket.poll(_LIFE_CHECK_MS):
                 self._require_alive()
-                if time.monotonic() > deadline:
+                waited = time.monotonic() - began
+                if held_back and held_back.count and waited > _SILENCE_SECONDS:
+                    raise Interrupted(
+                        f"The head (process {self.process.pid}) has not answered for {waited:.0f} "
+                        "s, so what it was asked may still run.\n"
+                        "It may be suspended. %nbdist logs --head shows what it did last."
+                    )
+                if waited > seconds:
                     raise ClusterError(
                         f"Cluster {self.process.id} did not answer in {seconds:g} s."
                     )

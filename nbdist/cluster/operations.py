@@ -13,7 +13,7 @@ from nbdist.display.current_view import open_view
 from nbdist.display.views import View
 from nbdist.head.api import on_head
 from nbdist.options.cell import CellOptions
-from nbdist.protocol.rpc import Call, R, bind_operation
+from nbdist.protocol.rpc import Call, R, bind_operation, bind_request
 from nbdist.protocol.run import RunRequest
 from nbdist.protocol.status import Progress
 
@@ -45,8 +45,8 @@ def see_through(connection: HeadConnection, call: Call[Any], view: View | None) 
         contextlib.nullcontext(view) if view else open_view() as shown,
         interrupts.counted() as asked,
     ):
-        progress = connection.request(on_head.requests.begin, call, _LOOK_SECONDS)
-        return follow(connection, progress, shown, asked)
+        begin = bind_request(on_head.requests.begin, call, _LOOK_SECONDS)
+        return follow(connection, connection.send(begin, held_back=asked), shown, asked)
 
 
 def follow(
@@ -55,7 +55,8 @@ def follow(
     """Gives the operation's last progress, or raises its error."""
     operation, passed_on = progress.operation, 0
     prompts = PromptRelay(connection, operation, view, asked)
-    view.interrupt = interrupt = lambda: connection.request(on_head.requests.interrupt, operation)
+    interrupt = bind_request(on_head.requests.interrupt, operation)
+    view.interrupt = lambda: connection.send(interrupt, held_back=asked)
     while True:
         view.update(progress, connection.process.folder)
         if progress.done:
@@ -64,12 +65,11 @@ def follow(
             if connection.kept and not passed_on and _kernel_is_shutting_down():
                 raise KeyboardInterrupt
             passed_on += 1
-            interrupt()
+            view.interrupt()
         elif not passed_on:
             prompts.serve(progress.states)
-        progress = connection.request(
-            on_head.requests.watch, operation, progress.version, _LOOK_SECONDS
-        )
+        watch = bind_request(on_head.requests.watch, operation, progress.version, _LOOK_SECONDS)
+        progress = connection.send(watch, held_back=asked)
     if progress.error is not None:
         raise progress.error
     if asked.count:

@@ -10,6 +10,7 @@ from nbdist.errors import StartError
 from nbdist.launch import choice, prestart
 from nbdist.launch.agent_command import agent_command
 from nbdist.options.cluster import ClusterOptions
+from nbdist.options.values import is_passable
 from nbdist.protocol.agent_config import ForkserverConfig
 from nbdist.protocol.run import PACKAGES, STANDARD_LIBRARY
 from nbdist.protocol.status import KernelOrigin
@@ -43,7 +44,8 @@ def order_prestart(options: ClusterOptions) -> bytes:
 
 def import_path() -> tuple[str, ...]:
     """sys.path, with markers for this Python's own folders, since the ranks' may be another."""
-    return tuple(dict.fromkeys(_marked(str(entry)) for entry in sys.path))
+    entries = (os.fsdecode(each) for each in sys.path if isinstance(each, str | os.PathLike))
+    return tuple(dict.fromkeys(map(_marked, filter(is_passable, entries))))
 
 
 @functools.lru_cache(maxsize=256)

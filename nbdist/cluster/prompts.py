@@ -75,6 +75,7 @@ class PromptRelay:
         if threading.current_thread() is not threading.main_thread():
             return None
         self._view.make_way_for_prompt()
+        prompt = prompt.encode(errors="backslashreplace").decode()  # of a lone surrogate
         print(question.preface, end="", flush=True)
         try:
             with interrupts.raised(), self._until_the_cell_ends():

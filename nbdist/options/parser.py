@@ -138,6 +138,8 @@ def read_keywords(keywords: Mapping[str, Any], options: Sequence[Option]) -> dic
 
 def read_value(found: Option, value: Any, spelling: str) -> Any:
     """Check one option's value. A refusal calls the option by this spelling."""
+    if isinstance(value, str):
+        value = str.__str__(value)  # a subclass's own may say something else, as an enum's does
     try:
         checked = found.read(value, spelling)
     except OptionError:

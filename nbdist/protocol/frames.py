@@ -20,6 +20,7 @@ from nbdist.protocol.events import Began, RankEvent, State, check
 STDERR, EVENT_PART, EVENT_END, EVENT_START = range(4)
 
 _HEADER = struct.Struct("!BH")  # kind, length
+_DEEPEST = 200
 _EVENTS = {kind.__name__: kind for kind in (Began, Display, Clear, State)}
 
 
@@ -31,9 +32,20 @@ def marker(pid: int) -> bytes:
 def _read_event(data: bytearray) -> RankEvent:
     try:
         kind, fields = json.loads(data)
+        _refuse_deep(fields)
         return check(_EVENTS[kind](**fields))
     except (KeyError, RecursionError, TypeError, ValueError) as error:
-        return Text("stderr", f"nbdist has dropped an output that it cannot read: {error!r}\n")
+        return Text("stderr", f"nbdist has dropped an output: {error}\n")
+
+
+def _refuse_deep(value: Any) -> None:
+    """pickle recurses, so it could not carry this on, nor the reply that travels with it."""
+    level = [value]
+    for _ in range(_DEEPEST):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [v for values in inner for v in values if isinstance(v, dict | list)]):
+            return
+    raise ValueError(f"it is nested more than {_DEEPEST} deep")
 
 
 class FrameWriter:
@@ -48,7 +60,9 @@ class FrameWriter:
             os.write(self._descriptor, self._frame(STDERR, data[start : start + self._room]))
 
     def write_event(self, event: RankEvent) -> None:
-        data = json.dumps([type(event).__name__, vars(event)], default=self._make_plain).encode()
+        fields = [type(event).__name__, vars(event)]
+        text = json.dumps(fields, ensure_ascii=False, default=self._make_plain)
+        data = text.encode(errors="replace")  # no notebook can hold a lone surrogate
         starts = range(0, len(data), self._room)
         # The opening frame discards any event that an interrupt left half written.
         frames = self._frame(EVENT_START, b"")

@@ -1,3 +1,4 @@
+import sys
 import threading
 from pathlib import Path
 
@@ -122,3 +123,9 @@ def test_a_users_error_is_not_taken_for_an_aborted_collective(cluster):
     with pytest.raises(nbdist.RankError) as raised:
         cluster.run("raise RuntimeError('Aborted: nbdist has closed the door')")
     assert str(raised.value) == "[ranks 0-2] RuntimeError: Aborted: nbdist has closed the door"
+
+
+def test_entries_of_sys_path_that_are_no_paths_stay_behind(cluster, monkeypatch):
+    monkeypatch.setattr("sys.path", [*sys.path, "/a\0b", "/\ud800", None, "/good"])
+    cluster.run("import sys; last = sys.path[-4:]")
+    assert {"/a\0b", "/\ud800", "None", "/good"} & set(cluster.pull("last", rank=0)) == {"/good"}

@@ -143,4 +143,5 @@ assert cluster.stopped"""
     )
     new_kernel.run("%%distributed --nproc 1 --device cpu\nkept = 1")
     new_kernel.run("with nbdist.start():\n    with nbdist.start():\n        pass")
+    new_kernel.run("same = nbdist.start()\nwith nbdist.start(): pass\nwith same: pass")
     assert new_kernel.run("%%distributed\nkept").text == "[rank 0] 1\n"

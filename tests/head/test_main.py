@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import faults_in_head
+import psutil
 import pytest
 import zmq
 from joining import Joining
@@ -190,7 +191,8 @@ def test_random_malformed_requests_and_events_leave_the_variables_alone(tmp_path
 
 def test_odd_values_of_the_users_are_made_plain(cluster, capsys):
     class Code(str):
-        pass
+        def __str__(self):
+            return "something else"
 
     cluster.run(Code("kept = rank"), ranks=Code("0-2"))
     cluster.push({Code("pushed"): 1})
@@ -202,6 +204,38 @@ def test_odd_values_of_the_users_are_made_plain(cluster, capsys):
     )
     assert capsys.readouterr().out.split("[ranks 0-2] ")[1:] == ["'a'\n", "'c'\n", "d\n"]
     assert cluster.pull(Code("kept"), "pushed") == ([0, 1, 2], [1, 1, 1])
+
+
+def test_an_output_that_cannot_travel_costs_only_itself(cluster):
+    nest = "from IPython.display import JSON\ndef nest(n): return {'a': nest(n - 1)} if n else {}\n"
+    result = cluster.run(nest + "display(JSON(nest(150)), JSON(nest(600))); print('on')", ranks=0)
+    assert result.stderr == ["nbdist has dropped an output: it is nested more than 200 deep\n"]
+    assert [entry.text for entry in result.outputs[0].entries][::2] == [
+        "<IPython.core.display.JSON object>",
+        "on",
+    ]
+    result = cluster.run("display({'text/plain': 'é\\ud800'}, raw=True)", ranks=0)
+    assert result.outputs[0].entries[0].text == "é?"
+
+
+def test_an_interrupt_frees_the_kernel_from_a_suspended_head(kernel):
+    said = kernel.run(
+        "import nbdist, nbdist.cluster.connection as link\n"
+        "link._SILENCE_SECONDS, usual = 0.5, link._SILENCE_SECONDS\n"
+        "print(nbdist.current().connection.process.pid)"
+    )
+    head = psutil.Process(int(said.stdout))
+    cell = kernel.begin("%%distributed\nimport time; kept = 1; print('on'); time.sleep(600)")
+    kernel.follow(cell, lambda cell: "on" in cell.text)
+    head.suspend()
+    try:
+        kernel.interrupt()
+        assert "has not answered" in kernel.finish(cell).error
+        assert "STARTING -> READY" in kernel.run("%nbdist logs --head").text
+    finally:
+        head.resume()
+    kernel.run("link._SILENCE_SECONDS = usual\n%nbdist interrupt")
+    assert kernel.run("%%distributed\nkept").text.endswith("[ranks 0-2] 1\n")
 
 
 def test_a_result_that_the_head_cannot_read_fails_only_its_call(cluster):
