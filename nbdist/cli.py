@@ -4,9 +4,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from nbdist.commands import demo, join  # noqa: F401  (each adds its command)
-from nbdist.commands.registry import Where
-from nbdist.commands.table import CommandTable
+from nbdist.commands import demo, export, inspection, join, lifecycle, timings  # noqa: F401
+from nbdist.commands.registry import CommandTable, Where
 from nbdist.errors import Error, OptionError, RankError
 from nbdist.version import __version__
 

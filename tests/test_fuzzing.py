@@ -28,7 +28,7 @@ from made_up_timings import p2p
 import nbdist
 from nbdist.cli import TERMINAL
 from nbdist.cluster import kept
-from nbdist.commands.topology import planned
+from nbdist.commands.topology_report import planned
 from nbdist.export.files import export
 from nbdist.head import signatures
 from nbdist.launch import join_file

@@ -109,7 +109,7 @@ def doctor(call: Invocation) -> int | None:
 
     Before a start, or with options, check the notebook's own machine.
     """
-    from nbdist.commands.doctor import diagnose_cluster, diagnose_this_machine
+    from nbdist.commands.doctor_report import diagnose_cluster, diagnose_this_machine
 
     as_json = call.given.pop("json", False)
     cluster = None if call.given else call.current
@@ -127,7 +127,7 @@ def doctor(call: Invocation) -> int | None:
 )
 def topology(call: Invocation) -> None:
     """Show where each rank sits on its machine. Before a start, or with options, show a plan."""
-    from nbdist.commands.topology import of_cluster, planned
+    from nbdist.commands.topology_report import of_cluster, planned
 
     as_json = call.given.pop("json", False)
     cluster = call.current

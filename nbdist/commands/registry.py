@@ -1,4 +1,4 @@
-"""What a command is, and the decorator that adds one to the table."""
+"""The decorator that registers a command, and the table that finds, runs and describes them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from nbdist.options.parser import Option
+from nbdist.errors import OptionError
+from nbdist.options.parser import Option, describe_options, read_arguments
+from nbdist.options.values import suggest
 
 if TYPE_CHECKING:
     from nbdist.cluster.cluster import Cluster
@@ -98,3 +100,39 @@ def command(
         return run
 
     return add
+
+
+@dataclass(frozen=True)
+class CommandTable:
+    """The commands of a notebook or of a terminal. Its maker imports their modules."""
+
+    program: str
+    where: Where
+
+    @property
+    def commands(self) -> dict[str, Command]:
+        by_name = sorted(COMMANDS, key=lambda each: each.name)
+        return {each.name: each for each in by_name if self.where in each.where}
+
+    def find(self, name: str) -> Command:
+        commands = self.commands
+        if name not in commands:
+            fix = suggest(name, commands) or f"The commands are {', '.join(commands)}."
+            raise OptionError(f"{self.program} has no command {name!r}.\n{fix}")
+        return commands[name]
+
+    def run(
+        self, name: str, argv: Sequence[str], namespace: dict[str, Any], assigned: bool = False
+    ) -> Any:
+        found = self.find(name)
+        given, words = read_arguments(argv, found.options, found.words)
+        in_terminal = self.where is Where.TERMINAL
+        return found.run(Invocation(given, words, in_terminal, namespace, assigned))
+
+    def summary(self) -> str:
+        commands = self.commands.values()
+        return "\n".join(f"  {each.name:<13}{each.help.splitlines()[0]}" for each in commands)
+
+    def help(self, name: str) -> str:
+        found = self.find(name)
+        return f"{self.program} {name}: {found.help}\n\n{describe_options(found.options)}".rstrip()

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from IPython.core.getipython import get_ipython
 from IPython.core.interactiveshell import InteractiveShell
 
-from nbdist.commands.registry import Invocation, Where, command
-from nbdist.commands.table import CommandTable
+from nbdist.commands import export, inspection, lifecycle, timings, variables  # noqa: F401
+from nbdist.commands.registry import CommandTable, Invocation, Where, command
 from nbdist.display import front_end
 from nbdist.display.front_end import FrontEnd
 from nbdist.display.status import describe

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     import nbdist.rank.recovery.heal
     import nbdist.rank.recovery.models
     import nbdist.rank.recovery.refill
-    import nbdist.rank.recovery.rescue
     import nbdist.rank.recovery.safe_steps
     import nbdist.rank.recovery.sync
     import nbdist.rank.setup

@@ -10,8 +10,8 @@ from typing import Any
 
 from nbdist import identity
 from nbdist.placement.plan import RankPlacement
-from nbdist.rank import pinning, shared_gpu
-from nbdist.rank.shell import interpreter
+from nbdist.rank import pinning
+from nbdist.rank.shell import interpreter, tracebacks
 from nbdist.system.nccl_settings import HOST_ID
 
 
@@ -54,7 +54,7 @@ def apply_placement(placement: RankPlacement, threads: int | None) -> str:
 def assign_rank(environ: Mapping[str, str], device: str, backend: str) -> None:
     """Tell the rank who it is, by the variables of torchrun."""
     os.environ.update(environ)
-    shared_gpu.in_use = HOST_ID in environ
+    tracebacks.shares_gpus = HOST_ID in environ
     who = identity.adopt(device, None if backend == "none" else backend)
     names = {"rank": who.rank, "local_rank": who.local_rank, "world_size": who.world_size}
     interpreter.current().user_ns.update(names)

@@ -12,7 +12,7 @@ from live_kernel import wait_until
 
 import nbdist
 from nbdist import cli
-from nbdist.commands.doctor import diagnose_cluster
+from nbdist.commands.doctor_report import diagnose_cluster
 from nbdist.display.status import describe
 from nbdist.notebook.panel.readings import Readings
 

@@ -6,7 +6,7 @@ import pynvml
 import pytest
 from made_up_timings import sites
 
-from nbdist.rank.timings import gpu_links
+from nbdist.rank.timings.survey import gpu_links
 from nbdist.timings.links import crowded, link_between, share_a_core
 from nbdist.timings.sweeps.sampling import sample
 
@@ -58,5 +58,5 @@ def test_nvml_tells_nvlink_from_pcie(monkeypatch):
     }
     for name, call in calls.items():
         monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", call)
-    kinds = list(gpu_links.from_gpu(cards[0].pci).values())
+    kinds = list(gpu_links(cards[0].pci).values())
     assert kinds == ["NVLink ×2", "NVLink", "PCIe", "across sockets"]

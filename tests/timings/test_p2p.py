@@ -31,7 +31,7 @@ def delay_sends(cluster, condition, seconds):
     cluster.run(
         f"""
 import time
-from nbdist.rank.timings.transports import Direct
+from nbdist.rank.timings.pair import Direct
 def delayed(method):
     def run(self, *args):
         if {condition}:
@@ -130,7 +130,7 @@ def test_a_large_cluster_says_that_it_was_sampled(cluster):
 
 def test_staged_data_has_its_copies_timed_as_a_part(cluster):
     # With no GPU, the copies are between two buffers on the CPU.
-    cluster.run("import nbdist.rank.timings.transports as c; c.needs_staging = lambda _: True")
+    cluster.run("import nbdist.rank.timings.pair as c; c.needs_staging = lambda _: True")
     result = cluster.p2p(pairs="0:1", sizes="4MiB", budget=0.5)
     assert 0 < result.rows[0].copy_s < 2 * result.rows[0].p99_s
     assert "of it, copies" in repr(result)
@@ -139,7 +139,7 @@ def test_staged_data_has_its_copies_timed_as_a_part(cluster):
 def test_a_damaged_payload_gives_no_figures(cluster):
     cluster.run(
         """
-from nbdist.rank.timings.transports import Direct
+from nbdist.rank.timings.pair import Direct
 def receive(self, whole=Direct.receive):
     whole(self)
     self.inbox[-1] ^= rank

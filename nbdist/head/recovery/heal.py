@@ -192,7 +192,7 @@ async def _renew_groups(
             released = released or latest  # later, ranks hold only what an attempt has left
             if gpuless := [head.ranks.all[r] for r, each in latest.items() if each.gpu_error]:
                 # Such ranks save what they hold on the CPU, and are then replaced.
-                saving = head.ranks.call(gpuless, on_rank.recovery.rescue.save)
+                saving = head.ranks.call(gpuless, on_rank.recovery.refill.rescue)
                 saved = await _values_of(head, operation, saving)
                 for number in (rank.number for rank in gpuless):
                     rescued[number] = saved.get(number) or Rescued(latest[number].gpu_error)
@@ -229,7 +229,7 @@ async def _restore(
     """Load what was saved into the ranks that have taken these numbers. Gives what they have."""
     files = {number: each.file for number, each in rescued.items() if each.file}
     ranks = [head.ranks.all[number] for number in files]
-    answers = head.ranks.call(ranks, on_rank.recovery.rescue.load, files)
+    answers = head.ranks.call(ranks, on_rank.recovery.refill.load_rescued, files)
     loaded = await _values_of(head, operation, answers)
     return {
         number: each if number in loaded else Rescued(each.error, lost=(*each.kept, *each.lost))

@@ -1,4 +1,4 @@
-"""Counts what this rank has begun in each process group, and keeps track of its open transfers.
+"""Each process group's counts and backends, and the rank's open transfers and DDP models.
 
 gloo's collectives are counted by torch, in C++, so DDP's are too and they cost nothing. `hooks`
 adds what torch does not keep: sends and receives.
@@ -33,8 +33,6 @@ Route = tuple[bool, str, int]  # whether on the CPU, send or recv, and the peer'
 
 @dataclass(eq=False)
 class GroupCounters:
-    """The counts of one group."""
-
     key: str  # the same on every member, and never used for another group
     name: str
     members: tuple[int, ...]

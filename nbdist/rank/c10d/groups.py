@@ -1,4 +1,4 @@
-"""The rank's default process group."""
+"""Installs the hooks, makes the default group, and says why the groups cannot be watched."""
 
 from __future__ import annotations
 
@@ -59,7 +59,6 @@ def watchable() -> Iterator[None]:
 
 
 def create(backend: str, generation: int) -> None:
-    """Join the default group."""
     with silence.connecting():
         create_default(default_plan(backend), open_store(generation))
 

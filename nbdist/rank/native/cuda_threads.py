@@ -68,7 +68,7 @@ def start(function: Callable[[], T]) -> Future[T]:
 
 
 def run_unless(is_given_up: Callable[[], bool], function: Callable[[], T]) -> T:
-    """Run a function that may block for good, and raise `Aborted` once it is given up."""
+    """Run a function that may block for good, and raise `CommAborted` once it is given up."""
     if is_given_up():
         raise CommAborted
     thread: Future[int] = Future()

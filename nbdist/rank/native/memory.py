@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from nbdist.rank.incompatible import TorchIncompatible, adapter
+from nbdist.system.files import read_text
 
 WORD = 8
 _OBJECT_REACH = 512  # how far into an object its locks may lie
@@ -73,7 +74,7 @@ def tid_of_ident(ident: int) -> int:
 
 
 def thread_name(tid: int) -> str:
-    return _about(tid, "comm").strip()
+    return _about(tid, "comm")
 
 
 def rename_thread(tid: int, name: str) -> None:
@@ -249,10 +250,7 @@ def _libc() -> ctypes.CDLL:
 
 
 def _about(tid: int, what: str) -> str:
-    try:
-        return (_TASKS / str(tid) / what).read_text(errors="replace")
-    except OSError:
-        return ""
+    return read_text(_TASKS / str(tid) / what)
 
 
 class _Memory:

@@ -20,13 +20,14 @@ def free(regardless: bool = False) -> None:
     Unless `regardless`, a rank that is not waiting is left alone: its clean-up may need the groups.
     """
     main = os.getpid()  # the id of its thread
+    store_port = int(os.environ["MASTER_PORT"])
     pending = next(iter(list(counters.pending_groups.values())), None)
-    in_store = _peer_port(memory.polls(main)) == int(os.environ["MASTER_PORT"])
+    in_store = _peer_port(memory.polls(main)) == store_port
     if regardless or pending or in_store or memory.is_held_unseen(main):
         # Ranks that are making a group wait there for each other's addresses.
         own = counters.innermost(pending.store) if pending else None
         counters.disconnected = True
-        _hang_up(own.port if isinstance(own, dist.TCPStore) else int(os.environ["MASTER_PORT"]))
+        _hang_up(own.port if isinstance(own, dist.TCPStore) else store_port)
     elif not (abort_nccl.may_hold_main_thread() or abort_gloo.may_hold_main_thread()):
         return
     counters.disconnected = True

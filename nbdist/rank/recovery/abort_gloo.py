@@ -69,9 +69,7 @@ def _wake(waiters: Iterable[int], groups: Collection[ProcessGroup]) -> None:
                 symbols.fail_wait(awaited, FREED)
         elif not symbols.is_transfer(awaited):
             in_callback = True
-        elif (
-            not gloo.stopped_by
-        ):  # a stopped loop holds on to the buffer, and the worker would spin
+        elif not gloo.stopped_by:  # a stopped loop keeps the buffer, and the worker would spin
             symbols.fail_wait(awaited, FREED)
     if in_callback:
         _add_workers(_backends(groups))

@@ -32,6 +32,8 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def survey() -> Survey:
     buckets: dict[str, Any] = {}
     progress: dict[str, Any] = {}
+    if any(len(models) > 1 for models in _ddp_models().values()):
+        gc.collect()  # or a deleted twin would count on some ranks and not on others
     for key, models in _ddp_models().items():
         try:
             steps = [torch_private.ddp_progress(model) for model in models]
@@ -53,7 +55,7 @@ def reset(
 ) -> str:
     """Reset the DDP models with these keys, and FSDP2's. If it cannot, says why."""
     try:
-        for key, models in _ddp_models_by_key().items():
+        for key, models in _ddp_models().items():
             for model in models:
                 if key in start_over:
                     torch_private.ddp_start_over(model)
@@ -80,8 +82,11 @@ def tied_to_groups() -> list[str]:
         is_model = issubclass(type(value), (torch.nn.Module, torch.optim.Optimizer))
         return is_model and any(map(is_sharded, parameters_of(value)))
 
-    variables = interpreter.current().user_ns.items()
-    return [name for name, value in variables if not name.startswith("_") and is_tied(value)]
+    return [name for name, value in _variables() if is_tied(value)]
+
+
+def _variables() -> list[tuple[str, Any]]:
+    return [each for each in interpreter.current().user_ns.items() if not each[0].startswith("_")]
 
 
 def is_sharded(tensor: object) -> bool:
@@ -90,12 +95,6 @@ def is_sharded(tensor: object) -> bool:
 
 
 def _ddp_models() -> dict[str, list[Any]]:
-    if any(len(models) > 1 for models in _ddp_models_by_key().values()):
-        gc.collect()  # or a deleted twin would count on some ranks and not on others
-    return _ddp_models_by_key()
-
-
-def _ddp_models_by_key() -> dict[str, list[Any]]:
     live = torch_private.groups()
     models = defaultdict(list)
     for model in list(counters.ddp_models):
@@ -166,9 +165,7 @@ def parameters_of(value: Any) -> list[torch.Tensor]:
 def _named() -> dict[str, Any]:
     """The modules and optimizers that a variable is or directly holds, by an expression."""
     kinds = (torch.nn.Module, torch.optim.Optimizer, LRScheduler)
-    variables = [
-        each for each in interpreter.current().user_ns.items() if not each[0].startswith("_")
-    ]
+    variables = _variables()
     held = (
         pair
         for name, value in variables

@@ -1,10 +1,12 @@
-"""Copies a survivor's variables into a replaced rank, straight over the process group."""
+"""Fills a replaced rank: from a survivor, or with what it saved after CUDA had failed for good."""
 
 from __future__ import annotations
 
 import io
+import os
 import pickle
 import sys
+import tempfile
 import types
 from collections.abc import Callable, Sequence
 from typing import IO, Any
@@ -17,8 +19,10 @@ from torch.utils.data import DistributedSampler
 
 from nbdist.errors import ClusterError
 from nbdist.identity import RANK_NAMES, context
+from nbdist.protocol.recovery import Rescued
 from nbdist.rank.c10d import torch_private
-from nbdist.rank.recovery import models
+from nbdist.rank.hangs import nccl_watch
+from nbdist.rank.recovery import heal, models
 from nbdist.rank.shell import interpreter
 from nbdist.transfer.cell_objects import CellPickler
 
@@ -40,16 +44,37 @@ def refill(
         interpreter.current().user_ns.update(variables)
         return None
 
-    variables, refused = sort_out(names, lambda: CopyCheck(targets))
+    variables, refused = _sort_out(names, lambda: _CopyCheck(targets))
     data = io.BytesIO()
-    write(variables, data)
+    _write(variables, data)
     for target in targets:
         _send(data.getbuffer(), target)
     return list(variables), refused
 
 
-def sort_out(
-    names: Sequence[str], new_check: Callable[[], CopyCheck]
+def rescue() -> Rescued:
+    """Save what is on the CPU into a file on this node, which only this user can read."""
+    variables, refused = _sort_out([], lambda: _RescueCheck([context().rank]))
+    descriptor, file = tempfile.mkstemp(prefix="nbdist-rescued-")
+    try:
+        with open(descriptor, "wb") as stream:
+            _write(variables, stream)
+    except Exception:
+        os.remove(file)
+        return Rescued(nccl_watch.sticky_error, lost=(*variables, *refused))
+    return Rescued(nccl_watch.sticky_error, file, tuple(variables), tuple(refused))
+
+
+def load_rescued(files: dict[int, str]) -> None:
+    file = files[context().rank]
+    try:
+        interpreter.current().user_ns.update(torch.load(file, weights_only=False))
+    finally:
+        os.remove(file)
+
+
+def _sort_out(
+    names: Sequence[str], new_check: Callable[[], _CopyCheck]
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The variables that can be copied, and the reason for each that cannot. No names mean all."""
     variables, refused = {}, {}
@@ -63,7 +88,7 @@ def sort_out(
     return variables, refused
 
 
-def write(variables: dict[str, Any], file: IO[bytes]) -> None:
+def _write(variables: dict[str, Any], file: IO[bytes]) -> None:
     """One pickle, so that an optimizer still holds the very parameters of its model."""
     torch.save(variables, file, types.SimpleNamespace(__name__="refill", Pickler=_RefillPickler))
 
@@ -99,7 +124,7 @@ class _RefillPickler(CellPickler):
         return super().reducer_override(value)
 
 
-class CopyCheck(_RefillPickler):
+class _CopyCheck(_RefillPickler):
     """Finds what cannot be copied, without reading any tensor."""
 
     def __init__(self, targets: Sequence[int]) -> None:
@@ -122,6 +147,17 @@ class CopyCheck(_RefillPickler):
         if type(value) is int and value == dist.GroupMember.NON_GROUP_MEMBER:
             raise pickle.PicklingError("it may stand for a process group that this rank is not in")
         super().dump(value)
+
+
+class _RescueCheck(_CopyCheck):
+    def persistent_id(self, value: Any) -> int | None:
+        kind = type(value)
+        has_device = issubclass(kind, (torch.Tensor, torch.UntypedStorage, torch.Generator))
+        if (has_device and value.device.type != "cpu") or issubclass(kind, DistributedDataParallel):
+            raise pickle.PicklingError("it is on the GPU")
+        if kind is dist.ProcessGroup and heal.will_rebuild(value):
+            return 0
+        return super().persistent_id(value)
 
 
 class _NullFile:

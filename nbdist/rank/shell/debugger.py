@@ -49,8 +49,7 @@ class _Debugger(pdb.Pdb):
 
 
 def install() -> None:
-    # breakpoint() looks this name up on every call.
-    pdb.set_trace = _set_trace
+    pdb.set_trace = _set_trace  # breakpoint() looks this name up on every call
 
 
 def _set_trace(*, header: str | None = None, **_: Any) -> None:

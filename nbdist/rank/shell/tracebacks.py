@@ -8,11 +8,22 @@ from pathlib import Path
 import IPython
 
 from nbdist.errors import Error, Failure
-from nbdist.rank import shared_gpu
 
 _OURS = f"{Path(__file__).parents[2]}{os.sep}"
 _MACHINERY = (_OURS, os.path.dirname(IPython.__file__) + os.sep, "<frozen importlib")
 _LONGEST_MESSAGE = 20_000
+# From CUDA and HIP, torch.cuda, torch.load, and Lightning.
+_NO_SUCH_GPU = re.compile(
+    r"invalid device ordinal|Invalid device id|but torch\.cuda\.device_count\(\) is"
+    r"|But your machine only has"
+)
+_SHARED_GPU_ADVICE = (
+    "Ranks share GPUs here, so there is not a GPU for each local rank. Use `device`. For code that "
+    'reads LOCAL_RANK, first run: import os; os.environ["LOCAL_RANK"] = str(device.index)\n'
+    "Lightning then takes devices=GPUS, num_nodes=world_size // GPUS."
+)
+
+shares_gpus = False  # on this rank's node
 
 
 def cell_name(number: int, nested: int = 0) -> str:
@@ -31,12 +42,9 @@ def is_machinery(filename: str) -> bool:
 
 def format_exception(error: BaseException) -> str:
     summary = traceback.TracebackException.from_exception(error)
-    waiting, seen = [summary], set()
+    waiting = [summary]  # a tree, even where the exceptions form a cycle
     while waiting:
         each = waiting.pop()
-        if id(each) in seen:
-            continue
-        seen.add(id(each))
         frames = list(each.stack)
         first = next((i for i, frame in enumerate(frames) if is_cell(frame.filename)), 0)
         if isinstance(error, SyntaxError) and not (frames and is_cell(frames[first].filename)):
@@ -58,8 +66,8 @@ def describe(error: BaseException, cell: str) -> Failure:
         message = "<its message cannot be printed>"
     explains_itself = isinstance(error, Error) and not lines
     text = message if explains_itself else format_exception(error)
-    if advice := shared_gpu.advice(message):
-        message, text = f"{message.rstrip()}\n{advice}", f"{text}\n{advice}"
+    if shares_gpus and _NO_SUCH_GPU.search(message):
+        message, text = f"{message.rstrip()}\n{_SHARED_GPU_ADVICE}", f"{text}\n{_SHARED_GPU_ADVICE}"
     return Failure((), type(error).__name__, message, text, lines[-1] if lines else None)
 
 
