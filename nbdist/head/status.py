@@ -16,7 +16,7 @@ from nbdist.options.parser import flag_of
 from nbdist.placement.machine import Gpu
 from nbdist.protocol.events import RUNNING
 from nbdist.protocol.status import ClusterStatus, Listening, NodeStatus, RankStatus, Usage
-from nbdist.system.ports import OpenPort, open_ports
+from nbdist.system.network import OpenPort, open_ports
 
 _ANSWER_SECONDS = 3.0
 _USAGE_SECONDS = 2.0  # one silent node must not hold up the others' figures

@@ -31,7 +31,7 @@ def choose(
         case "external":
             from nbdist.launch.external import ExternalLauncher as chosen
         case "local" if _in_job(origin):
-            from nbdist.launch.slurm.in_place import InPlaceLauncher as chosen
+            from nbdist.launch.slurm.in_job import InPlaceLauncher as chosen
         case "local":
             from nbdist.launch.local import LocalLauncher as chosen
     return chosen

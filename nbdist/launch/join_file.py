@@ -6,7 +6,7 @@ from pathlib import Path
 from nbdist.errors import StartError
 from nbdist.options import json_file
 from nbdist.protocol.agent_config import AgentConfig, check_connection
-from nbdist.system import private_file
+from nbdist.system.files import write_private_json
 
 FORMAT = 1
 
@@ -24,7 +24,7 @@ def write(path: Path, config: AgentConfig) -> None:
                 "Give --join-file another name."
             )
         stored = {key: value for key, value in asdict(config).items() if key not in _IMPLIED}
-        private_file.write_json(path, {"format": FORMAT, **stored})
+        write_private_json(path, {"format": FORMAT, **stored})
     except OSError as error:
         raise StartError(
             f"Cannot write the join file {path}: {error.strerror}.\n"

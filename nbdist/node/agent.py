@@ -25,7 +25,7 @@ from nbdist.protocol.events import AgentError, FromRanks, NodeFault, RankEvent, 
 from nbdist.protocol.handshake import HEAD_UNREACHABLE, WELCOME, LauncherTask
 from nbdist.protocol.rpc import Dispatcher
 from nbdist.protocol.status import Usage
-from nbdist.system import network, ports, processes
+from nbdist.system import network, processes
 from nbdist.system.tasks import BackgroundTasks, first_of, on_failure, reporting
 
 _FAREWELL_SECONDS = 1.5  # for the ranks' exit handlers
@@ -96,9 +96,9 @@ class Agent:
     async def own_address(self, name: str, flag: str) -> str:
         return await network.resolve_own(name, flag)
 
-    async def open_ports(self) -> tuple[int | None, list[ports.OpenPort]]:
+    async def open_ports(self) -> tuple[int | None, list[network.OpenPort]]:
         """The store's process id, and where this node's processes listen."""
-        return self._store, await asyncio.to_thread(ports.open_ports)
+        return self._store, await asyncio.to_thread(network.open_ports)
 
     async def read_usage(self, gpus: Mapping[int, Gpu | None]) -> list[Usage]:
         """What the processes with these ids use. In a thread, since it may wait for a driver."""
@@ -233,10 +233,9 @@ class Agent:
                 self._child_exited(pid, status)
 
         def died(status: int) -> None:
-            self._loop.call_later(pause, self._forkserver_died, link, status)
+            self._loop.call_later(pause, self._forkserver_died, started, status)
 
-        link = ForkserverLink(started, child_exited, died)
-        return link
+        return ForkserverLink(started, child_exited, died)
 
     def _child_exited(self, pid: int, status: int) -> None:
         slot = next((slot for slot, rank in self._ranks.items() if rank.pid == pid), None)
@@ -247,11 +246,10 @@ class Agent:
         elif self._forking:
             self._unclaimed_exits[pid] = status
 
-    def _forkserver_died(self, link: ForkserverLink, status: int) -> None:
-        if link is not self._forkserver:
+    def _forkserver_died(self, started: ForkserverProcess, status: int) -> None:
+        if started is not self._forkserver.started:
             return
-        log = processes.log_tail(self._forkserver.started.log)
-        self._post(NodeFault("fork server", status, log))
+        self._post(NodeFault("fork server", status, processes.log_tail(started.log)))
         processes.kill_descendants()
         processes.reap_children()
         self._drop_ranks()
@@ -263,8 +261,9 @@ class Agent:
 
 
 def _listen(what: str, address: str, port: int, flag: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
-        return network.bound_socket(address, port)
+        return socket.create_server((address, port), family=family, backlog=4096)
     except OSError as error:
         raise network.cannot_listen(what, address, port, error.errno, flag) from None
 

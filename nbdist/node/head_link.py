@@ -1,7 +1,5 @@
 """An agent's link to the head: finding it, being let in, and noticing when it is gone."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import pickle

@@ -41,7 +41,6 @@ class RankLink:
         self._resume: asyncio.TimerHandle | None = None
         self._began = 0
         self._interrupt_at: int | None = None
-        self._closed = False
         self._oom = oom.watch()
         connection.setblocking(False)
         os.set_blocking(pipe, False)
@@ -92,9 +91,6 @@ class RankLink:
         self.close()
 
     def close(self) -> None:
-        if self._closed:
-            return
-        self._closed = True
         if self._resume:
             self._resume.cancel()
         self._loop.remove_reader(self._connection)

@@ -10,7 +10,7 @@ from nbdist.errors import ClusterError
 from nbdist.options import json_file
 from nbdist.options.values import suggest
 from nbdist.protocol.agent_config import Keys, check_connection
-from nbdist.system import private_file
+from nbdist.system.files import write_private_json
 from nbdist.system.processes import birth_of
 
 FORMAT = 1
@@ -55,7 +55,7 @@ def make_folder() -> Path:
 
 def write(path: Path, record: ClusterRecord) -> None:
     try:
-        private_file.write_json(path, {"format": FORMAT, **asdict(record)})
+        write_private_json(path, {"format": FORMAT, **asdict(record)})
     except OSError as error:
         raise _cannot_record(path.parent, error) from None
 

@@ -38,11 +38,16 @@ def cpu_quota(root: Path) -> float | None:
     return min(limits, default=None)
 
 
-def memory_left(root: Path) -> Iterator[int]:
-    """The bytes that each limit leaves. Cached files count as free."""
+def free_memory(root: Path = Path("/")) -> int:
+    """What the machine has free, or what a job's or container's limit leaves."""
+    import psutil
+
+    left = [psutil.virtual_memory().available]
     for version, folder in folders("memory", root):
         limit, use, prefix = _MEMORY_FILES[version]
         with suppress(ValueError):  # "max", or no such file
             stat = dict(row.split() for row in read_text(folder / "memory.stat").splitlines())
             cache = sum(int(stat.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
-            yield int(read_text(folder / limit)) - int(read_text(folder / use)) + cache
+            # Cached files count as free.
+            left.append(int(read_text(folder / limit)) - int(read_text(folder / use)) + cache)
+    return max(0, min(left))

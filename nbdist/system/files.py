@@ -1,5 +1,8 @@
-"""Reading what /sys and /proc may or may not have."""
+"""Reading what /sys and /proc may or may not have, and writing secrets."""
 
+import json
+import os
+import tempfile
 from pathlib import Path
 
 
@@ -9,3 +12,14 @@ def read_text(path: Path) -> str:
         return path.read_text(errors="replace").strip()
     except OSError:
         return ""
+
+
+def write_private_json(path: Path, content: object) -> None:
+    """Atomically, and with mode 0600. Raises OSError."""
+    descriptor, draft = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
+    try:
+        with open(descriptor, "w") as file:
+            json.dump(content, file, indent=1)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)

@@ -1,11 +1,12 @@
-"""This machine's network addresses, and plain words for why one cannot be used."""
+"""This machine's network addresses and ports, and plain words for why one cannot be used."""
 
 import asyncio
 import errno
 import ipaddress
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from nbdist.errors import StartError
@@ -68,11 +69,6 @@ def describe(addresses: Sequence[Address]) -> str:
     return ", ".join(f"{each.ip} ({each.interface})" for each in addresses)
 
 
-def bound_socket(ip: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
-    return socket.create_server((ip, port), family=family, backlog=4096)
-
-
 async def resolve_own(name: str, flag: str) -> str:
     """The address of this machine that a name stands for. Raises StartError."""
     here = socket.gethostname()
@@ -110,12 +106,10 @@ def cannot_listen(what: str, ip: str, port: int, number: int | None, flag: str) 
 def _user_of(port: int) -> str:
     import psutil
 
-    try:
+    with suppress(psutil.Error):
         for each in psutil.net_connections("tcp"):
             if each.status == "LISTEN" and each.laddr and each.laddr.port == port and each.pid:
                 return f" by {psutil.Process(each.pid).name()} (pid {each.pid})"
-    except psutil.Error:
-        pass
     return ""
 
 
@@ -140,3 +134,32 @@ async def probe_connect(host: str, port: int, seconds: float = _CONNECT_SECONDS)
     source = writer.get_extra_info("sockname")[0]
     writer.close()
     return ConnectResult(source)
+
+
+@dataclass(frozen=True)
+class OpenPort:
+    ip: str
+    port: int
+    pid: int
+    program: str
+    lineage: tuple[int, ...]  # its process, that one's parent, and so on up to the root
+
+
+def open_ports(without: Collection[int] = ()) -> list[OpenPort]:
+    """Where this process and all below it listen, but for the trees under `without`."""
+    import psutil
+
+    root = psutil.Process()
+    lineages: dict[int, tuple[int, ...]] = {}
+    found: dict[tuple[str, int], OpenPort] = {}
+    # Parents first, since their forks inherit their sockets.
+    for process in (root, *root.children(recursive=True)):
+        with suppress(psutil.Error):
+            lineage = lineages[process.pid] = (process.pid, *lineages.get(process.ppid(), ()))
+            if not set(lineage).isdisjoint(without):
+                continue
+            for each in process.net_connections("tcp"):
+                if each.status == psutil.CONN_LISTEN:
+                    port = OpenPort(*each.laddr, process.pid, process.name(), lineage)
+                    found.setdefault((port.ip, port.port), port)
+    return list(found.values())

@@ -1,7 +1,5 @@
 """Starting our own Python processes, and making sure that none is left behind."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import resource

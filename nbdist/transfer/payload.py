@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbdist.errors import TransferError
+from nbdist.system.cgroups import free_memory
 from nbdist.transfer import pickler
 
 CHUNK = 4 * 2**20  # larger payloads travel in pieces of this size
@@ -77,8 +78,6 @@ def large_parts(manifest: Manifest) -> list[LargePart]:
 
 def require_memory(parts: Sequence[LargePart], copies: int, fix: str) -> None:
     """Refuse what would bring this machine's out-of-memory killer."""
-    from nbdist.system.memory import free_memory
-
     needed, free = copies * sum(part.size for part in parts), free_memory()
     if needed > free:
         raise TransferError(

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import pickle
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Concatenate
 
@@ -48,6 +48,10 @@ class AgentHandle:
     def pid(self) -> int:
         return self.handshake.pid
 
+    @property
+    def task_rank(self) -> int:
+        return self.handshake.task.rank if self.handshake.task else 0
+
 
 @dataclass(frozen=True)
 class Handlers:
@@ -73,12 +77,13 @@ class Agents:
         if node.remote:
             self._tasks.start(self._watch_heartbeat(node))
 
-    def dismiss(self, node: AgentHandle, reason: str, failed: bool) -> None:
-        """Send an agent away. Whatever it says from now on is ignored."""
-        self.linked.pop(node.identity, None)
-        self.server.send(node.identity, handshake.dismissal(reason, failed))
-        node.gone = node.gone or reason
-        node.calls.fail_all(ClusterError(node.gone))
+    def dismiss(self, nodes: Sequence[AgentHandle], reason: str, failed: bool = True) -> None:
+        """Send agents away. Whatever they say from now on is ignored."""
+        for node in nodes:
+            self.linked.pop(node.identity, None)
+            self.server.send(node.identity, handshake.dismissal(reason, failed))
+            node.gone = node.gone or reason
+            node.calls.fail_all(ClusterError(node.gone))
 
     def has_heartbeat(self, node: AgentHandle) -> bool:
         return node.remote and self.server.send(handshake.heartbeat_identity(node.identity), None)

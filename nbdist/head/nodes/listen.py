@@ -9,6 +9,8 @@ from nbdist.options.cluster import ClusterOptions
 from nbdist.options.launching import rendezvous_of
 from nbdist.system import network
 
+_FLAG = "--rdzv-endpoint"
+
 
 def settings(options: ClusterOptions) -> object:
     """The options that decide it."""
@@ -27,9 +29,7 @@ async def for_agents(server: Server, launcher: Launcher) -> None:
             try:
                 server.listen(ip, port)
             except zmq.ZMQError as error:
-                failure = network.cannot_listen(
-                    "The head", ip, port, error.errno, "--rdzv-endpoint"
-                )
+                failure = network.cannot_listen("The head", ip, port, error.errno, _FLAG)
     if failure and not server.addresses:
         raise failure
 
@@ -38,7 +38,7 @@ async def _choose(launcher: Launcher) -> tuple[list[str], int]:
     options = launcher.options
     if endpoint := rendezvous_of(options).nodes:
         try:
-            ip = await network.resolve_own(endpoint.host, "--rdzv-endpoint")
+            ip = await network.resolve_own(endpoint.host, _FLAG)
         except StartError as error:
             raise StartError(
                 f"{error}\nWith c10d, nodes meet at the head, on the notebook's machine."

@@ -53,9 +53,8 @@ class Membership:
         waiting = tuple(each for each in self.waiting if each != node)
         phase = Stage.SHORT if self.started and len(members) < self.least else self.phase
         dropped = self.dropped | {node}
-        return replace(self, phase=phase, members=members, waiting=waiting, dropped=dropped).tick(
-            now
-        )
+        rest = replace(self, phase=phase, members=members, waiting=waiting, dropped=dropped)
+        return rest.tick(now)
 
     def tick(self, now: float) -> Membership:
         if self.started:

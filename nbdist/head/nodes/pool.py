@@ -77,7 +77,7 @@ class NodePool:
         return min(self.all, key=lambda node: node.host == socket.gethostname()).handshake.head_ip
 
     def group(self, members: Sequence[str]) -> list[list[AgentHandle]]:
-        known = sorted({*self.all, *self.agents.linked.values()}, key=_task_rank)
+        known = sorted({*self.all, *self.agents.linked.values()}, key=lambda node: node.task_rank)
         return [[node for node in known if node.member == member] for member in members]
 
     async def provide(
@@ -152,15 +152,13 @@ class NodePool:
         """From the launcher, which knows more than a lost heartbeat tells."""
         self.needs_relaunch = True
         if self.launcher and not self.launcher.remote:  # no lost heartbeat will drop its agent
-            for node in list(self.agents.linked.values()):
-                self.agents.dismiss(node, reason, failed=True)
+            self.agents.dismiss(list(self.agents.linked.values()), reason)
         self._listener.report_fault(reason, root_cause=True)
 
     def drop(self, member: str, reason: str) -> None:
         """Go on without a node."""
         [agents] = self.group([member])
-        for node in agents:
-            self.agents.dismiss(node, reason, failed=True)
+        self.agents.dismiss(agents, reason)
         self.membership = self.membership.lose(member, time.monotonic())
         self._changed.set()
 
@@ -210,8 +208,7 @@ class NodePool:
         self._launched_with, self.all = None, []
         self.membership = Membership(1, 1, 0)
         leaving = list(self.agents.linked.values())
-        for node in leaving:
-            self.agents.dismiss(node, self.failure or _STOPPED, failed=bool(self.failure))
+        self.agents.dismiss(leaving, self.failure or _STOPPED, failed=bool(self.failure))
         await self._tasks.cancel()
         if self.launcher:
             await self.launcher.stop_agents()
@@ -273,8 +270,8 @@ class NodePool:
                 f"Refused the launch on {hosts}: the cluster has room for only "
                 f"{state.most - len(state.present)} more.\nLeave --nnodes out, or make it fit."
             )
-            for node in (node for agents in machines for node in agents):
-                self.agents.dismiss(node, reason, failed=True)
+            for agents in machines:
+                self.agents.dismiss(agents, reason)
             self.announce(reason, warning=True)
             return
         was_started = state.started
@@ -301,7 +298,7 @@ class NodePool:
         if node.member:
             self.drop(node.member, reason)
         else:
-            self.agents.dismiss(node, reason, failed=True)
+            self.agents.dismiss([node], reason)
         if self.launcher.options.elastic and had_ranks:
             self._listener.nodes_changed(reason)
         elif had_ranks or not (self.launcher.options.elastic or self.launcher.started_by_user):
@@ -309,7 +306,3 @@ class NodePool:
             self._listener.report_fault(reason)
         else:
             self.announce(reason, warning=True)
-
-
-def _task_rank(node: AgentHandle) -> int:
-    return node.handshake.task.rank if node.handshake.task else 0

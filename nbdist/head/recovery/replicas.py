@@ -36,19 +36,16 @@ def describe_drift(surveys: Mapping[int, Survey], distrusted: Collection[int] = 
     drifted = {key: by_rank for key, by_rank in copies.items() if _have_drifted(by_rank)}
 
     lines = []
-    sharded = {key: each for key, each in drifted.items() if _kind(each) == "sharded"}
-    if sharded:
-        names = _listed(sorted({name for name, _ in sharded}))
+    if sharded := {name for (name, _), each in drifted.items() if _kind(each) == "sharded"}:
         lines.append(
-            f"The shards of {names} have taken different numbers of optimizer steps. "
-            "No rank has a whole copy, so only a checkpoint can undo that."
+            f"The shards of {_listed(sorted(sharded))} have taken different numbers of optimizer "
+            "steps. No rank has a whole copy, so only a checkpoint can undo that."
         )
-    for members in dict.fromkeys(key[1] for key in drifted if key not in sharded):
-        named = {
-            key[0]: each
-            for key, each in drifted.items()
-            if key[1] == members and key not in sharded
-        }
+    by_members: dict[tuple[int, ...], dict[str, dict[int, Replica]]] = defaultdict(dict)
+    for (name, members), by_rank in drifted.items():
+        if _kind(by_rank) != "sharded":
+            by_members[members][name] = by_rank
+    for named in by_members.values():
         lines += _advise(named, distrusted)
     return "\n".join(lines)
 

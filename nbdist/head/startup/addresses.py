@@ -120,16 +120,10 @@ async def _probe_connect(
 async def put_store_owner_first(nodes: NodePool, options: ClusterOptions) -> None:
     """Unless node ranks are fixed, node 0 is whichever has --master-addr."""
     rendezvous, machines = rendezvous_of(options), nodes.machines
-    if (
-        not rendezvous.store_host
-        or rendezvous.static
-        or any(m[0].handshake.place is not None for m in machines)
-    ):
+    fixed = rendezvous.static or any(m[0].handshake.place is not None for m in machines)
+    if fixed or not rendezvous.store_host:
         return
-    asked = (
-        nodes.call(m[0], on_agent.own_address, name=rendezvous.store_host, flag="")
-        for m in machines
-    )
+    asked = (nodes.call(m[0], on_agent.own_address, rendezvous.store_host, "") for m in machines)
     answers = await asyncio.gather(*asked, return_exceptions=True)
     owners = [m for m, answer in zip(machines, answers, strict=True) if isinstance(answer, str)]
     nodes.arrange(owners[:1] + [each for each in machines if each not in owners[:1]])
@@ -160,9 +154,7 @@ async def open_store(head: Head) -> None:
                 f"On {first.host}, {rendezvous.store_host} is loopback, so MASTER_ADDR is {ip}."
             )
     await asyncio.gather(*(nodes.call(node, on_agent.close_store) for node in nodes.all))
-    port = await nodes.call(
-        first, on_agent.open_store, address=ip, port=rendezvous.store_port, flag=flag
-    )
+    port = await nodes.call(first, on_agent.open_store, ip, rendezvous.store_port, flag)
     head.store = (host, port)
     if failure := await _probe_connect(nodes, others, host, port, f"the store on {first.host}"):
         raise StartError(

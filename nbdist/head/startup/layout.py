@@ -61,9 +61,7 @@ def in_rank_order(plans: dict[AgentHandle, Plan]) -> list[tuple[AgentHandle, Ran
     ]
     launches = {node.handshake.task and node.handshake.task.launch for node in plans}
     if len(launches) == 1:
-        places.sort(
-            key=lambda place: place[0].handshake.task.rank if place[0].handshake.task else 0
-        )
+        places.sort(key=lambda place: place[0].task_rank)
     return places
 
 

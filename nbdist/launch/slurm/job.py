@@ -146,11 +146,8 @@ class SlurmJob:
         """Until the scheduler's next round, too much time shows only as PartitionConfig."""
         with contextlib.suppress(Unanswered):
             limit = await asyncio.to_thread(self._slurm.time_limit, info.partition)
-            if (
-                limit
-                and (info.seconds_left or math.inf) > limit
-                and info.reason == "PartitionConfig"
-            ):
+            too_long = limit and (info.seconds_left or math.inf) > limit
+            if too_long and info.reason == "PartitionConfig":
                 return dataclasses.replace(info, reason="PartitionTimeLimit")
         return info
 

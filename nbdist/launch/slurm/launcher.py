@@ -10,9 +10,9 @@ from typing import Any
 
 from nbdist.errors import OptionError, StartError
 from nbdist.launch.child import Child
-from nbdist.launch.launcher import Launcher
-from nbdist.launch.slurm import commands, queries, reasons, time_limit
+from nbdist.launch.slurm import commands, queries, reasons
 from nbdist.launch.slurm.guard import Guard
+from nbdist.launch.slurm.in_job import JobLauncher
 from nbdist.launch.slurm.job import NodeFailed, SlurmJob
 from nbdist.launch.slurm.queries import NEEDS_SLURM, JobInfo, Slurm
 from nbdist.options.launching import NEW_JOB_OPTIONS, STEP_OPTIONS, by_slurm_arg
@@ -20,7 +20,6 @@ from nbdist.options.nodes import NodeCount
 from nbdist.options.parser import flag_of
 from nbdist.protocol.agent_config import AgentConfig
 from nbdist.protocol.handshake import HEAD_UNREACHABLE
-from nbdist.protocol.status import JobStatus
 from nbdist.system import processes
 from nbdist.text.units import count
 
@@ -28,7 +27,9 @@ _EXPLAINING_SECONDS = 5.0
 _MOST_FAILED_NODES = 3
 
 
-class SlurmLauncher(Launcher):
+class SlurmLauncher(JobLauncher):
+    """Slurm never grows a job, so each node beyond the minimum has a job of its own."""
+
     name = "slurm"
     holds_nodes = True
 
@@ -36,8 +37,6 @@ class SlurmLauncher(Launcher):
         super().__init__(*arguments)
         self._slurm = Slurm(self.origin.environ)
         self._job_name = f"nbdist-{self.cluster_id}"
-        # Slurm never grows a job, so each node beyond the minimum has a job of its own.
-        self._jobs: list[SlurmJob] = []
         self._job_options: dict[str, Any] = {}  # the options that the jobs were got with
         self._per_node = commands.Resources()
         self._size = NodeCount(1, 1)
@@ -105,7 +104,7 @@ class SlurmLauncher(Launcher):
             # A node that reboots aborts its whole step, even under --no-kill.
             for some in [[host] for host in hosts] if self.options.elastic else [hosts]:
                 self._start_step(job, some)
-        self.tasks.start(time_limit.follow(self._jobs, self.listener))
+        self.tasks.start(self._watch_time_limits())
         self._grow()
 
     def expected(self) -> dict[int, str]:
@@ -139,12 +138,6 @@ class SlurmLauncher(Launcher):
             for host in idle[: self._size.most - len(self.expected())] if job.running else ():
                 self._start_step(job, [host])
         self._grow()
-
-    async def jobs(self, fresh: bool = False) -> tuple[JobStatus, ...]:
-        return await time_limit.statuses(self._jobs, fresh)
-
-    def reminder(self) -> str:
-        return time_limit.reminder(self._jobs)
 
     async def stop_agents(self) -> None:
         await super().stop_agents()

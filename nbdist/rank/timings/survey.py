@@ -13,8 +13,8 @@ import torch.distributed as dist
 from nbdist.identity import context
 from nbdist.rank import pinning
 from nbdist.rank.timings import gpu_links
+from nbdist.system.cgroups import free_memory
 from nbdist.system.files import read_text
-from nbdist.system.memory import free_memory
 from nbdist.version import __version__
 
 

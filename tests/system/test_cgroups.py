@@ -1,7 +1,7 @@
 import pytest
 from machines import write
 
-from nbdist.system.memory import free_memory
+from nbdist.system.cgroups import free_memory
 
 V2 = {
     "job/step/memory.max": "max",
