@@ -20,10 +20,11 @@ def main() -> None:
     forkserver = _begin(ForkserverConfig(**fields["recipe"]), fields["scratch"])
 
     from nbdist.node import agent
+    from nbdist.options.json_file import decode
 
     if "keys" not in fields:
         fields = json.loads(sys.stdin.buffer.readline())
-    agent.run(AgentConfig.from_fields(fields), forkserver, None)
+    agent.run(decode(AgentConfig, fields, str), forkserver, None)
 
 
 def run(config: AgentConfig, task: LauncherTask | None = None) -> NoReturn:

@@ -1,12 +1,8 @@
 """What an agent needs to join a cluster. It holds a secret, so it travels on standard input."""
 
-from __future__ import annotations
-
 import json
 import re
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from nbdist.version import __version__
 
@@ -61,10 +57,3 @@ class AgentConfig:
 
     def to_line(self) -> bytes:
         return json.dumps(asdict(self)).encode() + b"\n"
-
-    @classmethod
-    def from_fields(cls, given: Mapping[str, Any]) -> AgentConfig:
-        fields = {name: given[name] for name in cls.__dataclass_fields__ if name in given}
-        fields.update(keys=Keys(**fields["keys"]), recipe=ForkserverConfig(**fields["recipe"]))
-        fields["addresses"] = [(str(host), int(port)) for host, port in fields["addresses"]]
-        return cls(**fields)

@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 
 from nbdist.errors import ClusterError, Error, OptionError, StartError
 from nbdist.head.head import Head
@@ -54,7 +54,8 @@ async def start(
         origin.folder, dict(options.env), list(options.preload), import_path
     )
     try:
-        job = _start_in_time(head, operation, options, origin, first_cell)
+        steps = _start(head, operation, options, origin, first_cell)
+        job = _in_time(head, operation, options, steps)
         await operation.unless_interrupted(job, "The start was interrupted.")
     except BaseException as error:
         head.drop_ranks()
@@ -65,14 +66,10 @@ async def start(
     head.enter(HeadState.READY, f"{count(len(head.ranks.all), 'rank')} with {head.backend}.")
 
 
-async def _start_in_time(
-    head: Head,
-    operation: Operation,
-    options: ClusterOptions,
-    origin: KernelOrigin,
-    first_cell: CellOptions,
+async def _in_time(
+    head: Head, operation: Operation, options: ClusterOptions, steps: Awaitable[None]
 ) -> None:
-    starting = asyncio.create_task(_start(head, operation, options, origin, first_cell))
+    starting = asyncio.ensure_future(steps)
     spent = 0.0
     try:
         while not (starting.done() or head.has_failed):
