@@ -15,8 +15,8 @@ import torch.distributed as dist
 from nbdist.hardware.gpu_drivers import DriverError, nvml, nvml_devices, pci_address
 from nbdist.identity import context
 from nbdist.rank import pinning
+from nbdist.system.cgroups import free_memory
 from nbdist.system.files import read_text
-from nbdist.system.memory import free_memory
 from nbdist.version import __version__
 
 _NVLINK_CAPABILITY = 2  # NVML_P2P_CAPS_INDEX_NVLINK
