@@ -21,6 +21,7 @@ RANK_NAMES = ("torch", "dist", "rank", "local_rank", "world_size", "device")
 _INHERITED = "NBDIST_CONTEXT"
 
 FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's batch, external and interactive steps
+_MPI_PER_NODE = "-N {n} (MPICH: -ppn {n}; Slurm: --ntasks-per-node={n})"
 
 
 class LauncherVariables(NamedTuple):
@@ -28,6 +29,7 @@ class LauncherVariables(NamedTuple):
 
     source: str  # as in `Context`
     command: str
+    per_node: str  # its flag for {n} tasks on each node
     ranks: tuple[str, str]  # global and local
     sizes: tuple[str, str]
     run: tuple[str, ...]  # these tell its runs apart
@@ -39,6 +41,7 @@ LAUNCHERS = TORCHRUN, OPENMPI, MPICH, SLURM = (
     LauncherVariables(
         "torchrun",
         "torchrun",
+        "--nproc-per-node={n}",
         ("RANK", "LOCAL_RANK"),
         ("WORLD_SIZE", "LOCAL_WORLD_SIZE"),
         ("TORCHELASTIC_RUN_ID", "MASTER_PORT"),
@@ -47,6 +50,7 @@ LAUNCHERS = TORCHRUN, OPENMPI, MPICH, SLURM = (
     LauncherVariables(
         "openmpi",
         "mpirun",
+        _MPI_PER_NODE,
         ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
         ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
         ("PMIX_NAMESPACE",),
@@ -54,6 +58,7 @@ LAUNCHERS = TORCHRUN, OPENMPI, MPICH, SLURM = (
     LauncherVariables(
         "mpich",
         "mpirun",
+        _MPI_PER_NODE,
         ("PMI_RANK", "MPI_LOCALRANKID"),
         ("PMI_SIZE", "MPI_LOCALNRANKS"),
         ("PMI_JOBID",),
@@ -61,6 +66,7 @@ LAUNCHERS = TORCHRUN, OPENMPI, MPICH, SLURM = (
     LauncherVariables(
         "slurm",
         "srun",
+        "--ntasks-per-node={n}",
         ("SLURM_PROCID", "SLURM_LOCALID"),
         ("SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
         ("SLURM_JOB_ID", "SLURM_STEP_ID"),

@@ -11,16 +11,17 @@ def read_task(environ: Mapping[str, str]) -> LauncherTask | None:
         return int(environ[name]) if environ.get(name, "").isdecimal() else None
 
     for names in LAUNCHERS:
-        launcher, rank, size = names.command, number(names.ranks[0]), number(names.sizes[0])
+        launcher, rank, size = names, number(names.ranks[0]), number(names.sizes[0])
         if rank is None or size is None or rank >= size:
             continue
         if names is SLURM and (number("SLURM_STEP_ID") or 0) >= FIRST_SPECIAL_STEP:
             continue
         # srun's PMI plug-ins set MPICH's variables too, but not the local rank.
         if names is MPICH and names.ranks[1] not in environ and rank == number(SLURM.ranks[0]):
-            launcher = SLURM.command
-        launch = " ".join([launcher, str(size), *(environ.get(name, "") for name in names.run)])
-        return LauncherTask(launcher, launch, rank, size, _granted_gpus(environ))
+            launcher = SLURM
+        command, gpus = launcher.command, _granted_gpus(environ)
+        launch = " ".join([command, str(size), *(environ.get(name, "") for name in names.run)])
+        return LauncherTask(command, launch, rank, size, gpus, launcher.per_node)
     return None
 
 

@@ -23,6 +23,7 @@ class LauncherTask:
     rank: int
     size: int
     gpus: int | None = None  # that Slurm has granted on its node
+    per_node: str = ""  # the launcher's flag for {n} tasks on each node
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from nbdist.display.topology import Topology
 from nbdist.errors import OptionError
 from nbdist.head.startup import backends, layout
 from nbdist.launch.slurm.commands import Shape, resources, step_resources
+from nbdist.node.launcher_env import read_task
 from nbdist.options.cluster import ClusterOptions
 from nbdist.placement.layout import planned_layout
 from nbdist.placement.plan import PlacementRequest, plan
-from nbdist.protocol.handshake import LauncherTask
 from nbdist.system import nccl_settings
 from nbdist.system.environment import inheritable
 from nbdist.timings.links import link_between, sharing_caveat
@@ -85,12 +85,27 @@ class Agent(SimpleNamespace):
     __hash__ = object.__hash__
 
 
-def tasks(machines):
+def tasks(machines, rank_name="SLURM_PROCID", size_name="SLURM_STEP_NUM_TASKS"):
     def agent(rank, machine):
-        hello = SimpleNamespace(task=LauncherTask("srun", "one", rank, len(machines)))
-        return Agent(host="n", machine=machine, handshake=hello, runtime=Agent(gpu_build=True))
+        task = read_task({rank_name: str(rank), size_name: str(len(machines))})
+        handshake = SimpleNamespace(task=task)
+        return Agent(host="n", machine=machine, handshake=handshake, runtime=Agent(gpu_build=True))
 
     return [agent(*each) for each in enumerate(machines)]
+
+
+@pytest.mark.parametrize(
+    ("names", "fix"),
+    [
+        (("RANK", "WORLD_SIZE"), "torchrun --nproc-per-node=4,"),
+        (("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), "srun --ntasks-per-node=4,"),
+        (("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), "mpirun -N 4 "),
+        (("PMI_RANK", "PMI_SIZE"), "MPICH: -ppn 4;"),
+    ],
+)
+def test_more_tasks_than_gpus_are_refused_with_that_launchers_own_flag(names, fix):
+    with pytest.raises(OptionError, match=fix):
+        layout.plan_machine(tasks([FOUR] * 5, *names), ClusterOptions())
 
 
 @pytest.mark.parametrize(

@@ -113,12 +113,9 @@ def _check_tasks(
 ) -> None:
     host, task, tasks = agents[0].host, agents[0].handshake.task, len(agents)
     assert task
-    flag = {"srun": "--ntasks-per-node=", "torchrun": "--nproc-per-node="}.get(task.launcher)
 
     def fix(number: int) -> str:
-        if flag:
-            return f"{task.launcher} {flag}{number}"
-        return f"mpirun -N {number} (MPICH: -ppn {number}; Slurm: --ntasks-per-node={number})"
+        return f"{task.launcher} {task.per_node}".replace("{n}", str(number))
 
     fact = f"{task.launcher} started {tasks} tasks on {host}"
     if options.nproc and options.nproc != tasks:

@@ -333,6 +333,38 @@ def test_a_sticky_error_in_what_ran_behind_an_abort_is_dealt_with_too(connected)
     assert_sums_are_right(connected)
 
 
+class InterruptingTheRebuild(TerminalView):
+    """Interrupts once, and lets the rank that holds the rebuild up go on."""
+
+    def __init__(self, go):
+        super().__init__()
+        self.go = go
+
+    def show_live(self):
+        if self.status.startswith("Rebuilding") and not self.go.exists():
+            self.interrupt()
+            self.go.touch()
+
+
+def test_what_was_carried_over_from_a_lost_gpu_outlasts_an_interrupted_heal(connected, tmp_path):
+    connected.push(go=tmp_path / "go")
+    connected.run("note = 'kept'")
+    connected.run(
+        "import time\n"
+        "from nbdist.rank.recovery import heal\n"
+        "def held_up(*args, confirm=heal.confirm_nccl):\n"
+        "    while not go.exists(): time.sleep(0.05)\n"
+        "    confirm(*args)\n"
+        "heal.confirm_nccl = held_up",
+        ranks=0,
+    )
+    with redirected(InterruptingTheRebuild(tmp_path / "go")), pytest.raises(nbdist.RankError):
+        connected.run(f"if rank == 1: {OUT_OF_RANGE}.item()")
+    assert "An attempt to heal has failed: It was interrupted" in connected.logs("head")
+    assert connected.pull("note") == ["kept"] * 3
+    assert_sums_are_right(connected)
+
+
 @pytest.mark.parametrize("fault", [f"{OUT_OF_RANGE}.item()", "os._exit(1)"])
 def test_a_rank_that_fails_while_the_groups_connect_is_replaced(connected, fault):
     connected.run(
