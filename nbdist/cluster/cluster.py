@@ -22,7 +22,7 @@ from nbdist.options import presets, values
 from nbdist.options.cell import CELL_OPTIONS, CellOptions, check_ranks
 from nbdist.options.cluster import CLUSTER_OPTIONS, ClusterOptions
 from nbdist.options.parser import read_keywords
-from nbdist.protocol.rpc import Call, bind_operation
+from nbdist.protocol.rpc import Call, bind_operation, bind_request
 from nbdist.protocol.status import ClusterStatus, Progress
 
 if TYPE_CHECKING:
@@ -248,7 +248,7 @@ class Cluster:
         except KeyboardInterrupt:
             # With no ranks left, only a job that may have queued for hours is worth holding on to.
             with contextlib.suppress(ClusterError):
-                if (status := self.status()).fault and not status.holds_nodes:
+                if (status := self._status_or_give_up()).fault and not status.holds_nodes:
                     self.stop()
             raise
 
@@ -266,7 +266,7 @@ class Cluster:
             operations.perform(self.connection, start, view)
         except KeyboardInterrupt:
             with contextlib.suppress(ClusterError):  # the start may have finished all the same
-                self._adopt(self.status().options)
+                self._adopt(self._status_or_give_up().options)
             raise
         self._adopt(options)
 
@@ -311,6 +311,10 @@ class Cluster:
     ) -> list[Any]:
         cell = CellOptions(**read_keywords(options, CELL_OPTIONS))
         return operations.call_ranks(self.connection, Call(function, kwargs or {}), view, cell)
+
+    def _status_or_give_up(self) -> ClusterStatus:
+        """After an interrupt, a silent head must not hold the kernel again."""
+        return self.connection.send(bind_request(on_head.status.status), 2 * ASK_SECONDS)
 
     def _replace_head(self) -> None:
         """The dead head's log stays at the start of the new one's, for a bug report."""

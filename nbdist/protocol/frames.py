@@ -35,7 +35,8 @@ def _read_event(data: bytearray) -> RankEvent:
         _refuse_deep(fields)
         return check(_EVENTS[kind](**fields))
     except (KeyError, RecursionError, TypeError, ValueError) as error:
-        return Text("stderr", f"nbdist has dropped an output: {error}\n")
+        cause = f"its kind, {error}, is unknown" if isinstance(error, KeyError) else error
+        return Text("stderr", f"nbdist has dropped an output: {cause}\n")
 
 
 def _refuse_deep(value: Any) -> None:

@@ -238,6 +238,24 @@ def test_an_interrupt_frees_the_kernel_from_a_suspended_head(kernel):
     assert kernel.run("%%distributed\nkept").text.endswith("[ranks 0-2] 1\n")
 
 
+def test_an_interrupt_frees_the_kernel_from_a_head_suspended_in_a_restart(new_kernel, tmp_path):
+    (tmp_path / "slow.py").write_text("open('importing', 'w'); import time; time.sleep(600)")
+    said = new_kernel.run(
+        "import nbdist, nbdist.cluster.connection as link, nbdist.cluster.cluster as facade\n"
+        "link._SILENCE_SECONDS, facade.ASK_SECONDS = 0.5, 0.2\n"
+        "print(nbdist.start(nproc=1, device='cpu').connection.process.pid)"
+    )
+    head = psutil.Process(int(said.stdout.split()[-1]))
+    cell = new_kernel.begin("%nbdist restart --preload slow")
+    wait_until((tmp_path / "importing").exists)
+    head.suspend()
+    try:
+        new_kernel.interrupt()
+        assert "has not answered" in new_kernel.finish(cell).error
+    finally:
+        head.resume()
+
+
 def test_a_result_that_the_head_cannot_read_fails_only_its_call(cluster):
     cluster.run("class Own: pass\ndef own(): return Own()")
     with pytest.raises(nbdist.ClusterError, match="cannot be read"):
