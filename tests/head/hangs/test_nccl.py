@@ -354,7 +354,7 @@ def test_what_was_carried_over_from_a_lost_gpu_outlasts_an_interrupted_heal(conn
         "from nbdist.rank.recovery import heal\n"
         "def held_up(*args, confirm=heal.confirm_nccl):\n"
         "    while not go.exists(): time.sleep(0.05)\n"
-        "    confirm(*args)\n"
+        "    return confirm(*args)\n"
         "heal.confirm_nccl = held_up",
         ranks=0,
     )
