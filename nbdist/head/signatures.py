@@ -3,14 +3,13 @@
 import dataclasses
 import functools
 import inspect
-import pkgutil
 import types
 import typing
 from collections.abc import Sequence
 from typing import Any
 
 from nbdist.errors import ClusterError
-from nbdist.protocol.rpc import Call
+from nbdist.protocol.rpc import Call, resolve
 
 
 def check(call: Call[Any], *first: object) -> None:
@@ -26,20 +25,23 @@ def check(call: Call[Any], *first: object) -> None:
 
 @functools.lru_cache
 def _signature(name: str) -> inspect.Signature:
-    function = pkgutil.resolve_name(name)
+    function = resolve(name)
     if not inspect.iscoroutinefunction(function):
         raise TypeError("it is not an async function")
     return inspect.signature(function, eval_str=True)
 
 
 @functools.cache
-def _fields(kind: type) -> dict[str, Any]:
-    hints = typing.get_type_hints(kind)
-    return {each.name: hints[each.name] for each in dataclasses.fields(kind)}
+def _parts(hint: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """Its class, the hints in its brackets, and those of a dataclass's fields."""
+    kind: Any = typing.get_origin(hint) or hint or types.NoneType
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    hints = typing.get_type_hints(kind) if fields else {}
+    return kind, typing.get_args(hint), {each.name: hints[each.name] for each in fields}
 
 
 def fits(value: Any, hint: Any) -> bool:
-    kind, inner = typing.get_origin(hint) or hint or types.NoneType, typing.get_args(hint)
+    kind, inner, fields = _parts(hint)
     if kind in (Any, inspect.Parameter.empty):
         return True
     if kind in (typing.Union, types.UnionType):
@@ -50,5 +52,4 @@ def fits(value: Any, hint: Any) -> bool:
         )
     if not isinstance(value, (int, float) if kind is float else kind):
         return False
-    fields = _fields(kind) if dataclasses.is_dataclass(kind) else {}
-    return all(fits(getattr(value, name), each) for name, each in fields.items())
+    return not fields or all(fits(getattr(value, name), each) for name, each in fields.items())

@@ -21,7 +21,15 @@ from nbdist.node.head_link import Dismissed, HeadLink, HeadUnreachable
 from nbdist.node.rank_link import RankLink
 from nbdist.placement.machine import Gpu, Machine
 from nbdist.protocol.agent_config import AgentConfig, ForkserverConfig
-from nbdist.protocol.events import AgentError, FromRanks, NodeFault, RankEvent, Runtime, ToRanks
+from nbdist.protocol.events import (
+    AgentError,
+    Began,
+    FromRanks,
+    NodeFault,
+    RankEvent,
+    Runtime,
+    ToRanks,
+)
 from nbdist.protocol.handshake import HEAD_UNREACHABLE, WELCOME, LauncherTask
 from nbdist.protocol.rpc import Dispatcher
 from nbdist.protocol.status import Usage
@@ -197,8 +205,10 @@ class Agent:
 
     def _emit(self, slot: int, events: list[RankEvent]) -> None:
         if not (self._outbox and isinstance(self._outbox[-1], FromRanks)):
-            self._post(FromRanks([]))
+            self._outbox.append(FromRanks([]))
         self._outbox[-1].events.extend((slot, event) for event in events)
+        if events != [Began()]:  # the head needs that only with what follows it
+            self._posted.set()
 
     def _congested(self) -> bool:
         return bool(self._outbox) and self._head.full

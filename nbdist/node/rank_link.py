@@ -99,7 +99,7 @@ class RankLink:
         self._connection.close()
         os.close(self._pipe)
 
-    def _write(self) -> None:
+    def _write(self, was_blocked: bool = False) -> None:
         try:
             while self._unsent:
                 sent = self._connection.send(self._unsent[0])
@@ -107,11 +107,12 @@ class RankLink:
                 if not self._unsent[0]:
                     self._unsent.popleft()
         except BlockingIOError:
-            self._loop.add_writer(self._connection, self._write)
+            self._loop.add_writer(self._connection, self._write, True)
             return
         except OSError:
             self._unsent.clear()  # the rank has died, which the fork server will report
-        self._loop.remove_writer(self._connection)
+        if was_blocked:
+            self._loop.remove_writer(self._connection)
 
     def _read_answers(self) -> bool:
         try:

@@ -32,7 +32,8 @@ def marker(pid: int) -> bytes:
 def _read_event(data: bytearray) -> RankEvent:
     try:
         kind, fields = json.loads(data)
-        _refuse_deep(fields)
+        if len(data) > _DEEPEST:
+            _refuse_deep(fields)
         return check(_EVENTS[kind](**fields))
     except (KeyError, RecursionError, TypeError, ValueError) as error:
         cause = f"its kind, {error}, is unknown" if isinstance(error, KeyError) else error

@@ -7,10 +7,12 @@ read still fails the right call, and nothing else.
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib
 import io
 import logging
+import operator
 import pickle
-import pkgutil
 import struct
 import traceback
 from collections.abc import Awaitable, Callable, Iterator, Mapping
@@ -28,6 +30,7 @@ Send = Callable[[bytes], object]
 
 _HEADER = struct.Struct("!Q?")  # the id, and whether a rank's side thread is to answer
 _SCALARS = (str, int, float, bytes)
+_import = functools.cache(importlib.import_module)
 
 
 class RemoteName:
@@ -55,6 +58,11 @@ def name_of(function: Callable[..., Any]) -> str:
     return f"{function.__module__}:{function.__qualname__}"
 
 
+def resolve(name: str) -> Any:
+    module, _, function = name.partition(":")
+    return operator.attrgetter(function)(_import(module))
+
+
 @dataclass(frozen=True)
 class Call(Generic[R_co]):
     """A function of another process, with its arguments. It gives an `R_co` there."""
@@ -65,7 +73,7 @@ class Call(Generic[R_co]):
 
     def run(self, *first: Any) -> Any:
         """`first` are the arguments that the receiver supplies, such as the head."""
-        return pkgutil.resolve_name(self.function)(*first, *self.args, **self.kwargs)
+        return resolve(self.function)(*first, *self.args, **self.kwargs)
 
 
 def bind(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Call[R]:

@@ -39,6 +39,7 @@ class HangMonitor:
         self._heard: dict[int, tuple[RankState, float]] = {}
         self._said = ""
         self._shown_waiting: dict[int, str] = {}
+        self._counts: dict[int, CellCounts] = {}
         self._of_excluded: list[CellCounts] = []
         self._last_states: dict[int, RankState] = {}
         self._alert_rounds = 0
@@ -119,8 +120,7 @@ class HangMonitor:
         return {rank: each.nccl_error for rank, each in self._reports() if each.nccl_error}
 
     def _reports(self) -> list[tuple[int, CellCounts | RankState]]:
-        counted = ((r.number, _counts_of(o)) for r, o in outcomes_of(self.answers).items())
-        return [*counted, *self._last_states.items()]
+        return [*self._counts_of_ended().items(), *self._last_states.items()]
 
     def failures(self) -> dict[int, Failure]:
         outcomes = outcomes_of(self.answers)
@@ -133,8 +133,7 @@ class HangMonitor:
         return any(each.on_gloo for each in self._cell_counts())
 
     def left_open(self) -> bool:
-        outcomes = outcomes_of(self.answers).values()
-        return any(_counts_of(outcome).left_open for outcome in outcomes)
+        return any(each.left_open for each in self._counts_of_ended().values())
 
     def any_broken(self) -> bool:
         return any(each.broken for each in self._cell_counts())
@@ -153,8 +152,13 @@ class HangMonitor:
         return verdict
 
     def _cell_counts(self) -> list[CellCounts]:
-        outcomes = outcomes_of(self.answers).values()
-        return [*(_counts_of(outcome) for outcome in outcomes), *self._of_excluded]
+        return [*self._counts_of_ended().values(), *self._of_excluded]
+
+    def _counts_of_ended(self) -> dict[int, CellCounts]:
+        if len(self._counts) < len(self.answers):
+            hook, ended = on_rank.hangs.probe.watching, outcomes_of(self.answers)
+            self._counts = {rank.number: each.report_of(hook) for rank, each in ended.items()}
+        return self._counts
 
     def _note_end(self, _: object) -> None:
         if not self._news.done():
@@ -241,10 +245,6 @@ class HangMonitor:
             self._operation.set_state(rank, self._shown_waiting[rank])
         elif self._operation.state(rank) == self._shown_waiting.pop(rank, RUNNING):  # not a prompt
             self._operation.set_state(rank, RUNNING)
-
-
-def _counts_of(outcome: Outcome) -> CellCounts:
-    return outcome.report_of(on_rank.hangs.probe.watching)
 
 
 def _is_blocked(state: RankState) -> bool:
