@@ -79,7 +79,9 @@ class MadeUpRanks:
 
         if call.function.endswith(":probe"):  # all but rank 0 wait in an all_reduce
             waited = (hang_state.CommOp("all_reduce", tuple(range(self.count)), "0", 1),)
-            state = hang_state.RankState(rank, hang_state.Phase.WAITING, waited, waited, {"0": 1})
+            state = hang_state.RankState(
+                rank, hang_state.Phase.WAITING, waited, latest=waited, begun={"0": 1}
+            )
             return [(0, answer(state if rank else hang_state.RankState(0)))]
         code = call.args[0].code
         lines = 0 if code == "wait" else int(code)
