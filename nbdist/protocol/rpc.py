@@ -7,7 +7,6 @@ read still fails the right call, and nothing else.
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import io
 import logging
@@ -30,7 +29,6 @@ Send = Callable[[bytes], object]
 
 _HEADER = struct.Struct("!Q?")  # the id, and whether a rank's side thread is to answer
 _SCALARS = (str, int, float, bytes)
-_import = functools.cache(importlib.import_module)
 
 
 class RemoteName:
@@ -60,7 +58,7 @@ def name_of(function: Callable[..., Any]) -> str:
 
 def resolve(name: str) -> Any:
     module, _, function = name.partition(":")
-    return operator.attrgetter(function)(_import(module))
+    return operator.attrgetter(function)(importlib.import_module(module))
 
 
 @dataclass(frozen=True)
