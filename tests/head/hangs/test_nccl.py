@@ -352,7 +352,8 @@ def test_what_was_carried_over_from_a_lost_gpu_outlasts_an_interrupted_heal(conn
     connected.run(
         "import time\n"
         "from nbdist.rank.recovery import heal\n"
-        "def held_up(*args, confirm=heal.confirm_nccl):\n"
+        "confirm = heal.confirm_nccl\n"
+        "def held_up(*args):\n"
         "    while not go.exists(): time.sleep(0.05)\n"
         "    return confirm(*args)\n"
         "heal.confirm_nccl = held_up",
@@ -360,6 +361,7 @@ def test_what_was_carried_over_from_a_lost_gpu_outlasts_an_interrupted_heal(conn
     )
     with redirected(InterruptingTheRebuild(tmp_path / "go")), pytest.raises(nbdist.RankError):
         connected.run(f"if rank == 1: {OUT_OF_RANGE}.item()")
+    connected.run("heal.confirm_nccl = confirm", ranks=0)  # the next test has the same ranks
     assert "An attempt to heal has failed: It was interrupted" in connected.logs("head")
     assert connected.pull("note") == ["kept"] * 3
     assert_sums_are_right(connected)
