@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import inspect
+import pkgutil
 import types
 import typing
 from collections.abc import Sequence
 from typing import Any
 
 from nbdist.errors import ClusterError
-from nbdist.protocol.rpc import Call, resolve
+from nbdist.protocol.rpc import Call
 
 
 def check(call: Call[Any], *first: object) -> None:
@@ -25,7 +26,7 @@ def check(call: Call[Any], *first: object) -> None:
 
 @functools.lru_cache
 def _signature(name: str) -> inspect.Signature:
-    function = resolve(name)
+    function = pkgutil.resolve_name(name)
     if not inspect.iscoroutinefunction(function):
         raise TypeError("it is not an async function")
     return inspect.signature(function, eval_str=True)

@@ -7,11 +7,10 @@ read still fails the right call, and nothing else.
 from __future__ import annotations
 
 import contextlib
-import importlib
 import io
 import logging
-import operator
 import pickle
+import pkgutil
 import struct
 import traceback
 from collections.abc import Awaitable, Callable, Iterator, Mapping
@@ -56,11 +55,6 @@ def name_of(function: Callable[..., Any]) -> str:
     return f"{function.__module__}:{function.__qualname__}"
 
 
-def resolve(name: str) -> Any:
-    module, _, function = name.partition(":")
-    return operator.attrgetter(function)(importlib.import_module(module))
-
-
 @dataclass(frozen=True)
 class Call(Generic[R_co]):
     """A function of another process, with its arguments. It gives an `R_co` there."""
@@ -71,7 +65,7 @@ class Call(Generic[R_co]):
 
     def run(self, *first: Any) -> Any:
         """`first` are the arguments that the receiver supplies, such as the head."""
-        return resolve(self.function)(*first, *self.args, **self.kwargs)
+        return pkgutil.resolve_name(self.function)(*first, *self.args, **self.kwargs)
 
 
 def bind(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Call[R]:
