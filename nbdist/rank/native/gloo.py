@@ -21,6 +21,7 @@ _ESTABLISHED = 1
 _TCP_INFO = struct.Struct("B119xQQ")  # the state, bytes acknowledged, bytes received
 _A_TURN_NS = 20_000_000  # a loop that runs this long without reading a byte is going nowhere
 _SETTLE_S = 1.0
+_WORKERS_PER_LOOP = 2
 _IDLE_SLACK_NS = 20_000_000
 
 # Why one of gloo's threads has stopped, since the groups were last made. Empty if none has.
@@ -38,10 +39,9 @@ def adopting_threads() -> Iterator[None]:
     before = set(memory.threads_named(""))
     yield
     pythons = set(map(memory.tid_of, threading.enumerate()))
-    deadline = time.monotonic() + _SETTLE_S
-    for tid in set(memory.threads_named(inherited, GLOO_LOOP)) - before - pythons:
-        if memory.thread_name(tid) == inherited:
-            _name(tid, inherited, deadline)
+    new = sorted(set(memory.threads_named("")) - before - pythons)
+    _name(new, inherited)
+    for tid in new:
         if memory.thread_name(tid) == GLOO_LOOP:
             _forbid_preempting(tid)
             if memory.closed:  # now, because a loop that spins later would never show it
@@ -182,12 +182,26 @@ def borrow(descriptor: int) -> socket.socket:
     return connection
 
 
-def _name(tid: int, inherited: str, deadline: float) -> None:
-    """Threads are found by name, and torch 2.9 gives gloo's none."""
-    while (call := memory.system_call(tid)[0]) == "running" and time.monotonic() < deadline:
-        time.sleep(0.001)
-    if call in ("epoll", "futex") and memory.thread_name(tid) == inherited:
-        memory.rename_thread(tid, GLOO_LOOP if call == "epoll" else GLOO_WORKER)
+def _name(new: list[int], inherited: str) -> None:
+    """Threads are found by name, and torch 2.9 gives gloo's none. NCCL's must not get one."""
+
+    def named(name: str) -> list[int]:
+        return [tid for tid in new if memory.thread_name(tid) == name]
+
+    deadline = time.monotonic() + _SETTLE_S
+    sleepers = []
+    for tid in named(inherited):
+        while (call := memory.system_call(tid)[0]) == "running" and time.monotonic() < deadline:
+            time.sleep(0.001)
+        if call == "epoll" and memory.thread_name(tid) == inherited:
+            memory.rename_thread(tid, GLOO_LOOP)
+        elif call == "futex" and not memory.has_deadline(tid):
+            sleepers.append(tid)
+    # gloo's workers start right after its loops, and so before any thread of NCCL's.
+    for tid in sleepers:
+        is_missing = len(named(GLOO_WORKER)) < _WORKERS_PER_LOOP * len(named(GLOO_LOOP))
+        if is_missing and memory.thread_name(tid) == inherited:
+            memory.rename_thread(tid, GLOO_WORKER)
 
 
 def _forbid_preempting(loop: int) -> None:

@@ -159,6 +159,17 @@ def test_other_hangs(connected, code, verdict):
     assert_sums_are_right(connected)
 
 
+def test_no_thread_of_nccl_is_taken_for_a_worker_of_gloo(nccl):
+    nccl.run(
+        "from nbdist.rank.native import gloo\n"
+        "before = gloo.live_workers()\n"
+        "group = dist.new_group(backend='cpu:gloo,cuda:nccl')\n"
+        "dist.all_reduce(torch.ones(1, device=device), group=group)\n"
+        "workers = len(gloo.live_workers() - before)"
+    )
+    assert set(nccl.pull("workers")) == {2}
+
+
 @pytest.mark.telling
 def test_what_ran_behind_an_aborted_collective_is_called_suspect(connected):
     code = "dist.all_reduce(x)\nif rank == 1: 1 / 0\ndist.all_reduce(x)\ny = x * 2\ny.tolist()"

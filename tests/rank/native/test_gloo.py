@@ -1,5 +1,7 @@
 import os
 
+import pytest
+
 POLICIES = """
 import os
 from nbdist.rank.native import memory
@@ -22,3 +24,27 @@ def test_a_policy_that_the_user_chose_stands(cluster):
     choose = "import os; os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))"
     cluster.run(f"{choose}\ngroup = dist.new_group()\n{POLICIES}")
     assert sorted(cluster.pull("policies", rank=0)) == [os.SCHED_BATCH, os.SCHED_IDLE]
+
+
+# NCCL leaves its threads unnamed too. One taken for a worker would look like traffic when it runs.
+STRANGER = """
+import ctypes
+from nbdist.rank.native import gloo, memory
+libc, stranger = ctypes.CDLL(None), ctypes.c_ulong()
+never_posted = (ctypes.c_long * 4)()
+libc.sem_init(never_posted, 0, 0)
+before = gloo.live_workers()
+with gloo.adopting_threads():
+    made = {made}
+    libc.pthread_create(ctypes.byref(stranger), None, libc.sem_wait, never_posted)
+workers = gloo.live_workers() - before
+found = len(workers), memory.tid_of_ident(stranger.value) in workers
+"""
+
+
+@pytest.mark.parametrize(
+    "made, workers", [("None", 0), ("dist.ProcessGroupGloo(dist.HashStore(), 0, 1)", 2)]
+)
+def test_a_thread_that_starts_beside_a_group_is_not_taken_for_a_worker(cluster, made, workers):
+    cluster.run(STRANGER.format(made=made))
+    assert cluster.pull("found") == [(workers, False)] * 3
