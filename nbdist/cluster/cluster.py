@@ -251,6 +251,7 @@ class Cluster:
                 if (status := self._status_or_give_up()).fault and not status.holds_nodes:
                     self.stop()
             raise
+        self._close_client()
 
     def start_ranks(
         self, options: ClusterOptions, first_cell: CellOptions, view: View | None
@@ -274,9 +275,7 @@ class Cluster:
         self.stopped = True
         atexit.unregister(self._at_exit)
         self.connection.close()
-        if self._client is not None:
-            self._client.close(linger=0)
-            self._client = None
+        self._close_client()
 
     def is_driven_elsewhere(self) -> bool:
         if self.options.keep is None:
@@ -311,6 +310,12 @@ class Cluster:
     ) -> list[Any]:
         cell = CellOptions(**read_keywords(options, CELL_OPTIONS))
         return operations.call_ranks(self.connection, Call(function, kwargs or {}), view, cell)
+
+    def _close_client(self) -> None:
+        """Once its controller has ended, it would dial whoever gets those ports next."""
+        client, self._client = self._client, None
+        if client is not None:
+            client.close(linger=0)
 
     def _status_or_give_up(self) -> ClusterStatus:
         """After an interrupt, a silent head must not hold the kernel again."""

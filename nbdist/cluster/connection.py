@@ -103,6 +103,9 @@ class HeadConnection:
     def close(self) -> None:
         """Hang up. The head goes on."""
         self._closed = True
+        self._close_idle_sockets()
+
+    def _close_idle_sockets(self) -> None:
         idle, self._idle_sockets = self._idle_sockets, []
         for socket in idle:
             socket.close()
@@ -111,4 +114,5 @@ class HeadConnection:
         if self._closed:
             raise ClusterError("This cluster has been stopped.\nStart a new one.")
         if not self.process.alive:
+            self._close_idle_sockets()  # or they dial whoever gets its port next
             raise HeadDied(str(fault_error(self.process.death())))

@@ -1,9 +1,15 @@
+import contextlib
+import select
+import socket
 import stat
 from pathlib import Path
 
 import psutil
+import pytest
 import zmq
+from live_kernel import wait_until
 
+import nbdist
 from nbdist import ipyparallel_adapter
 from nbdist.head.api import on_head
 from nbdist.protocol import transport
@@ -47,24 +53,67 @@ def test_a_client_without_the_keys_is_turned_away(cluster):
     public, secret = (key.decode() for key in zmq.curve_keypair())
 
     def answered(keys):
-        with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
-            socket.linger = 0
+        with zmq.Context() as context, context.socket(zmq.DEALER) as client:
+            client.linger = 0
             refusals = (
                 zmq.EVENT_HANDSHAKE_FAILED_AUTH
                 | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
                 | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
             )
-            with socket.get_monitor_socket(refusals) as monitor:
+            with client.get_monitor_socket(refusals) as monitor:
                 if keys:
-                    transport.connect(socket, "127.0.0.1", port, keys)
+                    transport.connect(client, "127.0.0.1", port, keys)
                 else:
-                    socket.connect(f"tcp://127.0.0.1:{port}")
-                socket.send_multipart([b"", encode(0, bind_request(on_head.requests.describe))])
-                ready = zmq.select([socket, monitor], [], [], 60)[0]
-                socket.disable_monitor()
+                    client.connect(f"tcp://127.0.0.1:{port}")
+                client.send_multipart([b"", encode(0, bind_request(on_head.requests.describe))])
+                ready = zmq.select([client, monitor], [], [], 60)[0]
+                client.disable_monitor()
                 assert ready
-                return socket in ready
+                return client in ready
 
     assert answered(keys)
     assert not answered(None)
     assert not answered(Keys(keys.server_public, public, secret))
+
+
+def ports_of(processes):
+    connections = (each for process in processes for each in process.net_connections())
+    return {each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN}
+
+
+def test_a_stranger_at_the_nodes_port_of_a_local_cluster_is_only_logged(cluster, capsys):
+    head = cluster.connection.process
+    [port] = ports_of([psutil.Process(head.pid)]) - {head.port}
+    with zmq.Context() as context, context.socket(zmq.DEALER) as client:
+        transport.connect(client, "127.0.0.1", port, head.keys)
+        wait_until(lambda: "its secret is wrong" in cluster.logs("head"))
+    capsys.readouterr()
+    cluster.run("pass")
+    assert "".join(capsys.readouterr()) == ""
+
+
+def is_dialled(ports):
+    """ZeroMQ dials a lost peer every 0.1 to 0.2 s."""
+    with contextlib.ExitStack() as stack:
+        listeners = []
+        for port in ports:
+            with contextlib.suppress(OSError):  # another process has it by now
+                listeners.append(stack.enter_context(socket.create_server(("127.0.0.1", port))))
+        return bool(select.select(listeners, [], [], 0.5)[0])
+
+
+def test_nothing_dials_the_ports_of_an_ended_controller_or_a_dead_head():
+    with nbdist.start(nproc=1, device="cpu") as cluster:
+        before = ports_of(processes_of(cluster))
+        assert cluster.client.ids == [0]
+        controller = ports_of(processes_of(cluster)) - before
+        assert controller
+        cluster.restart()
+        assert not is_dialled(controller)
+
+        head = cluster.connection.process
+        psutil.Process(head.pid).kill()
+        wait_until(lambda: not head.alive)
+        with pytest.raises(nbdist.ClusterError, match="head"):
+            cluster.status()
+        assert not is_dialled([head.port])

@@ -60,11 +60,12 @@ class Handlers:
     fault: Callable[[str], None]  # a process that ranks depend on has ended
     silence: Callable[[AgentHandle], object]
     warning: Callable[[str], None]
+    intruder: Callable[[str], None]  # with its address, if known
 
 
 class Agents:
     def __init__(self, handlers: Handlers) -> None:
-        self.server = Server(self._warn_of_intruder)
+        self.server = Server(handlers.intruder)
         self.linked: dict[bytes, AgentHandle] = {}
         self._handlers = handlers
         self._ids = itertools.count()
@@ -107,11 +108,6 @@ class Agents:
     def send(self, node: AgentHandle, message: Any) -> None:
         if not node.gone:
             self.server.send(node.identity, message)
-
-    def _warn_of_intruder(self, address: str) -> None:
-        who = f"a client at {address}" if address else "a client"
-        hint = "A node of yours may have a stale join file."
-        self._handlers.warning(f"Refused {who}: its secret is wrong. {hint}")
 
     async def _watch_heartbeat(self, node: AgentHandle) -> None:
         # ZeroMQ closes the heartbeats' connection when they stop.

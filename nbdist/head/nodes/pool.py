@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from nbdist.head.nodes import admission, listen
 from nbdist.head.nodes.agents import AgentHandle, Agents, Handlers
 from nbdist.head.nodes.membership import Membership, Stage
+from nbdist.head.state import log
 from nbdist.launch import choice
 from nbdist.launch.launcher import Launcher
 from nbdist.launch.prestart import PrestartedAgent
@@ -61,6 +62,7 @@ class NodePool:
             listener.report_fault,
             lambda node: self._tasks.start(self._lose(node)),
             lambda text: listener.announce(text, warning=True),
+            self._report_intruder,
         )
         self.agents = agents = Agents(handlers)
         self.call, self.send = agents.call, agents.send
@@ -245,6 +247,14 @@ class NodePool:
         if machines:
             self._add_members(launcher, machines)
         self._changed.set()
+
+    def _report_intruder(self, address: str) -> None:
+        who = f"a client at {address}" if address else "a client"
+        fact = f"Refused {who}: its secret is wrong."
+        if self.launcher and self.launcher.started_by_user:
+            self.announce(f"{fact} A node of yours may have a stale join file.", warning=True)
+        else:  # it is no node of ours: a client of an ended cluster may still dial this port
+            log.warning("%s", fact)
 
     def _refusal(self, launcher: Launcher, handshake: Handshake) -> str:
         if not launcher.started_by_user:  # the places are the launcher's own, and it knows them
