@@ -16,7 +16,7 @@ from nbdist.cluster.connection import ASK_SECONDS, HeadConnection, HeadDied
 from nbdist.cluster.dry_run import describe_start
 from nbdist.cluster.origin import import_path, origin
 from nbdist.display.views import View
-from nbdist.errors import ClusterError, OptionError
+from nbdist.errors import ClusterError, Error, OptionError
 from nbdist.head.api import on_head
 from nbdist.options import presets, values
 from nbdist.options.cell import CELL_OPTIONS, CellOptions, check_ranks
@@ -245,11 +245,13 @@ class Cluster:
             self._replace_head()
         try:
             self.start_ranks(changed, CellOptions(), None)
-        except KeyboardInterrupt:
-            # With no ranks left, only a job that may have queued for hours is worth holding on to.
+        except (Error, KeyboardInterrupt) as error:
             with contextlib.suppress(ClusterError):
-                if (status := self._status_or_give_up()).fault and not status.holds_nodes:
-                    self.stop()
+                if (status := self._status_or_give_up()).fault:  # a refusal keeps the ranks
+                    self._close_client()
+                    # Only a job that may have queued for hours is worth holding on to.
+                    if isinstance(error, KeyboardInterrupt) and not status.holds_nodes:
+                        self.stop()
             raise
         self._close_client()
 
@@ -327,6 +329,7 @@ class Cluster:
             dead = self.connection
             log = dead.process.log("head")
             dead.close()
+            self._close_client()
             dead.process.end()
             self.connection = self._cells.connection = HeadConnection()
         with contextlib.suppress(OSError):

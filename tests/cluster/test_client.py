@@ -1,6 +1,8 @@
 import ipyparallel
 import pytest
 
+import nbdist
+
 
 def test_the_ranks_are_ipyparallel_engines(cluster):
     cluster.run("y = 10 * rank")
@@ -20,3 +22,15 @@ def test_the_ranks_are_ipyparallel_engines(cluster):
 
     cluster.restart(nproc=2)
     assert cluster.client[:]["world_size"] == [2, 2]
+
+
+def test_a_refused_restart_keeps_the_client_and_a_failed_one_closes_it():
+    with nbdist.start(nproc=1, device="cpu") as cluster:
+        view = cluster.client[:]
+        with pytest.raises(nbdist.Error):
+            cluster.restart(bind="60000")
+        assert view["rank"] == [0]
+        with pytest.raises(nbdist.StartError):
+            cluster.restart(env={"GLOO_SOCKET_IFNAME": "nope0"})
+        with pytest.raises(RuntimeError, match="closed"):
+            view.execute("pass", block=False)

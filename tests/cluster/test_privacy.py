@@ -2,6 +2,7 @@ import contextlib
 import select
 import socket
 import stat
+import time
 from pathlib import Path
 
 import psutil
@@ -93,12 +94,14 @@ def test_a_stranger_at_the_nodes_port_of_a_local_cluster_is_only_logged(cluster,
 
 
 def is_dialled(ports):
-    """ZeroMQ dials a lost peer every 0.1 to 0.2 s."""
+    """ZeroMQ dials a lost peer every 0.1 to 0.2 s, and closes a socket in a thread of its own."""
+    time.sleep(0.2)
     with contextlib.ExitStack() as stack:
         listeners = []
         for port in ports:
             with contextlib.suppress(OSError):  # another process has it by now
                 listeners.append(stack.enter_context(socket.create_server(("127.0.0.1", port))))
+        assert listeners
         return bool(select.select(listeners, [], [], 0.5)[0])
 
 

@@ -197,7 +197,7 @@ def _name(new: list[int], inherited: str) -> None:
             memory.rename_thread(tid, GLOO_LOOP)
         elif call == "futex" and not memory.has_deadline(tid):
             sleepers.append(tid)
-    # gloo's workers start right after its loops, and so before any thread of NCCL's.
+    # A watchdog's sleep has a deadline, and NCCL connects only after gloo's workers have started.
     for tid in sleepers:
         is_missing = len(named(GLOO_WORKER)) < _WORKERS_PER_LOOP * len(named(GLOO_LOOP))
         if is_missing and memory.thread_name(tid) == inherited:

@@ -48,3 +48,17 @@ found = len(workers), memory.tid_of_ident(stranger.value) in workers
 def test_a_thread_that_starts_beside_a_group_is_not_taken_for_a_worker(cluster, made, workers):
     cluster.run(STRANGER.format(made=made))
     assert cluster.pull("found") == [(workers, False)] * 3
+
+
+def test_a_watchdog_that_starts_first_does_not_take_the_place_of_a_worker(cluster):
+    cluster.run(
+        "import _thread, threading\n"
+        "from nbdist.rank.native import gloo, memory\n"
+        "before, held = gloo.live_workers(), threading.Lock(); held.acquire()\n"
+        "with gloo.adopting_threads():\n"
+        "    ident = _thread.start_new_thread(held.acquire, (True, 999))  # unknown to threading\n"
+        "    made = dist.ProcessGroupGloo(dist.HashStore(), 0, 1)\n"
+        "workers = gloo.live_workers() - before\n"
+        "found = len(workers), memory.tid_of_ident(ident) in workers"
+    )
+    assert cluster.pull("found") == [(2, False)] * 3
