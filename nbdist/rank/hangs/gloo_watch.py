@@ -1,6 +1,7 @@
 """gloo as a `probe.WatchedBackend`. A thread that waits for it sleeps on the operation itself."""
 
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -18,7 +19,7 @@ from nbdist.rank.native import gloo, memory, symbols
 
 Readings = Mapping[GroupCounters, RecorderReading]
 
-_cached: tuple[object, Readings] = (None, {})
+_cached: tuple[object, list[RecorderReading]] = (None, [])
 
 
 def begun() -> dict[str, int]:
@@ -110,14 +111,13 @@ def _readings(threads: set[int]) -> Readings:
     if not (watched := list(map(counters.of, groups))):
         return {}
     workers = memory.threads_named(symbols.GLOO_WORKER)
-    key = (watched, torch_private.recorder_status(), threads, list(map(memory.cpu_time, workers)))
+    # Counters hold their NCCL backend, whose destructor ends a rank that has lost its GPU.
+    whose = list(map(weakref.ref, watched))
+    key = (whose, torch_private.recorder_status(), threads, list(map(memory.cpu_time, workers)))
     if key != _cached[0]:
         entries = torch_private.recorder_entries()
-        _cached = (
-            key,
-            {counts: flight_recorder.read(entries, counts, threads) for counts in watched},
-        )
-    return _cached[1]
+        _cached = key, [flight_recorder.read(entries, counts, threads) for counts in watched]
+    return dict(zip(watched, _cached[1], strict=True))
 
 
 def _correct_counts(readings: Readings, begun: Mapping[str, int]) -> dict[str, int]:

@@ -344,6 +344,26 @@ def test_a_sticky_error_in_what_ran_behind_an_abort_is_dealt_with_too(connected)
     assert_sums_are_right(connected)
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        "dist.all_reduce(x, group=other)",
+        "if rank < 2: (dist.send, dist.recv)[rank](x, 1 - rank, group=other)",
+    ],
+)
+def test_a_destroyed_groups_backend_is_not_left_to_end_after_a_sticky_error(connected, use):
+    """Its destructor would then end the rank, before anything is carried over."""
+    read_recorder = "from nbdist.rank.hangs import gloo_watch; assert gloo_watch._readings(set())"
+    connected.run("import weakref; held = weakref.ref(backend := other._get_backend(device))")
+    connected.run(use)
+    connected.run(read_recorder)  # as a probe of a waiting rank does
+    connected.run("dist.destroy_process_group(other); del other, backend; note = 'kept'")
+    connected.run("assert held() is None")
+    code = f"try:\n    if rank == 1: {OUT_OF_RANGE}.item()\nfinally:\n    {read_recorder}"
+    assert "lost the GPU" in failure(connected, code)
+    assert connected.pull("note") == ["kept"] * 3
+
+
 class InterruptingTheRebuild(TerminalView):
     """Interrupts once, and lets the rank that holds the rebuild up go on."""
 
