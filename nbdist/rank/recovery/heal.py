@@ -52,6 +52,8 @@ def release() -> ReleasedGroups:
             inspect.unwrap(dist.destroy_process_group)()  # past the wrapper that only hides it
         return ReleasedGroups((), 0, str(error))
     finally:
+        if nccl_watch.sticky_error:  # to free a tensor that two streams have used ends the rank
+            gloo.kept_forever.extend([*nccl_queue.unfinished(), *nccl_queue.suspects])
         for module in (counters, nccl_queue, new_groups):
             module.reset()
         silence.unmute()

@@ -351,17 +351,34 @@ def test_a_sticky_error_in_what_ran_behind_an_abort_is_dealt_with_too(connected)
         "if rank < 2: (dist.send, dist.recv)[rank](x, 1 - rank, group=other)",
     ],
 )
-def test_a_destroyed_groups_backend_is_not_left_to_end_after_a_sticky_error(connected, use):
-    """Its destructor would then end the rank, before anything is carried over."""
-    read_recorder = "from nbdist.rank.hangs import gloo_watch; assert gloo_watch._readings(set())"
+def test_the_watch_keeps_no_destroyed_groups_backend(connected, use):
+    """Its destructor can end a rank that has lost its GPU, before anything is carried over."""
     connected.run("import weakref; held = weakref.ref(backend := other._get_backend(device))")
     connected.run(use)
-    connected.run(read_recorder)  # as a probe of a waiting rank does
-    connected.run("dist.destroy_process_group(other); del other, backend; note = 'kept'")
+    connected.run("from nbdist.rank.hangs import gloo_watch; assert gloo_watch._readings(set())")
+    connected.run("dist.destroy_process_group(other); del other, backend")
     connected.run("assert held() is None")
-    code = f"try:\n    if rank == 1: {OUT_OF_RANGE}.item()\nfinally:\n    {read_recorder}"
-    assert "lost the GPU" in failure(connected, code)
+
+
+LEFT_TO_FREE = {
+    "a transfer's tensor": "if rank < 2: (dist.send, dist.recv)[rank](x.clone(), 1 - rank)",
+    "a batch's tensors": (
+        "ring = (dist.isend, x.clone(), (rank + 1) % 3), (dist.irecv, x.clone(), (rank - 1) % 3)\n"
+        "[work.wait() for work in dist.batch_isend_irecv([dist.P2POp(*each) for each in ring])]\n"
+        "del ring"
+    ),
+    "a future's tensor": "dist.all_reduce(x.clone(), async_op=True).get_future().wait()",
+    "a destroyed group": "dist.destroy_process_group(other); del other",
+}
+
+
+@pytest.mark.parametrize("code", LEFT_TO_FREE.values(), ids=LEFT_TO_FREE)
+def test_variables_are_carried_over_whatever_the_cell_has_let_go_of(connected, code):
+    """Without a GPU, torch ends a process that frees a tensor which two streams have used."""
+    cell = f"note = 'kept'\n{code}\nif rank == 1: {OUT_OF_RANGE}.item()"
+    assert "lost the GPU" in failure(connected, cell)
     assert connected.pull("note") == ["kept"] * 3
+    assert_sums_are_right(connected)
 
 
 class InterruptingTheRebuild(TerminalView):
