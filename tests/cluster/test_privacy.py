@@ -23,15 +23,19 @@ def processes_of(cluster):
     return [head, *head.children(recursive=True)]
 
 
+def addresses_of(processes):
+    connections = (each for process in processes for each in process.net_connections())
+    return [each.laddr for each in connections if each.status == psutil.CONN_LISTEN]
+
+
+def ports_of(processes):
+    return {each.port for each in addresses_of(processes)}
+
+
 def test_a_local_cluster_listens_on_loopback_only_and_shows_no_secret(cluster):
     cluster.client[:].execute("dist.barrier(dist.new_group())", block=True)
     processes = processes_of(cluster)
-    listening = [
-        each.laddr.ip
-        for process in processes
-        for each in process.net_connections()
-        if each.status == psutil.CONN_LISTEN
-    ]
+    listening = [each.ip for each in addresses_of(processes)]
     assert len(listening) > 5
     assert set(listening) == {"127.0.0.1"}
 
@@ -75,11 +79,6 @@ def test_a_client_without_the_keys_is_turned_away(cluster):
     assert answered(keys)
     assert not answered(None)
     assert not answered(Keys(keys.server_public, public, secret))
-
-
-def ports_of(processes):
-    connections = (each for process in processes for each in process.net_connections())
-    return {each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN}
 
 
 def test_a_stranger_at_the_nodes_port_of_a_local_cluster_is_only_logged(cluster, capsys):

@@ -111,7 +111,7 @@ def _readings(threads: set[int]) -> Readings:
     if not (watched := list(map(counters.of, groups))):
         return {}
     workers = memory.threads_named(symbols.GLOO_WORKER)
-    # Counters hold their NCCL backend, whose destructor ends a rank that has lost its GPU.
+    # Counters hold their NCCL backend, whose destructor can end a rank that has lost its GPU.
     whose = list(map(weakref.ref, watched))
     key = (whose, torch_private.recorder_status(), threads, list(map(memory.cpu_time, workers)))
     if key != _cached[0]:
