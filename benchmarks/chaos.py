@@ -1,11 +1,12 @@
 """Injects seeded faults into training on four ranks, and checks what is left after each.
 
-    python benchmarks/chaos.py [--faults 500] [--seed 0] [--device cuda] [--model ddp fsdp2]
+    python benchmarks/chaos.py [--faults 500] [--seed 0] [--device cuda] [--way ddp] [--slurm]
 
-After a fault, each survivor must be the same process with the same variables, and its weights must
-be those of some number of whole steps, as one process computes them alone. Then it does only what
-the error's message says to do, and sums and the next gradient must be right. The exit status is 1
-if anything else happens, as it should with --device cuda --safe-steps off.
+After a fault, each survivor must be the same process with the same variables. Then it does only
+what the error's message says to do, and the gradients of the next two steps must be a clean run's.
+A model that the message calls unusable must raise. The exit status is 1 if anything else happens.
+
+--slurm runs on two nodes of tests/slurm-testbed, and also cuts their links.
 """
 
 import argparse
@@ -16,118 +17,50 @@ import random
 import re
 import signal
 import statistics
+import subprocess
 import sys
+import tempfile
 import threading
 import time
+import traceback
 from collections import Counter, defaultdict
+from pathlib import Path
+
+from IPython.core.interactiveshell import InteractiveShell
 
 import nbdist
 
 RANKS = 4
-HUNG_AFTER_S = 60
+HUNG_AFTER_S = 300
+TRAINING = Path(__file__).with_name("ways_of_training.py").read_text()
+TEST_BED = Path(__file__).parents[1] / "tests" / "slurm-testbed"
+WAYS = re.findall(r'^    "(.+?)": ', TRAINING, re.M)
+REPLICATED = ("ddp", "closure", "lightning", "trainer")  # a dead rank takes nothing with it
+FRAMEWORKS = {"lightning": "lightning", "trainer": "transformers.trainer"}
+PRELOAD = ["torch._dynamo", *(f"torch.distributed.{e}" for e in ("fsdp", "pipelining", "optim"))]
 
-SETUP = """
-import ctypes, os, signal, sys, time
-from nbdist.rank.c10d import torch_private
-
-class Trap(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        reach("forward")
-        return x.clone()
-
-    @staticmethod
-    def backward(context, gradient):
-        reach("backward")
-        return gradient
-
-class Net(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.second = torch.nn.Linear(32, 128), torch.nn.Linear(128, 128)
-        self.last = torch.nn.Linear(128, 1)
-        self.register_buffer("scale", torch.ones(1))
-
-    def forward(self, x):
-        hidden = Trap.apply(self.first(x).tanh())
-        return self.last(self.second(hidden).tanh()) * self.scale
-
-def reach(point):
-    if (point, step) == planned:
-        if rank == victim:
-            with open(clock_file, "w") as clock:
-                clock.write(repr(time.time()))
-        exec(fault, globals())
-
-def batch(number, of_rank):
-    return torch.randn(8, 32, generator=torch.Generator().manual_seed(number * 64 + of_rank))
+CHECKS = """
+import ctypes, signal, sys
 
 def ones(size):
     return torch.ones(size, device=device)
 
-def build():
-    global model, optimizer, everyone, keepsakes
-    for group in torch_private.groups()[::-1]:  # or each heal would have more to rebuild
-        if group is not dist.group.WORLD:
-            dist.destroy_process_group(group)
-    torch.manual_seed(0)
-    model = Net().to(device)
-    if sharded:
-        from torch.distributed.fsdp import fully_shard
-        mesh = dist.device_mesh.init_device_mesh(device.type, (world_size,))
-        for part in (model.first, model.second, model):
-            fully_shard(part, mesh=mesh)
-    else:
-        model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01)
-    optimizer = adam(model)
-    everyone = dist.new_group()
-    keepsakes = {rank: f"kept by {rank}"}
+def note_time():
+    if rank == victim:
+        with open(clock_file, "w") as clock:
+            clock.write(repr(time.time()))
 
-def adam(model):
-    # With the usual eps, rounding would decide which way a weight with no gradient goes.
-    return torch.optim.Adam(model.parameters(), lr=1e-3, eps=1e-3)
+def raise_alarm(*_):
+    raise TimeoutError("from a signal handler")
 
-def train(steps):
-    global step
-    for step in range(steps):
-        reach("start")
-        optimizer.zero_grad()
-        model(batch(step, rank).to(device)).square().mean().backward()
-        reach("reduced")
-        optimizer.step()
-
-def whole(tensor):
-    tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-    return tensor.detach().to("cpu", copy=True)
-
-def backward_alone(number):
-    global planned
-    planned = None
-    alone.zero_grad()
-    alone(torch.cat([batch(number, each) for each in range(world_size)])).square().mean().backward()
-
-def copy_to_cpu():
-    global alone, its_optimizer
-    its_optimizer = adam(alone := Net())
-    for ours, its in zip(model.parameters(), alone.parameters()):
-        its.data = whole(ours)
-        its_optimizer.state[its] = {k: whole(v) for k, v in optimizer.state.get(ours, {}).items()}
-
-def steps_of(optimizer):
-    return int(next(iter(optimizer.state.values()), {}).get("step", 0))
-
-def verify_weights():
-    for number in range(steps_of(optimizer) - steps_of(its_optimizer)):
-        backward_alone(number)
-        its_optimizer.step()
-    for ours, expected in zip(model.parameters(), alone.parameters()):
-        if sharded:
-            shards = (*expected.chunk(world_size), *[expected[:0]] * world_size)
-            ours, expected = ours.to_local(), shards[rank]
-        message = lambda text: f"a failed step has changed a weight: {text}"
-        torch.testing.assert_close(ours.cpu(), expected, rtol=0, atol=1e-5, msg=message)
+def of_all_ranks(value):
+    values = [None] * world_size
+    dist.all_gather_object(values, value)
+    return values
 
 def verify(number):
+    global planned, pause
+    planned, pause = None, 0
     assert keepsakes[rank] == f"kept by {rank}"
     for group in (None, everyone):
         total = torch.full((3000,), number * 1000 + 2**rank, device=device)
@@ -140,178 +73,286 @@ def verify(number):
         work.wait()
     assert (got == number + (rank - 1) % world_size).all(), got
 
-    copy_to_cpu()
-    state = torch.cat([each.detach().flatten() for each in alone.parameters()])
-    state = torch.cat([state, torch.tensor([steps_of(optimizer)])])
-    copies = [torch.empty_like(state) for _ in range(world_size)]
-    dist.all_gather(copies, state)
-    assert all(map(state.equal, copies)), "the ranks differ, and nothing said so"
-    backward_alone(number)
-    optimizer.zero_grad()
-    model(batch(number, rank).to(device)).square().mean().backward()
-    for ours, expected in zip(model.parameters(), alone.parameters()):
-        torch.testing.assert_close(whole(ours.grad), expected.grad, rtol=1e-3, atol=1e-5)
-    optimizer.step()
-    copy_to_cpu()
-
-planned = step = None
+    places = of_all_ranks((steps_taken(), scheduler.last_epoch))
+    assert len(set(places)) == 1, f"the ranks differ, and nothing said so: {places}"
+    if scheduler.last_epoch < steps_taken():  # every rank has stopped just before this line
+        scheduler.step()
+    before = steps_taken()
+    train(2)
+    assert steps_taken() == before + 2
 """
 
 # What every rank runs at the planned point, and words that the cell's error must have.
 IN_THE_CODE = {
     "error": ("if rank == victim: 1 / 0", "ZeroDivisionError"),
+    "error on all": ("1 / 0", "ZeroDivisionError"),
     "early end": ("if rank == victim: sys.exit()", "never"),
-    "lone barrier": ("if rank == victim: dist.barrier()", "barrier"),
-    "recv, no send": ("if rank == victim: dist.recv(ones(4), (rank + 1) % 4)", "recv"),
-    "recv from any": ("if rank == victim: dist.recv(torch.ones(4))", "recv"),
-    "ring of recvs": ("dist.recv(ones(4), (rank + 1) % 4)", "recv"),
-    "other collective": (
-        "dist.broadcast(ones(4), 0) if rank == victim else dist.all_reduce(ones(4))",
-        "broadcast",
-    ),
-    "subgroup": ("if rank == victim: dist.all_reduce(ones(4), group=everyone)", "never"),
+    "lone barrier": ("if rank == victim: dist.barrier(everyone)", "barrier"),
     "lone new_group": ("if rank == victim: dist.new_group()", "new_group"),
     "lone async": (
         "if rank == victim: dist.all_reduce(ones(4), group=everyone, async_op=True)",
         "all_reduce",
     ),
-    "sizes": ("dist.all_reduce(ones(64 if rank == victim else 6400))", "passed float32[64"),
+    "alarm": (
+        "signal.signal(signal.SIGALRM, raise_alarm)\n"
+        "if rank == victim: signal.alarm(1); time.sleep(9)",
+        "TimeoutError",
+    ),
+    "other MASTER_PORT": (
+        "os.environ.update(MASTER_ADDR='localhost', MASTER_PORT='12355')\n"
+        "if rank == victim: dist.barrier(everyone)",
+        "barrier",
+    ),
+    "other interface": (
+        "os.environ.update(GLOO_SOCKET_IFNAME='eth9', NCCL_SOCKET_IFNAME='eth9')\n"
+        "if rank == victim: 1 / 0",
+        "ZeroDivisionError",
+    ),
+    "no environment": ("os.environ.clear()\nif rank == victim: 1 / 0", "ZeroDivisionError"),
     "segfault": ("if rank == victim: ctypes.string_at(0)", "SIGSEGV"),
     "os._exit": ("if rank == victim: os._exit(7)", "status 7"),
     "CUDA assert": ("if rank == victim: ones(4)[ones(1).long() * 9].item()", "lost the GPU"),
 }
+# Only between steps are the ranks of a pipeline at the same place.
+BETWEEN_STEPS = {
+    "recv, no send": ("if rank == victim: dist.recv(ones(4), (rank + 1) % 4, everyone)", "recv"),
+    "recv from any": ("if rank == victim: dist.recv(torch.ones(4), group=everyone)", "recv"),
+    "ring of recvs": ("dist.recv(ones(4), (rank + 1) % 4, everyone)", "recv"),
+    "other collective": (
+        "dist.broadcast(ones(4), 0) if rank == victim else dist.all_reduce(ones(4))",
+        "broadcast",
+    ),
+    "sizes": ("dist.all_reduce(ones(64 if rank == victim else 6400))", "passed float32[64"),
+    "--check": ("dist.all_reduce(ones(64 if rank == victim else 6400))", "differs"),
+}
+BETWEEN = "between optimizer steps"
 FROM_OUTSIDE = {
     "uneven batches": "never",
     "--ranks": "--ranks",
-    "--check": "differs",
-    "--timeout": "Timed out",
-    "interrupt": "Interrupted",
+    "--timeout": BETWEEN,
+    "interrupt": BETWEEN,
+    "interrupt, SIGINT ignored": BETWEEN,
+    "two interrupts": "Interrupted",
+    "SIGUSR1": "TimeoutError",
     "SIGKILL": "SIGKILL",
     "SIGKILL when idle": "SIGKILL",
     "two SIGKILLs": "SIGKILL",
+    "cut link": "node",
 }
-KINDS = [*IN_THE_CODE, *FROM_OUTSIDE]
+PLANNED = IN_THE_CODE | BETWEEN_STEPS
+KINDS = [*PLANNED, *FROM_OUTSIDE]
 
 
 class Chaos:
-    def __init__(self, cluster, seed, sharded):
-        self.cluster = cluster
+    def __init__(self, cluster, seed, folder, longest_cut):
+        self.cluster, self.folder, self.longest_cut = cluster, folder, longest_cut
         self.random = random.Random(seed)
-        self.clock_file = os.path.join(cluster.status().logs, "fault-time")
+        self.clock_file = os.path.join(folder, "fault-time")
         self.seconds = defaultdict(list)  # from each fault to the cell's failure, heal included
         self.advice = Counter()
-        self.sharded = sharded
-        self._build()
+        self.way = ""
+        self.shell = InteractiveShell.instance()
+        self.shell.run_line_magic("load_ext", "nbdist")
 
-    def _build(self):
-        self.cluster.run(f"sharded = {self.sharded}\n{SETUP}\nbuild(); copy_to_cpu()")
+    def turn_to(self, way):
+        self.way = way
+        self._build(f"record_clean_run({way!r})")
+
+    def _build(self, first=""):
+        names = f"clean_runs, clock_file = {self.folder!r}, {self.clock_file!r}"
+        own = "keepsakes, environment = {rank: f'kept by {rank}'}, dict(os.environ)"
+        self.cluster.run("\n".join([TRAINING, CHECKS, names, own, first, f"build({self.way!r})"]))
 
     def round(self, number, kind):
-        victim = self.random.randrange(RANKS)
-        before = self._pids()
+        victim, before = self.random.randrange(RANKS), self._pids()
         with contextlib.suppress(FileNotFoundError):
             os.remove(self.clock_file)
-        with _deadline(f"fault {number} ({kind})"):
-            message, killed = self._inject(kind, victim, before)
-            expected = IN_THE_CODE[kind][1] if kind in IN_THE_CODE else FROM_OUTSIDE[kind]
-            assert expected in message, f"expected {expected!r} in:\n{message}"
-            if kind == "two SIGKILLs":
-                message += self._collect_late_death()
+        with _deadline(f"fault {number} ({kind}, {self.way})") as story:
+            # Some faults come in a model's very first step.
+            if self.cluster.pull("step", rank=0) > 10 or self.random.random() < 0.1:
+                self._build()
+            message, killed, point = self._inject(kind, victim, before, story)
+            story.append(message)
+            expected = PLANNED[kind][1] if kind in PLANNED else FROM_OUTSIDE[kind]
+            assert expected in message, f"expected {expected!r}"
+            if expected == BETWEEN:
+                assert "are intact" in message
+                self.cluster.run("assert step == steps_taken() == scheduler.last_epoch")
+            if kind in ("two SIGKILLs", "cut link"):
+                message += self._next_cell_says(story)
             replaced = [rank for rank, pid in enumerate(self._pids()) if pid != before[rank]]
-            assert replaced == sorted(killed), f"ranks {replaced} were replaced:\n{message}"
+            assert replaced == sorted(killed), f"ranks {replaced} were replaced"
             if survivors := set(range(RANKS)) - set(replaced):
-                self.cluster.run("verify_weights()", ranks=survivors)
-            self._follow_advice(message, replaced)
+                code = "planned = None; os.environ.update(environment)\n"
+                code += "[os.environ.pop(name) for name in set(os.environ) - set(environment)]\n"
+                self.cluster.run(code + "assert keepsakes[rank]", ranks=survivors)
+            self._follow_advice(message, replaced, point, story)
             self.cluster.run(f"verify({number})")
 
-    def _inject(self, kind, victim, pids):
-        steps = self.random.randint(1, 5)
-        point = self.random.choice(["start", "forward", "backward", "reduced"])
-        names = {"victim": victim, "planned": None, "fault": "", "clock_file": self.clock_file}
-        code, options, timers, killed = "train(10**6)", {}, [], []
-        if kind in IN_THE_CODE or kind == "--check":
-            fault = IN_THE_CODE["sizes" if kind == "--check" else kind][0]
-            names.update(planned=(point, self.random.randrange(steps)), fault=fault)
-            code, options = f"train({steps + 1})", {"check": kind == "--check"}
+    def _inject(self, kind, victim, pids, story):
+        steps = self.random.randint(1, 3)
+        points = ["start", "forward", "backward", "reduced", "stepped"]
+        point = self.random.choice(points[:4] if self.way in FRAMEWORKS else points)
+        point = "start" if kind in BETWEEN_STEPS else point
+        names = {"victim": victim, "planned": None, "pause": 0}
+        code, options, actions, killed = "train(10)", {}, [], []
+        if kind in PLANNED:
+            # No way comes by these two less than three times in a step.
+            visits = self.random.randint(1, steps * (3 if point in ("forward", "backward") else 1))
+            names.update(planned=point, visits=visits, fault=f"note_time()\n{PLANNED[kind][0]}")
+            code, options = f"train({steps + 2})", {"check": kind == "--check"}
             killed = [victim] if kind in ("segfault", "os._exit", "CUDA assert") else []
         elif kind == "uneven batches":
-            code = f"train({steps} + (rank == victim) * {self.random.choice([-1, 1])})"
+            code = f"train({steps + 1} + (rank == victim) * {self.random.choice([-2, 2])} + 2)"
         elif kind == "--ranks":
-            code, options = "train(1)", {"ranks": set(range(RANKS)) - {victim}}
-        elif kind == "--timeout":
-            options = {"timeout": self.random.uniform(0.01, 0.3)}
-        elif kind == "interrupt":
-            timers = [self._later(0.05, 0.3, os.getpid(), signal.SIGINT)]
+            code, options = "train(2)", {"ranks": set(range(RANKS)) - {victim}}
         else:
-            killed = [victim, (victim + 1) % RANKS][: 2 if kind == "two SIGKILLs" else 1]
-            timers = [self._later(0.05, 0.3, pids[rank], signal.SIGKILL) for rank in killed]
+            # It trains slowly and then waits, so a late fault still finds the cell running.
+            names.update(planned="start", visits=1, pause=0.05, fault="note_time()")
+            code = "train(10); time.sleep(99)"
+            code, options, actions, killed = self._from_outside(kind, code, victim, pids, names)
+        story.append(f"{code!r} {options} {names}")
 
         self.cluster.push(names)
-        began = time.time()
-        for timer in timers:
-            timer.start()
-        if kind == "SIGKILL when idle":
-            timers[0].join()
+        began, idle = time.time(), kind == "SIGKILL when idle"
+        acting = threading.Thread(target=self._act, args=(actions, not idle), daemon=True)
+        acting.start()
+        if idle:
+            acting.join()
         try:
             self.cluster.run(code, **options)
-        except (nbdist.RankError, nbdist.Interrupted) as error:
+        except (nbdist.Error, nbdist.Interrupted) as error:
             self.seconds[kind].append(time.time() - self._fault_time(began, options))
-            for timer in timers:
-                timer.join()
-            return str(error), killed
+            acting.join()
+            return str(error), killed, point if kind in PLANNED else None
         raise AssertionError("the cell did not fail")
 
-    def _collect_late_death(self):
-        """The second rank may have died before the heal, during it or after it."""
-        try:
-            self.cluster.run("dist.barrier()")
-        except nbdist.RankError as error:
-            return f"\n{error}"
-        return ""
+    def _from_outside(self, kind, code, victim, pids, names):
+        """Gives the cell, its options, what to do after what delays, and who will die."""
+        soon = self.random.uniform(0, 0.2)
+        interrupt = (os.kill, os.getpid(), signal.SIGINT)
+        if kind == "--timeout":  # it cannot wait for the first step to begin
+            names["pause"] = 0.5
+            return code, {"timeout": 1.5 + soon}, [], []
+        if kind.startswith("interrupt"):
+            names["pause"] = 0.2
+            if "ignored" in kind:
+                names["fault"] += "; signal.signal(signal.SIGINT, signal.SIG_IGN)"
+            return code, {}, [(soon, *interrupt)], []
+        if kind == "two interrupts":  # in a step that would not end
+            point = self.random.choice(["forward", "reduced"])  # a GPU's backward is on a thread
+            names.update(planned=point, fault="note_time()\nif rank == victim: time.sleep(99)")
+            return code, {}, [(soon, *interrupt), (0.7, *interrupt)], []
+        if kind == "SIGUSR1":
+            names["fault"] = "signal.signal(signal.SIGUSR1, raise_alarm); note_time()"
+            code = "train(10)\nif rank == victim: time.sleep(99)"
+            return code, {}, [(soon, os.kill, pids[victim], signal.SIGUSR1)], []
+        if kind == "cut link":
+            node = self.cluster.status().ranks[victim].host.removeprefix("node")
+            seconds = self.random.uniform(5, self.longest_cut)
+            cut, join = (
+                (subprocess.check_call, [TEST_BED, e, node]) for e in ("cut-node", "join-node")
+            )
+            # A short cut may go unnoticed, and then the cell must fail in some other way.
+            code = "train(10); dist.barrier(everyone); raise OSError('the node was missed or not')"
+            return code, {}, [(soon, *cut), (seconds, *join)], []
+        killed = [victim, (victim + 1) % RANKS][: 2 if kind == "two SIGKILLs" else 1]
+        delays = (self.random.uniform(0, 0.2) for _ in killed)
+        return code, {}, [(next(delays), os.kill, pids[r], signal.SIGKILL) for r in killed], killed
 
-    def _follow_advice(self, message, replaced):
-        if self.sharded and (replaced or "only a checkpoint" in message):
-            self.advice["a checkpoint"] += 1
+    def _act(self, actions, once_training):
+        while actions and once_training and not os.path.exists(self.clock_file):
+            time.sleep(0.005)
+        for index, (delay, function, *arguments) in enumerate(actions):
+            time.sleep(delay)
+            if not index:
+                Path(self.clock_file).write_text(repr(time.time()))
+            function(*arguments)
+
+    def _next_cell_says(self, story):
+        """A second death, or a node's return, comes before the heal, during it or after it."""
+        said = io.StringIO()
+        while True:
+            try:
+                with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
+                    self.cluster.run("dist.barrier()")
+                break
+            except nbdist.Error as error:
+                print(error, file=said)
+                time.sleep(0.5)
+        story.append(said.getvalue())
+        return f"\n{said.getvalue()}"
+
+    def _follow_advice(self, message, replaced, point, story):
+        is_torn = "cannot be used" in message
+        if is_torn and not replaced and "schedulers on different" not in message:
+            self._require_refusal()
+        behind = re.search(r"rest of the step in a cell with --ranks (\S+)\.", message)
+        if behind and point == "reduced" and not replaced:
+            self.advice["finishing the step"] += 1
+            rest = "optimizer.step(); scheduler.step(); optimizer.zero_grad()"
+            return self.shell.run_cell_magic("distributed", f"--ranks {behind[1]}", rest)
+        commands = _commands(message)
+        if "schedulers on different steps" in message and not commands:
+            self.advice["a scheduler's step"] += 1
+            return self.cluster.run("if scheduler.last_epoch < steps_taken(): scheduler.step()")
+        assert not replaced or any(each.startswith("refill") for each in commands)
+        if replaced and re.search(r"No refill can give .*\b(model|optimizer)\b.* again", message):
+            assert not self.way.startswith(REPLICATED)
+            self.advice["a checkpoint, as a dead rank had a part of the model"] += 1
             return self._build()
+        if is_torn and not commands:
+            self.advice["building the model again"] += 1
+            return self._build()
+        while commands:
+            self.advice[f"%nbdist {commands[0].split()[0]}"] += 1
+            with contextlib.redirect_stdout(said := io.StringIO()):
+                self.shell.run_line_magic("nbdist", commands.pop(0))
+            story.append(said.getvalue())
+            commands += [each for each in _commands(said.getvalue()) if each not in commands]
         if replaced:
-            assert "%nbdist refill" in message, message
-            message = self.cluster.refill()
-            self.cluster.run("keepsakes = {rank: f'kept by {rank}'}", ranks=replaced)
-        advice = re.findall(r"%nbdist sync (.*) --rank (\d+)", message)
-        for names, source in advice:
-            self.cluster.sync(*names.split(), rank=int(source))
-        self.advice["%nbdist sync"] += bool(advice)
+            own = "keepsakes, environment = {rank: f'kept by {rank}'}, dict(os.environ)"
+            self.cluster.run(own, ranks=replaced)
 
-    def _later(self, earliest, latest, pid, number):
-        def send():
-            if not os.path.exists(self.clock_file):
-                with open(self.clock_file, "w") as clock:
-                    clock.write(repr(time.time()))
-            os.kill(pid, number)
-
-        return threading.Timer(self.random.uniform(earliest, latest), send)
+    def _require_refusal(self):
+        try:
+            self.cluster.run(
+                "next(e for e in model.modules() if type(e).__name__.endswith('Block'))(None)"
+            )
+        except nbdist.RankError as error:
+            assert "cannot be used" in str(error), error
+        else:
+            raise AssertionError("the model did not raise")
 
     def _fault_time(self, began, options):
-        with contextlib.suppress(FileNotFoundError), open(self.clock_file) as clock:
-            return float(clock.read())
+        if "timeout" not in options:
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                return float(Path(self.clock_file).read_text())
         return began + options.get("timeout", 0)
 
     def _pids(self):
         return [rank.pid for rank in self.cluster.status().ranks]
 
 
+def _commands(message):
+    return list(dict.fromkeys(re.findall(r"^\s*%nbdist ((?:sync|refill).*)$", message, re.M)))
+
+
 @contextlib.contextmanager
 def _deadline(what):
+    """Yields a list, whose lines are printed if something goes wrong."""
+    story = []
+
     def give_up():
-        print(f"{what} ended in a hang.", file=sys.__stderr__, flush=True)
+        print(f"{what} ended in a hang.", *story, sep="\n", file=sys.__stderr__, flush=True)
         os._exit(1)
 
     timer = threading.Timer(HUNG_AFTER_S, give_up)
     timer.start()
     try:
-        yield
+        yield story
     except BaseException:
-        print(f"{what} went wrong.", file=sys.__stderr__)
+        print(f"{what} went wrong.", *story, sep="\n", file=sys.__stderr__)
         raise
     finally:
         timer.cancel()
@@ -322,38 +363,50 @@ def main():
     parser.add_argument("--faults", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--kind", action="append", choices=KINDS, help="only these")
+    parser.add_argument("--way", action="append", choices=WAYS, help="only these")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--model", nargs="+", choices=["ddp", "fsdp2"], default=["ddp"])
+    parser.add_argument("--slurm", action="store_true")
+    parser.add_argument("--longest-cut", type=float, default=60, metavar="SECONDS")
     parser.add_argument("--safe-steps", choices=["on", "off"], default="on")
     arguments = parser.parse_args()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 
-    on_gpus = arguments.device == "cuda"
-    kinds = arguments.kind or [kind for kind in KINDS if on_gpus or kind != "CUDA assert"]
+    on_gpus, ways = arguments.device == "cuda", arguments.way or WAYS
+    impossible = {"CUDA assert": not on_gpus, "cut link": not arguments.slurm}
+    kinds = arguments.kind or [kind for kind in KINDS if not impossible.get(kind)]
     kinds = (kinds * arguments.faults)[: arguments.faults]
     random.Random(arguments.seed).shuffle(kinds)
     options = {"device": arguments.device, "safe_steps": arguments.safe_steps}
-    options |= {"preload": ["torch._dynamo", "torch.distributed.fsdp"], "share_gpus": on_gpus}
-    seconds, advice = defaultdict(list), Counter()
-    with contextlib.redirect_stdout(io.StringIO()), nbdist.start(nproc=RANKS, **options) as ranks:
-        for index, model in enumerate(arguments.model):
-            if index:
-                ranks.restart()
-            chaos = Chaos(ranks, arguments.seed, sharded=model == "fsdp2")
-            for number in range(index, len(kinds), len(arguments.model)):
-                chaos.round(number, kinds[number])
-            advice += chaos.advice
-            for kind, each in chaos.seconds.items():
-                seconds[kind] += each
+    options["preload"] = [*PRELOAD, *(FRAMEWORKS[way] for way in ways if way in FRAMEWORKS)]
+    options |= {"nnodes": 2, "nproc": 2, "launcher": "slurm"} if arguments.slurm else {"nproc": 4}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.redirect_stdout(io.StringIO()),
+        nbdist.start(share_gpus=on_gpus, **options) as cluster,
+    ):
+        chaos = Chaos(cluster, arguments.seed, folder, arguments.longest_cut)
+        wrong = 0
+        for index, way in enumerate(ways[: len(kinds)]):
+            chaos.turn_to(way)
+            for number in range(index, len(kinds), len(ways)):
+                try:
+                    chaos.round(number, kinds[number])
+                except (Exception, nbdist.Interrupted):  # the other faults may show more
+                    traceback.print_exc()
+                    wrong += 1
+                    cluster.restart()
+                    chaos.turn_to(way)
+    if wrong:
+        sys.exit(f"{wrong} of {len(kinds)} faults went wrong.")
 
+    print(f"{'fault':26}{'count':>6}{'median s':>10}{'worst s':>9}  (from the fault to the prompt)")
+    for kind, each in sorted(chaos.seconds.items()):
+        print(f"{kind:26}{len(each):6}{statistics.median(each):10.2f}{max(each):9.2f}")
     print(
-        f"{'fault':20}{'count':>6}{'median s':>10}{'worst s':>9}   (from the fault to the prompt)"
+        f"{len(kinds)} faults of {len(chaos.seconds)} kinds in {len(ways[: len(kinds)])} ways of "
+        "training: no hang, no wrong gradient, no variable lost by a survivor."
     )
-    for kind, each in sorted(seconds.items()):
-        print(f"{kind:20}{len(each):6}{statistics.median(each):10.2f}{max(each):9.2f}")
-    print(f"{len(kinds)} faults: no hang, no wrong sum, no variable lost by a survivor.")
-    print("No weight was changed by a failed step.")
-    for what, count in advice.items():
+    for what, count in chaos.advice.most_common():
         print(f"After {count} of them the message called for {what}.")
 
 

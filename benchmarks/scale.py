@@ -31,6 +31,7 @@ from nbdist.placement.plan import RankPlacement
 from nbdist.protocol import hang_state, rpc
 from nbdist.protocol.events import Answer, Began
 from nbdist.protocol.handshake import Handshake
+from nbdist.protocol.replicas import Marks
 from nbdist.protocol.run import Outcome, RunRequest
 from nbdist.rank.api import on_rank
 
@@ -83,12 +84,16 @@ class MadeUpRanks:
                 rank, hang_state.Phase.WAITING, waited, latest=waited, begun={"0": 1}
             )
             return [(0, answer(state if rank else hang_state.RankState(0)))]
+        if call.function.endswith(":mark"):
+            return [(0, answer(Marks({}, frozenset())))]
         code = call.args[0].code
         lines = 0 if code == "wait" else int(code)
         text = "".join(f"rank {rank} line {line}\n" for line in range(lines))
-        done = answer(
-            Outcome(yielded={rpc.name_of(on_rank.hangs.probe.watching): hang_state.CellCounts()})
-        )
+        yielded = {
+            rpc.name_of(on_rank.hangs.probe.watching): hang_state.CellCounts(),
+            rpc.name_of(on_rank.recovery.safe_steps.guarding): False,
+        }
+        done = answer(Outcome(yielded=yielded))
         printed = [(1e-6, Text("stdout", text))] if lines else []
         return [(0, Began()), *printed, (WAIT_SECONDS if code == "wait" else 1e-3, done)]
 

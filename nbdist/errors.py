@@ -51,6 +51,8 @@ class Failure:
     message: str
     traceback: str
     line: int | None = None  # in the cell
+    where: str = ""  # the user's innermost line, as in "line 7 of cell 1, in step"
+    cause: "Failure | None" = None  # the first error of its chain, if that is another one
 
 
 class RankError(Error):

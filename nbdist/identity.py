@@ -106,11 +106,11 @@ class Context:
 _adopted: Context | None = None
 
 
-def adopt(device: str, backend: str | None) -> Context:
-    """On a rank whose environment has just been set: remember what it says."""
+def adopt(environ: Mapping[str, str], device: str, backend: str | None) -> Context:
+    """On a rank that has just been given torchrun's variables: remember what they say."""
     global _adopted
-    os.environ[_INHERITED] = json.dumps([os.environ["TORCHELASTIC_RUN_ID"], device, backend])
-    _adopted = _read(os.environ)
+    told = os.environ[_INHERITED] = json.dumps([environ["TORCHELASTIC_RUN_ID"], device, backend])
+    _adopted = _read({**environ, _INHERITED: told})
     return _adopted
 
 

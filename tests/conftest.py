@@ -9,7 +9,7 @@ import pytest
 from live_kernel import Kernel
 from packaging.version import Version
 from testbed import slurm  # noqa: F401
-from tiers import pytest_collection_modifyitems  # noqa: F401
+from tiers import pytest_collection_modifyitems, pytest_runtest_protocol  # noqa: F401
 
 import nbdist
 

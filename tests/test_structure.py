@@ -17,6 +17,7 @@ SOURCES = {
 }
 ADAPTERS = {"ipyparallel_adapter.py", "rank/c10d/torch_private.py", "rank/native/symbols.py"}
 PYTHONS_OWN = {"_asdict", "_current_frames", "_exit", "_getframe", "_replace", "_run_exitfuncs"}
+PYTHONS_OWN |= {"_current_exceptions"}
 
 
 def is_private(name):

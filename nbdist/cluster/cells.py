@@ -24,7 +24,7 @@ from nbdist.text.ranges import name_ranks
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    """What the ranks said in a cell. The lists follow `ranks`."""
+    """What the ranks said in a cell. The lists follow `ranks`, and have what a view leaves out."""
 
     ranks: tuple[int, ...]
     outputs: Mapping[int, Output]

@@ -22,6 +22,7 @@ from nbdist.options import presets, values
 from nbdist.options.cell import CELL_OPTIONS, CellOptions, check_ranks
 from nbdist.options.cluster import CLUSTER_OPTIONS, ClusterOptions
 from nbdist.options.parser import read_keywords
+from nbdist.protocol.replicas import KEY
 from nbdist.protocol.rpc import Call, bind_operation, bind_request
 from nbdist.protocol.status import ClusterStatus, Progress
 
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from nbdist.timings.tracing.trace import Trace
 
 # As in trainer.model, models[0] or state['model'].
-_PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*|\[[0-9]+\]|\['\w+'\])*")
+_PATH = re.compile(rf"[^\W\d]\w*(\.[^\W\d]\w*|\[[0-9]+\]|\['{KEY}'\])*")
 # They work, but Tab does not offer them.
 _PLUMBING = {
     *("ask", "begin_cell", "call", "connection", "follow_in_background", "hang_up"),
@@ -137,24 +138,37 @@ class Cluster:
         return operations.perform(self.connection, heal)
 
     def refill(
-        self, *names: str, rank: int | None = None, into: int | str | Iterable[int] | None = None
+        self,
+        *names: str,
+        rank: int | None = None,
+        into: int | str | Iterable[int] | None = None,
+        force: bool = False,
+        dry_run: bool = False,
     ) -> str:
-        """Copy a survivor's variables, all or those named, into the ranks that were replaced."""
+        """Copy the variables that replaced ranks lack, or those named, each from a replica."""
         if names:
             transfer.check_names(names, "refill")
         source = None if rank is None else transfer.read_rank(rank, "--rank")
-        targets = None if into is None else values.number_list(into, "--into")
-        refill = bind_operation(on_head.refill_sync.refill, names, source, targets)
+        how = _read_copying(into, force, dry_run)
+        refill = bind_operation(on_head.refill_sync.refill, names, source, *how)
         return operations.perform(self.connection, refill)
 
-    def sync(self, *names: str, rank: int = 0) -> str:
+    def sync(
+        self,
+        *names: str,
+        rank: int = 0,
+        into: int | str | Iterable[int] | None = None,
+        force: bool = False,
+        dry_run: bool = False,
+    ) -> str:
         """Make models, optimizers or other variables equal to one rank's, in place."""
         if not names:
             raise OptionError("Nothing to sync.\nName the variables: %nbdist sync model optimizer")
         for name in names:
             if not isinstance(name, str) or not _PATH.fullmatch(name):
                 raise values.refuse("sync", "names such as model or trainer.model", name)
-        sync = bind_operation(on_head.refill_sync.sync, names, transfer.read_rank(rank, "--rank"))
+        source, how = transfer.read_rank(rank, "--rank"), _read_copying(into, force, dry_run)
+        sync = bind_operation(on_head.refill_sync.sync, names, source, *how)
         return operations.perform(self.connection, sync)
 
     # Timings
@@ -193,7 +207,7 @@ class Cluster:
         self.restart_with(read_keywords(options, CLUSTER_OPTIONS))
 
     def resize(self) -> str:
-        """Take in the nodes that wait. The ranks that there are keep their variables."""
+        """Take in the nodes that wait, and leave out silent or lost ones. Others keep variables."""
         return operations.perform(self.connection, bind_operation(on_head.resize.resize))
 
     def stop(self) -> None:
@@ -348,3 +362,8 @@ class Cluster:
     def _at_exit(self) -> None:
         if os.getpid() == self._owner and self.options.keep is None:
             self.stop()
+
+
+def _read_copying(into: Any, force: Any, dry_run: Any) -> tuple[Sequence[int] | None, bool, bool]:
+    targets = None if into is None else values.number_list(into, "--into")
+    return targets, values.switch(force, "--force"), values.switch(dry_run, "--dry-run")

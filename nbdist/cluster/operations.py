@@ -55,20 +55,27 @@ def follow(
     """Gives the operation's last progress, or raises its error."""
     operation, passed_on = progress.operation, 0
     prompts = PromptRelay(connection, operation, view, asked)
-    interrupt = bind_request(on_head.requests.interrupt, operation)
-    view.interrupt = lambda: connection.send(interrupt, held_back=asked)
+    shown = 0  # the version that the user has before their eyes
+
+    def interrupt() -> None:
+        # The head empties a rank only for an interrupt that has come after its warning.
+        connection.send(bind_request(on_head.requests.interrupt, operation, shown), held_back=asked)
+
+    view.interrupt = interrupt
     while True:
-        view.update(progress, connection.process.folder)
-        if progress.done:
-            break
-        if passed_on < asked.count:
+        while passed_on < asked.count and not progress.done:
             if connection.kept and not passed_on and _kernel_is_shutting_down():
                 raise KeyboardInterrupt
             passed_on += 1
-            view.interrupt()
-        elif not passed_on:
+            interrupt()
+        shown = progress.version
+        view.update(progress, connection.process.folder)
+        if progress.done:
+            break
+        if not asked.count:
             prompts.serve(progress.states)
-        watch = bind_request(on_head.requests.watch, operation, progress.version, _LOOK_SECONDS)
+        seconds = 0 if passed_on < asked.count else _LOOK_SECONDS
+        watch = bind_request(on_head.requests.watch, operation, progress.version, seconds)
         progress = connection.send(watch, held_back=asked)
     if progress.error is not None:
         raise progress.error

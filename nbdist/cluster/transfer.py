@@ -6,6 +6,7 @@ import contextlib
 import keyword
 import math
 import secrets
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate
 
@@ -17,7 +18,7 @@ from nbdist.errors import ClusterError, OptionError, RankError, TransferError
 from nbdist.head.api import on_head
 from nbdist.options import values
 from nbdist.options.cell import CellOptions, check_ranks
-from nbdist.protocol.rpc import P, R, bind
+from nbdist.protocol.rpc import P, R, bind, bind_operation
 from nbdist.rank.api import on_rank
 from nbdist.text.ranges import LARGEST, name_ranks
 from nbdist.transfer.shared_memory import SharedBuffer
@@ -29,6 +30,7 @@ read_rank = values.whole_number(0, LARGEST)
 
 _WINDOW_BYTES = 32 * 2**20
 _READERS = 4
+_RANKS_IN_REACH = bind_operation(on_head.mending.ranks_in_reach)
 
 
 def push(connection: HeadConnection, variables: Mapping[str, Any]) -> None:
@@ -37,21 +39,22 @@ def push(connection: HeadConnection, variables: Mapping[str, Any]) -> None:
     check_names(variables, "push")
     manifest, large = payload.pack(variables)
     with _transfer(connection, "push to") as transfer:
+        ranks = transfer.choose_all("Not pushed to {}. Push again when the cluster has recovered.")
         if parts := payload.large_parts(manifest):
-            transfer.ask(None, on_rank.transfer.make_room, parts)
-            window = transfer.window_to(None)
+            transfer.ask(ranks, on_rank.transfer.make_room, parts)
+            window = transfer.window_to(ranks)
             chunks = list(payload.chunks(parts, _WINDOW_BYTES if window else payload.CHUNK))
             for chunk in transfer.counting("Pushing", chunks):
                 pieces = payload.pieces(large, chunk)
                 if window:
                     window.write(pieces)
                 data = None if window else b"".join(pieces)
-                transfer.ask(None, on_rank.transfer.receive, chunk, data)
-        transfer.run(None, on_rank.transfer.assign, manifest)
+                transfer.ask(ranks, on_rank.transfer.receive, chunk, data)
+        transfer.run(ranks, on_rank.transfer.assign, manifest)
 
 
 def pull(connection: HeadConnection, names: Sequence[str], rank: int | None) -> list[Any]:
-    """For each name, a list by rank or the one rank's value."""
+    """For each name, a list by rank or the one rank's value. One out of reach gives None."""
     from nbdist.transfer import payload
 
     check_names(names, "pull")
@@ -59,16 +62,27 @@ def pull(connection: HeadConnection, names: Sequence[str], rank: int | None) -> 
     if chosen:
         check_ranks(chosen, len(connection.request(on_head.status.status).ranks), "--rank")
     with _transfer(connection, "pull from") as transfer:
-        offers = transfer.run(chosen, on_rank.transfer.offer, names, gather=not chosen)
-        if chosen and offers == [None]:
+        asked = chosen or transfer.choose_all("The lists have None for {}.")
+        offers = transfer.run(asked, on_rank.transfer.offer, names, gather=not asked)
+        if None in offers and connection.request(on_head.requests.has_outage):
+            raise TransferError(
+                "A DTensor cannot be gathered while the process groups are down.\nGive its "
+                "to_local() a name in a cell with --ranks, and pull that. See %nbdist status."
+            )
+        if None in offers:
+            if not chosen:  # the outage has just ended
+                return pull(connection, names, rank)
             together = transfer.run(None, on_rank.transfer.offer_together, names, giver=chosen[0])
             offers = [together[chosen[0]]]
         manifests = [offer for offer in offers if offer is not None]
         if parts := [part for manifest in manifests for part in payload.large_parts(manifest)]:
             payload.require_memory(parts, 1, "Pull less at a time, or one rank's with --rank.")
-        numbered = zip(chosen or range(len(manifests)), manifests, strict=True)
-        by_rank = [_fetch(transfer, number, manifest) for number, manifest in numbered]
-    return [by_rank[0][name] if chosen else [each[name] for each in by_rank] for name in names]
+        numbered = zip(asked or range(len(manifests)), manifests, strict=True)
+        pulled = {number: _fetch(transfer, number, manifest) for number, manifest in numbered}
+    if chosen:
+        return [pulled[chosen[0]][name] for name in names]
+    everyone = range(transfer.world_size or len(pulled))
+    return [[pulled.get(number, {}).get(name) for number in everyone] for name in names]
 
 
 def _fetch(transfer: _Transfer, rank: int, manifest: Manifest) -> dict[str, Any]:
@@ -105,6 +119,26 @@ class _Transfer:
         self._id = secrets.token_hex(8)
         self._window: SharedBuffer | None = None
         self.ranks_hold_parts = False
+        self.world_size = 0  # known only during an outage
+        self._involved: set[int] | None = set()  # None for all ranks
+
+    def choose_all(self, warning: str) -> tuple[int, ...] | None:
+        """None for all ranks. During an outage, those in reach, with a warning of the others."""
+        if not self._connection.request(on_head.requests.has_outage):
+            return None
+        if not (found := operations.perform(self._connection, _RANKS_IN_REACH, self._view)):
+            return None
+        self.world_size, reached = found
+        if missing := set(range(self.world_size)) - set(reached):
+            fact = f"Cannot reach {name_ranks(missing)}: see %nbdist status."
+            print(fact, warning.format(name_ranks(missing)), file=sys.stderr)
+        return reached
+
+    def _involve(self, ranks: Sequence[int] | None) -> None:
+        if ranks is None:
+            self._involved = None
+        elif self._involved is not None:
+            self._involved.update(ranks)
 
     def run(
         self,
@@ -115,6 +149,7 @@ class _Transfer:
         **kwargs: P.kwargs,
     ) -> list[R]:
         """A step that runs the user's pickling code, and so can be interrupted."""
+        self._involve(ranks)
         call = bind(step, self._id, *args, **kwargs)
         return operations.call_ranks(self._connection, call, self._view, CellOptions(ranks=ranks))
 
@@ -126,6 +161,7 @@ class _Transfer:
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> list[R]:
+        self._involve(ranks)
         self.ranks_hold_parts = True
         return self._connection.ask_ranks(bind(step, self._id, *args, **kwargs), ranks, math.inf)
 
@@ -142,8 +178,9 @@ class _Transfer:
         if self._window:
             self._window.close()
         if self.ranks_hold_parts:
+            ranks = None if self._involved is None else sorted(self._involved)
             with contextlib.suppress(ClusterError):
-                self.ask(None, on_rank.transfer.discard)
+                self._connection.ask_ranks(bind(on_rank.transfer.discard, self._id), ranks)
 
     def counting(self, title: str, chunks: Sequence[Any]) -> Iterator[Any]:
         for index, chunk in enumerate(chunks):

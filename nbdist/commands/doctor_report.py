@@ -83,14 +83,24 @@ def _examine_in_child(options: ClusterOptions) -> NodeFacts:
 
 def diagnose_cluster(cluster: Cluster) -> Diagnosis:
     status = cluster.status()
-    living = [rank for rank in status.ranks if rank.state != "dead" and not status.fault]
+    living = [rank for rank in status.ranks if rank.state not in ("dead", "silent")]
+    living *= not status.fault
     diagnosis = _examine_nodes(cluster, status, living) if living else diagnose_this_machine({})
-    if living and len(living) == len(status.ranks):
+    if living and len(living) == len(status.ranks) and not status.outage:
         return diagnosis
     dead = [rank.rank for rank in status.ranks if rank.state == "dead"]
-    fact = status.fault or f"The cluster has lost {name_ranks(dead)}."
+    fact = (
+        status.fault
+        or status.outage.partition("\n")[0]
+        or f"The cluster has lost {name_ranks(dead)}."
+    )
     fact += "" if living else " Only this machine was checked."
-    broken = Finding("cluster", "problem", fact, "%nbdist restart gives new, empty ranks.")
+    fix = "%nbdist heal replaces dead ranks, and the others keep their variables."
+    if status.fault:
+        fix = "%nbdist restart gives new, empty ranks."
+    elif status.outage:
+        fix = "%nbdist status says how to go on."
+    broken = Finding("cluster", "problem", fact, fix)
     return replace(diagnosis, findings=(broken, *diagnosis.findings))
 
 

@@ -45,7 +45,7 @@ def heal(call: Invocation) -> None:
 
 @command("resize")
 def resize(call: Invocation) -> None:
-    """Take in the nodes that wait. The ranks that there are keep their variables."""
+    """Take in the nodes that wait, and go on without silent or lost ones. Others keep variables."""
     print(call.cluster.resize())
 
 

@@ -31,7 +31,7 @@ def of_cluster(cluster: Cluster, given: Mapping[str, Any]) -> Topology:
         return planned(given, [node.machine for node in status.nodes])
     if "save" in given:
         save_machine(status.nodes[0].machine, given["save"])
-    if status.fault or any(rank.state != "idle" for rank in status.ranks):
+    if status.fault or status.outage or any(rank.state != "idle" for rank in status.ranks):
         remark = "As the ranks reported it when they started: some are busy or gone now."
         return as_reported(status, [rank.observed for rank in status.ranks], remark)
     # Only the thread that runs cells knows its device.

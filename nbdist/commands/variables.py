@@ -10,9 +10,22 @@ from nbdist.text.ranges import LARGEST
 
 read_rank = values.whole_number(0, LARGEST)
 
+_DRY_RUN = Option("dry_run", values.switch, "Only say what would be copied and overwritten.")
 _REFILL_OPTIONS = (
-    Option("rank", read_rank, "Copy from this rank. Default: the first survivor.", "R"),
-    Option("into", values.number_list, "Copy into these. Default: the empty ranks.", "RANKS"),
+    Option("rank", read_rank, "Copy from this rank. Default: a replica of each variable.", "R"),
+    Option(
+        "into", values.number_list, "Overwrite these. Default: fill the replaced ranks.", "RANKS"
+    ),
+    Option(
+        "force", values.switch, "Copy NaN over finite values, and from a --rank that is no replica."
+    ),
+    _DRY_RUN,
+)
+_SYNC_OPTIONS = (
+    Option("rank", read_rank, "Copy from this rank. Default: 0.", "R"),
+    Option("into", values.number_list, "Copy into these. Default: its replicas, or all.", "RANKS"),
+    Option("force", values.switch, "Copy NaN or inf over finite values."),
+    _DRY_RUN,
 )
 
 
@@ -46,11 +59,11 @@ def pull(call: Invocation) -> Any:
 
 @command("refill", _REFILL_OPTIONS, words=MANY)
 def refill(call: Invocation) -> None:
-    """Copy a survivor's variables, all or those named, into ranks that were replaced."""
+    """Copy the variables that replaced ranks lack, or those named, each from a replica."""
     print(call.cluster.refill(*call.words, **call.given))
 
 
-@command("sync", [Option("rank", read_rank, "Copy from this rank. Default: 0.", "R")], words=MANY)
+@command("sync", _SYNC_OPTIONS, words=MANY)
 def sync(call: Invocation) -> None:
     """Make models, optimizers or other variables equal to one rank's, in place: sync NAME..."""
     print(call.cluster.sync(*call.words, **call.given))

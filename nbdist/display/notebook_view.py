@@ -60,6 +60,7 @@ class NotebookView(View):
         self._widget_place: _Place | None = None
         self._text_place: _Place | None = None
         self._next_draw = self._next_text = 0.0
+        self._notes_drawn = 0
         self._widget_due = _WIDGET_SECONDS
         if background:
             if self._front_end is not FrontEnd.TEXT:
@@ -68,6 +69,8 @@ class NotebookView(View):
 
     def show_live(self) -> None:
         began = time.monotonic()
+        if len(self.notes) > self._notes_drawn:  # one may say what the next interrupt will cost
+            self._notes_drawn, self._next_draw, self._next_text = len(self.notes), 0.0, 0.0
         if began < self._next_draw:
             return
         self._fold.update(self.outputs, began)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import nbdist.head.cell
     import nbdist.head.hangs.stacks
     import nbdist.head.ipyparallel_engines
+    import nbdist.head.mending
     import nbdist.head.recovery.heal
     import nbdist.head.refill_sync
     import nbdist.head.requests

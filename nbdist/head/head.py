@@ -7,13 +7,17 @@ import contextlib
 import itertools
 import logging
 import signal
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nbdist.errors import ClusterError, fault_error
+from nbdist.head.lineage import Lineage
+from nbdist.head.nodes.agents import AgentHandle
+from nbdist.head.nodes.membership import Stage
 from nbdist.head.nodes.pool import NodePool
 from nbdist.head.operation import Operation
+from nbdist.head.outage import Outage
 from nbdist.head.ownership import Ownership
 from nbdist.head.ranks import Ranks
 from nbdist.head.state import HeadState, StateMachine, log
@@ -36,7 +40,7 @@ class Head(StateMachine):
         cluster_id: str,
         folder: Path,
         ownership: Ownership,
-        on_nodes_changed: Callable[[Head, str], None],
+        mend: Callable[[Head], Coroutine[Any, Any, None]],
     ) -> None:
         super().__init__()
         self.id = cluster_id
@@ -47,17 +51,21 @@ class Head(StateMachine):
         self.backend = "none"  # as torch was given it
         self.sockets_only = False  # NCCL, for shared GPUs. A rank keeps the network that it chose.
         self.store = ("", 0)
+        self.needs_new_store = False
+        self.outage: Outage | None = None
         self.generation = 0  # of the process groups
         self.cells = 0
         self.news: list[Note] = []  # for the next cell
         self.operations: dict[int, Operation] = {}  # until a kernel has seen them end
         self.running: Operation | None = None  # they run one at a time
+        self.queued = 0  # how many of the user's wait for their turn
         self.traces: dict[int, Trace] = {}  # the last two, by the numbers of their operations
         self.controller: Controller | None = None
         self.tasks = BackgroundTasks()
         self.ranks = Ranks(folder)
+        self.lineage = Lineage()
         self.nodes = self.ranks.nodes = NodePool(cluster_id, folder, self.ranks.on_event, self)
-        self._on_nodes_changed = on_nodes_changed
+        self._mend = mend
         self._numbers = itertools.count(1)
         self._turn = asyncio.Lock()
 
@@ -69,8 +77,38 @@ class Head(StateMachine):
     def is_degraded(self) -> bool:
         return self.state is HeadState.DEGRADED
 
+    @property
+    def has_ranks(self) -> bool:
+        return not self.has_failed and self.state is not HeadState.STARTING
+
+    def enter(self, state: HeadState, reason: str) -> None:
+        super().enter(state, reason)
+        if self.state not in (HeadState.DEGRADED, HeadState.HEALING, HeadState.RESIZING):
+            self.outage = None
+
+    def degrade(self, loss: str = "", obstacle: str = "") -> None:
+        """Begin an outage, or add to it. Whatever needs all ranks fails."""
+        if not self.has_ranks:
+            return
+        if self.outage is None:
+            runs = ((rank, rank.latest) for rank in self.ranks.all)
+            cut = {rank: run.answer for rank, run in runs if run and run.operation is self.running}
+            self.outage = Outage(self.running.number if self.running else 0, cut_short=cut)
+        self.outage.losses += filter(None, [loss])
+        if loss or obstacle:  # a loss changes what there is to do
+            self.outage.obstacle = obstacle
+        was_degraded = self.is_degraded
+        if not was_degraded:
+            self.outage.stopped.clear()  # a heal or a resize may have left them anywhere
+        self.enter(HeadState.DEGRADED, self.describe_outage())
+        self.end_calls(ClusterError(self.reason), spare_those_in_reach=was_degraded)
+        self.tasks.start(self._mend(self))
+
+    def describe_outage(self) -> str:
+        return self.outage.describe(self.nodes, self.ranks.all) if self.outage else ""
+
     def report_fault(self, reason: str, root_cause: bool = False) -> None:
-        """Something that all ranks depend on is gone. A root cause replaces earlier reasons."""
+        """No rank is in reach, or can come back. A root cause replaces earlier reasons."""
         if root_cause or not self.has_failed:
             self.enter(HeadState.FAILED, reason)
         self.end_calls(fault_error(self.reason))
@@ -82,7 +120,7 @@ class Head(StateMachine):
     def require_healthy(self) -> None:
         self.require_no_fault()
         if self.is_degraded:
-            raise ClusterError(self.reason)
+            raise ClusterError(self.describe_outage())
 
     def new_operation(self) -> Operation:
         operation = Operation(next(self._numbers))
@@ -91,12 +129,8 @@ class Head(StateMachine):
 
     @contextlib.asynccontextmanager
     async def turn_of(self, operation: Operation) -> AsyncIterator[None]:
-        if self._turn.locked():
-            operation.say("Waiting for the cell that the ranks are running")
-            await operation.unless_interrupted(
-                self._turn.acquire(), "Interrupted. Nothing was run."
-            )
-            operation.say("")
+        if self._turn.locked() or self.outage:
+            await self._wait_for_turn(operation)
         else:
             await self._turn.acquire()
         self.running = operation
@@ -104,7 +138,24 @@ class Head(StateMachine):
             yield
         finally:
             self.running = None
+            if self.state is HeadState.READY:
+                for rank in self.ranks.all:
+                    rank.fresh = False
             self._turn.release()
+
+    async def _wait_for_turn(self, operation: Operation) -> None:
+        status, left = "Waiting for the cell that the ranks are running", ""
+        if self.outage and (self.running is None or self.running.unattended):
+            status = "Waiting for the cluster to recover"
+            left = " The cluster goes on recovering; %nbdist interrupt stops that."
+        operation.say(status)
+        self.queued += not operation.unattended
+        try:
+            taking = self._turn.acquire()
+            await operation.unless_interrupted(taking, f"Interrupted. Nothing was run.{left}")
+        finally:
+            self.queued -= not operation.unattended
+        operation.say("")
 
     def is_busy(self) -> bool:
         """A cell that has stopped at a prompt is not running."""
@@ -112,18 +163,47 @@ class Head(StateMachine):
         at_a_prompt = any(state in (DEBUGGING, READING_INPUT) for state in states)
         return not at_a_prompt and any(not each.done for each in self.operations.values())
 
-    def end_calls(self, error: ClusterError) -> None:
+    def end_calls(self, error: ClusterError, spare_those_in_reach: bool = False) -> None:
         """Fail all that waits for a rank, and count the ranks of lost nodes as dead."""
-        self.ranks.fail_calls(error)
+        self.ranks.fail_calls(error, spare_those_in_reach)
         for rank in self.ranks.all:
             if rank.node.gone:
                 self.ranks.on_event(rank.slot, Exited(-signal.SIGHUP))
 
     def nodes_changed(self, loss: str) -> None:
-        if self.state is not HeadState.STARTING:
-            self._on_nodes_changed(self, loss)
-        elif loss:
+        membership = self.nodes.membership
+        if loss and self.state is HeadState.STARTING:
             self.report_fault(loss)
+        elif loss and not membership.members:
+            self.report_fault(f"{loss}\nNo node with ranks is left.")
+        elif loss:
+            self.degrade(loss)
+        elif self.outage and membership.phase is Stage.SHORT:
+            self.tasks.start(self._mend(self))
+        elif self.has_ranks:
+            self.announce(self.nodes.who_waits(), now_or_never=True)
+
+    def silence_changed(self, node: AgentHandle) -> None:
+        log.info("%s is %s", node.host, "silent" if node.silent else "back")
+        if node.silent:
+            self.degrade()
+        elif self.outage:
+            self.outage.were_silent.append(node)
+            for done_with in (self.outage.stopped, self.outage.interrupted):
+                done_with -= {rank for rank in self.ranks.all if rank.node is node}
+            self.outage.obstacle = ""  # the silence may have been its cause
+            self.tasks.start(self._mend(self))
+
+    def process_ended(self, node: AgentHandle, process: str, fact: str) -> None:
+        if not self.has_ranks:
+            self.report_fault(fact)
+        elif node in self.nodes.all:
+            node.lacks_forkserver |= process != "store"
+            self.needs_new_store |= node is self.nodes.all[0]
+            needs_resize = self.outage and self.outage.needs_resize(self.nodes)
+            fix = f"%nbdist {'resize' if needs_resize else 'heal'} starts a new one"
+            empty = ", and empty ranks in place of those that ended with it" * (process != "store")
+            self.degrade(fact, f"{fix}{empty}.")
 
     def announce(self, text: str, warning: bool = False, now_or_never: bool = False) -> None:
         log.log(logging.WARNING if warning else logging.INFO, "%s", text)

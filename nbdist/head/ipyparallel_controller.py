@@ -14,7 +14,7 @@ import psutil
 
 from nbdist import ipyparallel_adapter
 from nbdist.errors import ClusterError
-from nbdist.system import processes
+from nbdist.system import files, processes
 
 _LOG = "controller.log"
 
@@ -25,7 +25,14 @@ class Controller:
     def __init__(self, parent: Path, address: str, slots: list[int]) -> None:
         self.slots = slots
         self.client: dict[str, Any] | None = None  # how to connect, once all engines have
-        self.folder = Path(tempfile.mkdtemp(prefix="controller-", dir=parent))
+        try:
+            files.restore_folder(parent)
+            self.folder = Path(tempfile.mkdtemp(prefix="controller-", dir=parent))
+        except OSError as error:
+            raise ClusterError(
+                f"Cannot start the ipyparallel controller: {error}.\n"
+                f"It needs to write a few small files in {parent}."
+            ) from None
         command = processes.python_command(sys.executable, __name__, str(self.folder), address)
         self.process = processes.start_logged(command, self.folder / _LOG, "/", os.environ)
 

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from nbdist.head import requests, resize
+from nbdist.head import mending, requests
 from nbdist.head.head import Head
 from nbdist.head.ownership import Ownership
 from nbdist.head.server import Server
@@ -50,7 +50,7 @@ def run(
 async def _live(
     cluster_id: str, folder: Path, ownership: Ownership, agent: PrestartedAgent | None
 ) -> NoReturn:
-    head = Head(cluster_id, folder, ownership, resize.on_nodes_changed)
+    head = Head(cluster_id, folder, ownership, mending.mend_unasked)
     head.nodes.prestarted = agent
     server = Server()
     try:

@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from nbdist.errors import Interrupted
+from nbdist.head.state import log
 from nbdist.output.events import Clear, Display, Text
 from nbdist.output.transcript import Entry, Output, Shown, Transcript
 from nbdist.protocol.status import Note, Progress
@@ -17,9 +18,11 @@ T = TypeVar("T")
 class Operation:
     def __init__(self, number: int, unattended: bool = False) -> None:
         self.number = number
+        self.cell = number  # the operation whose cell it sees to, which an outage may have ended
         self.unattended = unattended  # the head began it by itself, and no kernel shows it
         self.hosts: dict[int, str] = {}
         self.interrupts = 0
+        self.needs_all_ranks = True  # so that an outage ends it
         self.earlier: dict[int, Output] = {}
         self.status = ""
         self._notes: list[Note] = []
@@ -28,6 +31,8 @@ class Operation:
         self._changed_at: dict[int, int] = {}  # the version in which each rank last spoke
         self._sent_at: dict[int, dict[str, int]] = {}  # by rank, each picture's first version
         self._version = 1
+        self._delivered = 0  # the last version that a kernel has been given
+        self._answered = 0  # the last version that the user had been shown at an interrupt
         self._interrupted: asyncio.Future[None] | None = None
         self._finished = asyncio.Event()
         self._value: Any = None
@@ -36,6 +41,26 @@ class Operation:
     @property
     def done(self) -> bool:
         return self._finished.is_set()
+
+    @property
+    def notes(self) -> tuple[Note, ...]:
+        return tuple(self._notes)
+
+    @contextlib.contextmanager
+    def without_all_ranks(self) -> Iterator[None]:
+        before, self.needs_all_ranks = self.needs_all_ranks, False
+        try:
+            yield
+        finally:
+            self.needs_all_ranks = before
+
+    @contextlib.contextmanager
+    def seeing_to(self, cell: int) -> Iterator[None]:
+        before, self.cell = self.cell, cell
+        try:
+            yield
+        finally:
+            self.cell = before
 
     def say(self, status: str) -> None:
         """Set the line that tells the user what is being waited for. It is not saved."""
@@ -68,8 +93,22 @@ class Operation:
             self._version += 1
             self._changed_at[rank] = self._version
 
-    def interrupt(self) -> None:
+    def warn_of_interrupt(self, text: str, status: str) -> int:
+        """Say what the next interrupt will cost. Gives a ticket for `is_confirmed`."""
+        log.info("Warning of the next interrupt: %s", status)
+        self.note(text, warning=True)
+        self.say(status)
+        self._version += 1
+        return self._version
+
+    def is_confirmed(self, ticket: int) -> bool:
+        """Whether the user has interrupted with that warning before their eyes."""
+        return self._answered >= ticket
+
+    def interrupt(self, shown: int | None = None) -> None:
+        """`shown` is the version that the user had then, if the kernel knows it."""
         self.interrupts += 1
+        self._answered = max(self._answered, self._delivered if shown is None else shown)
         interrupted, self._interrupted = self._interrupted, None
         if interrupted:
             interrupted.set_result(None)
@@ -106,7 +145,7 @@ class Operation:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._finished.wait(), seconds)
         outputs = {
-            rank: transcript.output()
+            rank: transcript.output(whole=self.done)
             for rank, transcript in self._transcripts.items()
             if self._changed_at.get(rank, 0) > (0 if self.done else seen)
         }
@@ -114,11 +153,12 @@ class Operation:
             outputs = {
                 rank: self._with_new_pictures(rank, seen, each) for rank, each in outputs.items()
             }
+        self._delivered = self._version
         return Progress(
             operation=self.number,
             version=self._version,
             status=self.status,
-            notes=tuple(self._notes),
+            notes=self.notes,
             states=dict(self._states),
             outputs=outputs,
             earlier=self.earlier if self.done else {},

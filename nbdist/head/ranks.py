@@ -22,6 +22,7 @@ from nbdist.placement.layout import Observed
 from nbdist.placement.plan import RankPlacement
 from nbdist.protocol import rpc
 from nbdist.protocol.events import RUNNING, Answer, Began, Exited, RankEvent, State, ToRanks
+from nbdist.protocol.recovery import ReleasedGroups
 from nbdist.protocol.rpc import Call, P, R
 from nbdist.protocol.run import Outcome, RunRequest
 from nbdist.rank.api import on_rank
@@ -59,13 +60,25 @@ class Rank:
     calls: PendingCalls = field(default_factory=PendingCalls)
     runs: int = 0  # how many it has been sent
     run: Assignment | None = None  # the one under way
+    latest: Assignment | None = None  # the last one, whose answer comes even after an outage
+    released: asyncio.Future[ReleasedGroups] | None = None  # its groups, until they are healed
     began: bool = False
+    fresh: bool = False  # a heal that has yet to come through has made it
     replaced: bool = False  # it came after the start, empty, and has not been refilled
     between_cells: Transcript | None = None
 
     @property
     def alive(self) -> bool:
         return self.exit_status is None
+
+    @property
+    def in_reach(self) -> bool:
+        return self.alive and not self.node.out_of_reach
+
+    @property
+    def serves_in_outage(self) -> bool:
+        """The next heal may end a fresh rank unasked, so it must not get variables."""
+        return self.in_reach and not self.fresh
 
     def death(self) -> RankDied:
         return RankDied(f"Rank {self.number} {processes.describe_exit(self.exit_status)}.")
@@ -87,7 +100,7 @@ class Ranks:
     ) -> list[Rank]:
         """Start a process for each place, instead of any rank with that number."""
         new = [
-            Rank(number, next(self._slots), node, placement, replaced=replacing)
+            Rank(number, next(self._slots), node, placement, replaced=replacing, fresh=replacing)
             for number, node, placement in places
         ]
         numbered = {rank.number: rank for rank in (*self.all, *new)}
@@ -123,7 +136,9 @@ class Ranks:
         for rank in answers:
             if not rank.alive:
                 _fail_calls(rank, rank.death())
-        for node, ranks in _by_node(answers).items():
+            elif not rank.in_reach:
+                _fail_calls(rank, ClusterError(rank.node.out_of_reach))
+        for node, ranks in _by_node(rank for rank in answers if rank.in_reach).items():
             self.nodes.send(node, ToRanks(tuple(rank.slot for rank in ranks), request))
         return answers
 
@@ -132,8 +147,9 @@ class Ranks:
     ) -> dict[Rank, asyncio.Future[Outcome]]:
         """Have living ranks run a cell. What they say meanwhile goes to the operation."""
         answers = self.call(on, on_rank.execute.run, request)
-        for rank in on:
+        for rank in (each for each in on if each.in_reach):
             rank.runs += 1
+            rank.latest = Assignment(operation, rank.calls.outlast(answers[rank]))
             rank.run, rank.began = Assignment(operation, answers[rank]), False
             operation.hosts[rank.number] = rank.node.host
             operation.set_state(rank.number, RUNNING)
@@ -163,10 +179,21 @@ class Ranks:
         self.all = []
         self._by_slot.clear()
 
-    def fail_calls(self, error: ClusterError) -> None:
+    def renumber(self, staying: Sequence[Rank]) -> None:
+        """Keep only these, numbered in their order. Each takes its log along."""
+        for rank in self.all:
+            if rank not in staying:
+                self.logs.set_aside(rank.number, f"lost-{rank.slot}")
+        self.all = list(staying)
+        for number, rank in enumerate(self.all):
+            self.logs.renumber(rank.number, number)
+            rank.number = number
+
+    def fail_calls(self, error: ClusterError, spare_those_in_reach: bool = False) -> None:
         self.failed_with = error
         for rank in self.all:
-            _fail_calls(rank, error)
+            if not (spare_those_in_reach and rank.in_reach):
+                _fail_calls(rank, error)
 
     def on_event(self, slot: int, event: RankEvent) -> None:
         rank = self._by_slot.get(slot)

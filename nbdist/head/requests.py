@@ -65,12 +65,12 @@ async def watch(head: Head, operation: int, seen: int, seconds: float) -> Progre
     return progress
 
 
-async def interrupt(head: Head, operation: int | None = None) -> bool:
+async def interrupt(head: Head, operation: int | None = None, shown: int | None = None) -> bool:
     """Interrupt one operation, or whichever runs. False if it has ended."""
     for each in (*head.operations.values(), head.running):
         if each and not each.done and operation in (None, each.number):
             log.info("Operation %d is interrupted", each.number)
-            each.interrupt()
+            each.interrupt(shown)
             return True
     return False
 
@@ -79,12 +79,17 @@ async def has_ended(head: Head, operation: int) -> bool:
     return operation not in head.operations or head.operations[operation].done
 
 
+async def has_outage(head: Head) -> bool:
+    return head.outage is not None
+
+
 async def ask_ranks(
     head: Head, call: Call[R], ranks: Sequence[int] | None, seconds: float
 ) -> list[R]:
     """Call a function on the ranks' side threads, which answer during a cell too."""
-    head.require_healthy()
     chosen = head.ranks.all if ranks is None else [head.ranks.all[number] for number in ranks]
+    if head.has_failed or not all(rank.in_reach for rank in chosen):
+        head.require_healthy()
     return await gather_ranks(head.ranks.send(chosen, call, side=True), seconds, None)
 
 

@@ -1,133 +1,106 @@
-"""Changes the size of an elastic cluster's world, between cells, keeping the ranks' variables."""
+"""Changes the size of the world, between cells, keeping the ranks' variables."""
 
 import asyncio
-from collections.abc import Sequence
 
 from nbdist.errors import ClusterError, Error, Interrupted
 from nbdist.head.head import Head
 from nbdist.head.nodes.membership import Stage
 from nbdist.head.operation import Operation
+from nbdist.head.outage import REBUILD, Outage
 from nbdist.head.ranks import Rank
-from nbdist.head.recovery import heal
+from nbdist.head.recovery import advice, groups, settling
 from nbdist.head.startup import addresses, layout, start
 from nbdist.head.state import HeadState
-from nbdist.head.waiting import GivenUp
+from nbdist.head.waiting import GivenUp, wait_for_agents
 from nbdist.options.cell import CellOptions
-from nbdist.protocol.status import Note
 from nbdist.system import processes
 from nbdist.text.ranges import name_ranks
 from nbdist.text.units import count
 
-_REBUILD = (
-    "Build again whatever depends on the world's size: DDP and FSDP wrappers, subgroups, device "
-    "meshes and samplers"
-)
-_UNFINISHED = "The resize did not finish, so the ranks have no process group.\nRun %nbdist resize."
+UNFINISHED = "The resize did not finish, so the ranks have no process group.\nRun %nbdist resize."
 _ATTEMPTS = 3
 
 
 async def resize(head: Head, operation: Operation) -> str:
-    """Take the waiting nodes in. Below the minimum, wait for them. Says what has changed."""
+    """Take the waiting nodes in, and leave out those that are silent or lost. Below an elastic
+    cluster's minimum, wait for nodes. Says what has changed."""
     head.require_no_fault()
     nodes = head.nodes
-    if not (head.options.elastic and nodes.launcher):
+    if nodes.elastic:
+        await operation.unless_interrupted(_enough_nodes(head, operation), "Interrupted.")
+    if nodes.silent and not nodes.can_spare_the_silent:
+        raise ClusterError(f"No node with ranks would be left.\n{head.describe_outage()}")
+    await nodes.silences.give_up(nodes.silent, "it was silent, and the resize has left it out.")
+    head.require_no_fault()
+    outage = head.outage
+    if not (nodes.membership.waiting or (outage and outage.needs_resize(nodes))):
+        if nodes.elastic or outage:
+            return f"No node is waiting. {_size(head)}\n{head.describe_outage()}".strip()
         raise ClusterError(
             "This cluster has a fixed number of nodes, so none can be waiting.\n"
             "Start one that can grow with --nnodes MIN:MAX."
         )
-    if not nodes.membership.waiting and not nodes.membership.full:
-        await nodes.launcher.replenish()
-    await operation.unless_interrupted(_enough_nodes(head, operation), "Interrupted.")
-    if not nodes.membership.waiting and not head.is_degraded:
-        return f"No node is waiting. {_size(head)}"
-    report = await _reshape(head, operation, grow=True)
+    if not nodes.elastic:
+        nodes.membership = nodes.membership.make_do()
+    if outage:
+        outage.obstacle = ""
+    try:
+        report = await reshape(head, operation, grow=True)
+    except GivenUp:
+        report = ""
     head.require_healthy()
-    return report
-
-
-def on_nodes_changed(head: Head, loss: str) -> None:
-    """A member is lost, for this reason, or a node has come."""
-    membership = head.nodes.membership
-    if head.has_failed:
-        return
-    if loss and not membership.members:
-        head.report_fault(f"{loss}\nNo node with ranks is left.")
-        return
-    if loss:
-        earlier = head.reason.partition("\n")[0] + "\n" if head.is_degraded else ""
-        head.enter(HeadState.DEGRADED, f"{earlier}{loss}\n{_prospect(head)}")
-        head.end_calls(ClusterError(head.reason))
-    elif membership.phase is not Stage.SHORT:
-        head.announce(head.nodes.who_waits(), now_or_never=True)
-        return
-    head.tasks.start(_reshape_unasked(head, loss))
-
-
-def _prospect(head: Head) -> str:
-    state = head.nodes.membership
-    rest = _hosts(head, state.members)
-    if state.can_run:
-        return f"The ranks on {rest} are renumbered and go on with their variables. {_REBUILD}."
-    return (
-        f"That leaves {count(len(state.present), 'node')}, below the minimum of {state.least}. The "
-        f"ranks on {rest} and their variables are kept until a node comes.\n"
-        "%nbdist resize asks for one and waits for it."
-    )
+    return "\n".join([*(outage.history() if outage else ()), report])
 
 
 async def _enough_nodes(head: Head, operation: Operation) -> None:
     nodes = head.nodes
-    while not nodes.membership.can_run and not head.has_failed:
+    if nodes.launcher and not nodes.membership.waiting and not nodes.membership.full:
+        await nodes.launcher.replenish()
+    # A silent node is held for as long as the others could not go on without it anyway.
+    while not head.has_failed and nodes.membership.would_be_short(n.member for n in nodes.silent):
         queued = nodes.launcher.queued if nodes.launcher else ""
-        operation.say(queued or f"Waiting for nodes. {nodes.describe_arrivals()}")
+        waiting = queued or f"Waiting for nodes. {nodes.describe_arrivals()}"
+        operation.say(f"{waiting}\n{head.describe_outage()}" if nodes.silent else waiting)
         await nodes.changed(0.2)
     head.require_no_fault()
 
 
-async def _reshape_unasked(head: Head, loss: str) -> None:
-    async with head.turn_of(operation := Operation(0, unattended=True)):
-        if not head.is_degraded:
-            return  # a restart or an earlier turn has seen to it
-        try:
-            report = await _reshape(head, operation, head.nodes.membership.phase is Stage.SHORT)
-        except (Error, Interrupted) as error:
-            if not head.has_failed:
-                head.keep_for_next_cell(Note(str(error), warning=True))
-            return
-        if report or operation.interrupts:
-            headline = loss.partition("\n")[0]
-            head.keep_for_next_cell(Note(f"{headline}\n{report}".strip(), warning=True))
-
-
-async def _reshape(head: Head, operation: Operation, grow: bool) -> str:
+async def reshape(head: Head, operation: Operation, grow: bool) -> str:
     """Gives its report, or nothing if the head's state says why the world cannot run."""
     try:
         return await _attempt_reshape(head, operation, grow)
-    except GivenUp:
-        return ""
+    except (GivenUp, Interrupted):
+        if head.outage:
+            head.degrade(obstacle=UNFINISHED)
+        raise
     finally:
         if head.state is HeadState.RESIZING:
-            head.enter(HeadState.DEGRADED, _UNFINISHED)
+            head.degrade(obstacle=UNFINISHED)
 
 
 async def _attempt_reshape(head: Head, operation: Operation, grow: bool) -> str:
     nodes = head.nodes
-    before = {rank: rank.number for rank in head.ranks.all if rank.observed}
+    before = {rank: rank.number for rank in head.ranks.all if not rank.fresh}
     holders: set[str] = set()
     failures, cause = 0, ""
     while failures < _ATTEMPTS:
         if grow and nodes.membership.can_run:
             await _ready_newcomers(head, operation)
-        shortage = head.reason if head.is_degraded else ""
+        if nodes.silent:
+            return ""
+        outage = head.outage = head.outage or Outage()
+        outage.resizing = True
         head.enter(HeadState.RESIZING, "The world is getting its new size.")
         try:
             holders |= await _disband(head, operation)
             if not nodes.membership.can_run or (not grow and nodes.membership.phase is Stage.SHORT):
-                head.enter(HeadState.DEGRADED, shortage or _prospect(head))
+                head.enter(HeadState.DEGRADED, head.describe_outage())
                 return ""
+            outage.stopped.clear()  # they get new connections
             await _regroup(head, operation, grow)
+            lines = [_report(head, before, holders), await _settle(head, operation, outage)]
             head.enter(HeadState.READY, _size(head))
-            return _report(head, before, holders)
+            return "\n".join(filter(None, lines))
         except GivenUp:
             raise
         except Error as error:
@@ -136,8 +109,9 @@ async def _attempt_reshape(head: Head, operation: Operation, grow: bool) -> str:
             if not head.is_degraded:  # perhaps a node has just died, which is soon known
                 failures, cause = failures + 1, str(error)
                 head.ranks.fail_calls(ClusterError(cause))
-                await nodes.changed(2.0)
-    head.report_fault(processes.with_log("The world could not be given its new size.", cause))
+                await nodes.changed(4.0)
+    failure = processes.with_log("The world could not be given its new size.", cause)
+    head.degrade(obstacle=f"{failure}\nOnce the cause is gone, run %nbdist resize.")
     return ""
 
 
@@ -153,8 +127,11 @@ async def _ready_newcomers(head: Head, operation: Operation) -> None:
             plans, backend = start.lay_out([*staying, agents], head.options, CellOptions())
             if backend != head.backend:
                 raise ClusterError(f"It cannot use the backend {head.backend}.")
-            await addresses.choose_addresses(nodes, head.options, list(plans))
+            choosing = addresses.choose_addresses(nodes, head.options, list(plans))
+            await operation.unless_interrupted(choosing, "The resize was interrupted.")
         except (Error, asyncio.TimeoutError) as error:
+            if nodes.silent:  # it is not the newcomer's fault
+                raise ClusterError(head.describe_outage()) from None
             cause = str(error) or "It did not import torch within --start-timeout."
             reason = f"{agents[0].host} could not be taken in, and was sent away. {cause}"
             nodes.drop(agents[0].member, reason)
@@ -167,15 +144,14 @@ async def _disband(head: Head, operation: Operation) -> set[str]:
     """Bring the ranks that remain back to the prompt, without groups. Names what used those."""
     nodes = head.nodes
     nodes.arrange([machine for machine in nodes.machines if not machine[0].gone])
-    head.ranks.all = [rank for rank in head.ranks.all if not rank.node.gone]
-    for number, rank in enumerate(head.ranks.all):
-        rank.number = number
-    living = [rank for rank in head.ranks.all if rank.alive]
-    return set(await heal.disband(head, operation, living)) if living else set()
+    head.ranks.renumber([rank for rank in head.ranks.all if not rank.node.gone])
+    living = [rank for rank in head.ranks.all if rank.alive and rank.observed]
+    return set(await groups.disband(head, operation, living)) if living else set()
 
 
 async def _regroup(head: Head, operation: Operation, grow: bool) -> None:
     nodes = head.nodes
+    await groups.restore_nodes(head, operation)
     if grow:
         while any(agents[0].plan is None for agents in nodes.group(nodes.membership.waiting)):
             await _ready_newcomers(head, operation)
@@ -187,15 +163,25 @@ async def _regroup(head: Head, operation: Operation, grow: bool) -> None:
         (number, *placement) for number, placement in enumerate(placements, len(head.ranks.all))
     ]
     operation.say("Joining the ranks in a new process group")
-    await addresses.open_store(head)
-    await head.ranks.fork(places, replacing=True)
-    new = [rank for rank in head.ranks.all if not rank.observed]  # an unfinished attempt's too
-    await start.place_ranks(head, operation, [rank for rank in new if not rank.device])
+    await wait_for_agents(addresses.open_store(head), operation, "Starting the store")
+    head.needs_new_store = False
+    new = await start.fork_replacements(head, operation, places)
+    await start.place_ranks(head, operation, new)
     await start.number_ranks(head, operation, head.ranks.all)
     head.require_healthy()
     await start.create_group(head, operation)
     await start.observe(head, operation, new)
     head.require_healthy()
+
+
+async def _settle(head: Head, operation: Operation, outage: Outage) -> str:
+    """The cell that was cut short may have left gradients, or the ranks on different steps."""
+    if not outage.cut_short:
+        return ""
+    with operation.seeing_to(outage.cell):
+        settled = await settling.after_failure(head, operation, healed=True)
+    drift = await advice.on_drift(head, operation, settled.cut)
+    return "\n".join(filter(None, [settled.text, drift]))
 
 
 def _report(head: Head, before: dict[Rank, int], holders: set[str]) -> str:
@@ -210,9 +196,10 @@ def _report(head: Head, before: dict[Rank, int], holders: set[str]) -> str:
         )
     if new:
         hosts = ", ".join(dict.fromkeys(rank.node.host for rank in new))
-        fill = f" To copy variables there: %nbdist refill --rank {kept[0].number}" if kept else ""
-        lines.append(f"New and empty: {name_ranks(rank.number for rank in new)} on {hosts}.{fill}")
-    lines.append(f"{_REBUILD}{' (here: ' + ', '.join(sorted(holders)) + ')' if holders else ''}.")
+        numbers = [rank.number for rank in new]
+        lines.append(f"New and empty: {name_ranks(numbers)} on {hosts}.")
+        lines += [advice.describe_refill(numbers)] * bool(kept)
+    lines.append(f"{REBUILD}{' (here: ' + ', '.join(sorted(holders)) + ')' if holders else ''}.")
     if head.backend == "none":
         lines.append("Call init_process_group again.")
     return "\n".join(lines)
@@ -221,7 +208,3 @@ def _report(head: Head, before: dict[Rank, int], holders: set[str]) -> str:
 def _size(head: Head) -> str:
     ranks, machines = len(head.ranks.all), len(head.nodes.machines)
     return f"The world has {count(ranks, 'rank')} on {count(machines, 'node')}."
-
-
-def _hosts(head: Head, members: Sequence[str]) -> str:
-    return ", ".join(agents[0].host for agents in head.nodes.group(members))

@@ -37,6 +37,7 @@ class Server:
         self._socket.rcvhwm = 16
         self._socket.linger = 0
         self._socket.router_mandatory = True  # so that `send` can tell who is gone
+        self._socket.router_handover = True  # an agent's new connection takes its old one's place
         self._tasks.start(
             self._watch(self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL))
         )
@@ -66,10 +67,10 @@ class Server:
         """False if the receiver is not connected."""
         return self.send_bytes(receiver, pickle.dumps(message, protocol=5))
 
-    def send_bytes(self, receiver: bytes, payload: bytes) -> bool:
+    def send_bytes(self, receiver: bytes, *frames: bytes) -> bool:
         if self._socket.closed:
             return False
-        sending = self._socket.send_multipart([receiver, payload], zmq.DONTWAIT, copy=False)
+        sending = self._socket.send_multipart([receiver, *frames], zmq.DONTWAIT, copy=False)
         sent = asyncio.ensure_future(sending)
         return not (sent.done() and sent.exception())
 

@@ -9,9 +9,10 @@ log = logging.getLogger("nbdist")
 class HeadState(enum.Enum):
     STARTING = enum.auto()  # before and during a start or a restart
     READY = enum.auto()  # cells can run. Dead ranks are replaced without leaving this state.
-    DEGRADED = enum.auto()  # an elastic cluster keeps its variables, but needs a resize to run
+    DEGRADED = enum.auto()  # an outage: the ranks that live answer, but have no process groups
+    HEALING = enum.auto()  # to end an outage
     RESIZING = enum.auto()
-    FAILED = enum.auto()  # something that all ranks depend on is gone, until a restart
+    FAILED = enum.auto()  # no rank is in reach or can come back, until a restart
     STOPPED = enum.auto()
 
 
@@ -19,7 +20,8 @@ _ALWAYS = {HeadState.STARTING, HeadState.FAILED, HeadState.STOPPED}
 _MOVES = {
     HeadState.STARTING: {*_ALWAYS, HeadState.READY},
     HeadState.READY: {*_ALWAYS, HeadState.DEGRADED, HeadState.RESIZING},
-    HeadState.DEGRADED: {*_ALWAYS, HeadState.DEGRADED, HeadState.RESIZING},
+    HeadState.DEGRADED: {*_ALWAYS, HeadState.DEGRADED, HeadState.HEALING, HeadState.RESIZING},
+    HeadState.HEALING: {*_ALWAYS, HeadState.READY, HeadState.DEGRADED},
     HeadState.RESIZING: set(HeadState),
     HeadState.FAILED: _ALWAYS,
     HeadState.STOPPED: set(),

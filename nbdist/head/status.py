@@ -53,7 +53,7 @@ async def status(head: Head, detailed: bool = False) -> ClusterStatus:
         launcher=launcher.name if launcher else "",
         jobs=jobs,
         waiting=tuple(agents[0].host for agents in waiting),
-        outage=head.reason if head.is_degraded else "",
+        outage=head.describe_outage() if head.is_degraded else head.reason * bool(head.outage),
         news=tuple(note.text for note in head.news),
         listening=listening,
         holds_nodes=bool(launcher and launcher.holds_nodes),
@@ -75,7 +75,7 @@ async def usage(head: Head) -> dict[int, Usage]:
             used = await asyncio.wait_for(answer, _USAGE_SECONDS)
             found.update({ranks[each.pid].number: each for each in used})
 
-    await asyncio.gather(*map(ask, head.nodes.all))
+    await asyncio.gather(*(ask(node) for node in head.nodes.all if not node.out_of_reach))
     return found
 
 
@@ -93,12 +93,16 @@ def _node_status(agents: list[AgentHandle]) -> NodeStatus | None:
 def _state(rank: Rank) -> str:
     if not rank.alive:
         return "dead"
+    if rank.node.silent:
+        return "silent"
+    if not rank.run and rank.latest and not rank.latest.answer.done():
+        return RUNNING  # in a cell that an outage has cut short
     return (rank.run.operation.state(rank.number) or RUNNING) if rank.run else "idle"
 
 
 async def _listening(head: Head) -> tuple[Listening, ...]:
     """Read from the sockets that are really open, so that no port can be left out."""
-    agents = list(head.nodes.agents.linked.values())
+    agents = [node for node in head.nodes.agents.linked.values() if not node.silent]
     asked = {node: head.nodes.call(node, on_agent.open_ports) for node in agents}
     here = socket.gethostname()
     below = {node.pid for node in agents if node.host == here}

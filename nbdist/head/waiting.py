@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import Any, TypeVar
 
 from nbdist.errors import ClusterError
@@ -12,6 +12,8 @@ from nbdist.text.ranges import name_ranks
 
 T = TypeVar("T")
 Answers = Mapping[Rank, asyncio.Future[T]]
+
+_AGENTS_PATIENCE_S = 5.0
 
 
 class GivenUp(ClusterError):
@@ -75,6 +77,23 @@ async def gather_ranks(
         who = name_ranks(rank.number for rank in late)
         raise ClusterError(f"There was no answer from {who} in {seconds:g} s.")
     return [answer.result() for answer in answers.values()]
+
+
+async def wait_for_agents(job: Awaitable[T], operation: Operation, status: str) -> T:
+    """For calls to agents inside a heal or a resize. Raises GivenUp at an interrupt that comes once
+    `status` is shown."""
+    working = asyncio.ensure_future(job)
+    try:
+        if not (await asyncio.wait([working], timeout=_AGENTS_PATIENCE_S))[0]:
+            operation.say(f"{status}. Interrupt to give that up")
+            either: list[asyncio.Future[Any]] = [working, operation.next_interrupt()]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            operation.say("")
+        if not working.done():
+            raise GivenUp("It was interrupted.")
+        return working.result()
+    finally:
+        working.cancel()
 
 
 def outcomes_of(answers: Answers[T]) -> dict[Rank, T]:

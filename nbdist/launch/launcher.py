@@ -88,6 +88,10 @@ class Launcher(abc.ABC):
         """The hosts that have been launched on, by their places."""
         return {}
 
+    def has_ended(self, place: int) -> bool:
+        """Whether a silent agent is known never to come back."""
+        return False
+
     async def lost(self, place: int, cause: str) -> str:
         """This agent is gone. Gives the head's `cause`, or a better one if the launcher knows."""
         return cause

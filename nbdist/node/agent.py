@@ -56,6 +56,7 @@ class Agent:
         self._tasks = BackgroundTasks()
         self._dispatcher = Dispatcher(lambda call: call.run(self))
         self._head = HeadLink(config)
+        self._welcomed = False
         self._probe: socket.socket | None = None
 
     async def prepare(self, wanted: ForkserverConfig) -> tuple[Machine, Runtime]:
@@ -72,6 +73,13 @@ class Agent:
             os.environ.clear()
             os.environ.update(own)
         return machine, await self._forkserver.runtime()
+
+    async def ping(self) -> None:
+        pass
+
+    async def hold_for(self, grace: float) -> None:
+        """Keep the ranks this long when the head falls silent."""
+        self._head.grace = grace
 
     async def open_store(self, address: str, port: int, flag: str) -> int:
         """Start a store, on a free port if given 0, and give its port."""
@@ -156,7 +164,8 @@ class Agent:
         def read_input() -> None:
             if not os.read(0, 4096):
                 self._loop.remove_reader(0)
-                leaving.set()
+                if not (self._config.remote and self._welcomed):  # ssh may end in a mere cut
+                    leaving.set()
 
         if not self._config.started_by_user:  # a launcher holds our input open
             self._loop.add_reader(0, read_input)
@@ -169,7 +178,7 @@ class Agent:
 
     async def _take_part(self, task: LauncherTask | None) -> None:
         await self._head.join(task)
-        await first_of(self._send(), self._receive(), self._head.watch())
+        await self._head.converse(self._send, self._receive)
 
     async def _receive(self) -> None:
         while True:
@@ -188,16 +197,18 @@ class Agent:
                 await asyncio.sleep(0)  # it begins before the next message, which keeps their order
             case _ if message != WELCOME:
                 raise TypeError(f"Not a message for an agent: {type(message).__name__}")
-            case _ if self._config.started_by_user:
-                print(f"{socket.gethostname()} joined {self._config.cluster}.", flush=True)
+            case _:
+                self._welcomed = True
+                if self._config.started_by_user:
+                    print(f"{socket.gethostname()} joined {self._config.cluster}.", flush=True)
 
     async def _send(self) -> None:
         while True:
-            await self._posted.wait()
             self._posted.clear()
             while self._outbox:
                 with reporting("A message for the head was dropped"):
                     await self._head.send(self._outbox.popleft())
+            await self._posted.wait()
 
     def _post(self, message: Any) -> None:
         self._outbox.append(message)
@@ -262,7 +273,9 @@ class Agent:
         self._post(NodeFault("fork server", status, processes.log_tail(started.log)))
         processes.kill_descendants()
         processes.reap_children()
-        self._drop_ranks()
+        for slot in list(self._ranks):
+            self._ranks.pop(slot).exited(-signal.SIGKILL)
+        self._store = None
 
     def _drop_ranks(self) -> None:
         for rank in self._ranks.values():

@@ -4,16 +4,19 @@ import asyncio
 import contextlib
 import fcntl
 import os
+import re
 import signal
 import socket
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 
 from nbdist.node import oom
 from nbdist.protocol import transport
 from nbdist.protocol.events import Answer, Began, Exited, RankEvent
 from nbdist.protocol.frames import FrameReader
 from nbdist.system import processes
+from nbdist.system.files import read_text
 from nbdist.system.tasks import reporting
 
 _PIPE_BYTES = 256 * 1024
@@ -61,12 +64,15 @@ class RankLink:
             self._interrupt_at = run
             return
         self._interrupt_at = None
+        if self._began > run:
+            return
+        ignored, caught = self._treatment_of_interrupts()
         with contextlib.suppress(ProcessLookupError):
             # Its children, DataLoader workers among them, are spared unless it waits in
             # os.system, which ignores the signal until the child has ended.
-            if self._ignores_interrupts():
+            if ignored:
                 os.killpg(self.pid, signal.SIGINT)
-            else:
+            elif caught:  # or it would end the rank, which has another way to interrupt itself
                 processes.interrupt_main_thread(self.pid)
 
     def hang_up(self) -> None:
@@ -163,10 +169,9 @@ class RankLink:
                 self.interrupt(self._interrupt_at)
         return len(data) or None
 
-    def _ignores_interrupts(self) -> bool:
-        try:
-            with open(f"/proc/{self.pid}/status") as status:
-                mask = next(line for line in status if line.startswith("SigIgn:")).split()[1]
-        except (OSError, StopIteration):
-            return False
-        return bool(int(mask, 16) >> (signal.SIGINT - 1) & 1)
+    def _treatment_of_interrupts(self) -> tuple[bool, bool]:
+        """Whether SIGINT is ignored, and whether it is caught."""
+        status = read_text(Path(f"/proc/{self.pid}/status"))
+        masks = dict(re.findall(r"^Sig(Ign|Cgt):\s*(\w+)", status, re.MULTILINE))
+        has = {kind: bool(int(mask, 16) >> (signal.SIGINT - 1) & 1) for kind, mask in masks.items()}
+        return has.get("Ign", False), has.get("Cgt", True)

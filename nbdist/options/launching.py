@@ -65,7 +65,13 @@ class LaunchOptions:
         "allocation or of --hosts.",
     )
     last_call: float = option(
-        30.0, nodes.last_call, "S", "With MIN nodes there, how long to wait for more (30 s)."
+        30.0, nodes.seconds_or_zero, "S", "With MIN nodes there, how long to wait for more (30 s)."
+    )
+    grace: float = option(
+        300.0,
+        nodes.seconds_or_zero,
+        "TIME",
+        "How long a silent node's ranks and their variables are held for its return (5m).",
     )
     start_timeout: float = option(
         600.0,

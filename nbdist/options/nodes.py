@@ -54,7 +54,7 @@ def node_count(value: Any, flag: str) -> NodeCount:
     return NodeCount(least, most)
 
 
-def last_call(value: Any, flag: str) -> float:
+def seconds_or_zero(value: Any, flag: str) -> float:
     return 0.0 if str(value) in ("0", "0.0", "0s") else values.seconds(value, flag)
 
 

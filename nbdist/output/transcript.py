@@ -3,10 +3,11 @@
 import base64
 import hashlib
 import html
+import io
 import json
 import re
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from nbdist.output.events import Clear, Display, Text
 
 _MOST_LINES, _MOST_CHARACTERS = 8_000, 800_000  # in a cell, over all ranks
 _MOST_DISPLAYED = 64 * 2**20  # characters in a cell's displays, over all ranks
+_MOST_UNSHOWN = 32 * 2**20  # characters that are kept of the floods' middles, over all ranks
 _MOST_DISPLAY_IDS = 10_000
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/svg+xml")
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -71,6 +73,8 @@ class Output:
     tail: tuple[Entry, ...] = ()
     unfinished: tuple[Line, ...] = ()  # lines that have no line end yet
     clears: int = 0  # how often clear_output has emptied it
+    # By stream, the text of the lines left out. Only the last report of a cell has it.
+    middle: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def entries(self) -> tuple[Entry, ...]:
@@ -78,9 +82,38 @@ class Output:
 
     def text(self, stream: str) -> str:
         """What was kept of one stream."""
-        lines = (e for e in (*self.head, *self.tail) if isinstance(e, Line) and e.stream == stream)
-        rest = (line.text for line in self.unfinished if line.stream == stream)
-        return "".join([*(f"{line.text}\n" for line in lines), *rest])
+        head, tail = (_joined(_texts(end, stream)) for end in (self.head, self.tail))
+        return "".join([head, self.middle.get(stream, ""), tail, *_texts(self.unfinished, stream)])
+
+
+def _texts(entries: Iterable[Entry], stream: str) -> list[str]:
+    return [each.text for each in entries if isinstance(each, Line) and each.stream == stream]
+
+
+def _joined(lines: list[str]) -> str:
+    return "\n".join([*lines, ""])
+
+
+class _Middle:
+    """The text of a flood that no view shows, for code that reads the cell's result."""
+
+    def __init__(self, room: int) -> None:
+        self._room = room
+        self._kept: dict[str, io.StringIO] = defaultdict(io.StringIO)
+        self._lost: Counter[str] = Counter()
+
+    def add(self, stream: str, lines: list[str]) -> None:
+        if self._room > 0:
+            self._room -= self._kept[stream].write(_joined(lines))
+        else:
+            self._lost[stream] += len(lines)
+
+    def texts(self) -> dict[str, str]:
+        texts = {stream: kept.getvalue() for stream, kept in self._kept.items()}
+        for stream, count in (+self._lost).items():
+            gap = f"… {count:,} lines left out. The whole output is in the rank's log …\n"
+            texts[stream] = texts.get(stream, "") + gap
+        return texts
 
 
 class Transcript:
@@ -90,6 +123,7 @@ class Transcript:
         self._most_lines = min(2000, max(100, _MOST_LINES // ranks))
         self._most_characters = max(2 * LONGEST_LINE, _MOST_CHARACTERS // ranks)
         self._display_weight = self._most_characters * ranks / _MOST_DISPLAYED
+        self._most_unshown = _MOST_UNSHOWN // ranks
         self._clears = 0
         self._display_ids: set[str | None] = set()
         self._reset()
@@ -115,15 +149,17 @@ class Transcript:
             begun = [Line(name, text) for name, own in self._streams() for text in own.finish()]
             self._extend([*begun, self._shown(event)])
 
-    def output(self) -> Output:
+    def output(self, whole: bool = False) -> Output:
         head, tail = tuple(self._head), tuple(self._tail or ())
         left_out = self._count - len(head) - len(tail)
         lines = (Line(name, text) for name, own in self._streams() for text in own.unfinished())
-        return Output(head, left_out, tail, tuple(lines), self._clears)
+        middle = self._middle.texts() if whole else {}
+        return Output(head, left_out, tail, tuple(lines), self._clears, middle)
 
     def _reset(self) -> None:
         self._head: list[Entry] = []
         self._tail: list[Entry] | None = None  # until the limit is passed
+        self._middle = _Middle(self._most_unshown)
         self._count = 0
         self._size = 0
         self._decoders: dict[str, AnsiDecoder] = defaultdict(AnsiDecoder)
@@ -140,6 +176,9 @@ class Transcript:
             lines = decoder.write(piece)
             if self._tail is not None and len(lines) > self._most_lines:
                 self._count += len(lines) - self._most_lines  # in a flood, skip the work too
+                self._leave_out(self._tail)
+                self._tail = []
+                self._middle.add(stream, lines[: -self._most_lines])
                 lines = lines[-self._most_lines :]
             if lines:
                 self._extend([Line(stream, line) for line in lines])
@@ -162,7 +201,13 @@ class Transcript:
             kept = self._fitting(self._head)
             self._head, self._tail, entries = self._head[:kept], [], self._head[kept:]
         latest = [*self._tail, *entries][::-1]
-        self._tail = latest[: self._fitting(latest)][::-1]
+        kept = self._fitting(latest)
+        self._tail = latest[:kept][::-1]
+        self._leave_out(latest[kept:][::-1])
+
+    def _leave_out(self, entries: list[Entry]) -> None:
+        for stream in self._decoders:
+            self._middle.add(stream, _texts(entries, stream))
 
     def _fitting(self, entries: list[Entry]) -> int:
         """How many of these make up one end of a flood. At least one does."""

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 
 from nbdist.version import __version__
 
+STEP_NAME = "nbdist"  # of the Slurm steps in which agents run
 _KEY = r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}"  # 32 bytes in ZeroMQ's Z85
 
 
@@ -47,8 +48,7 @@ class AgentConfig:
     scratch: str  # where the agent keeps its files, if the node has this folder
     launcher: str  # its name, for those same readers
     place: int | None = None  # among the nodes
-    # When an agent cancels its Slurm job: "never", when the head is known to be "dead", or also
-    # when the head is merely "unreachable".
+    # Whether an agent cancels its Slurm job once the head is "unreachable", or "never".
     cancel_job: str = "never"
     version: str = __version__
     remote: bool = True  # these two are as on `Launcher`

@@ -10,7 +10,7 @@ from typing import Any
 
 from nbdist.system.network import Address
 
-SILENCE_SECONDS = 8  # without a heartbeat for this long, the head gives a node up
+SILENCE_SECONDS = 8  # without a heartbeat for this long, a node counts as silent
 HEAD_UNREACHABLE = os.EX_UNAVAILABLE  # the exit status by which an agent tells its launcher so
 
 
@@ -51,6 +51,7 @@ class Handshake:
 
 
 WELCOME = {"welcome": True}
+RESUME = {"resume": True}  # an agent's first words on a new connection
 
 
 def dismissal(reason: str, failed: bool) -> dict[str, Any]:

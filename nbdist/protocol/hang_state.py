@@ -50,6 +50,26 @@ class Launch:
     during: str = ""
 
 
+@dataclass(frozen=True)
+class PendingError:
+    """An error that has not ended the cell: it is still being handled, or has ended a thread."""
+
+    name: str
+    where: str
+    thread: str = ""  # the one that it has ended
+
+
+@dataclass(frozen=True)
+class UnjudgedWait:
+    """A wait that may end by itself, or that the cell may not depend on."""
+
+    call: str
+    where: str
+    why: str  # it can get no verdict
+    operations: tuple[CommOp, ...] = ()  # as far as they are known
+    mark: int = 0  # tells it from the next such wait
+
+
 class Phase(Enum):
     RUNNING = "running"  # computing, sleeping, or too busy to answer
     WAITING = "waiting"
@@ -76,12 +96,16 @@ class RankState:
     where: str = ""  # as in "line 3"
     during: str = ""  # as in ", in DDP's backward pass"
     error: str = ""  # the name of what it raised
+    after: str = ""  # the error that led to that one, and its place
     overflowed: bool = False  # gloo was sent more than the receiving tensor holds
     idle: bool = False  # it runs no cell; the head knows how the last one ended
     gpu_busy: bool = False  # when idle: its GPU has not reached the end of the last cell
     gpu_error: str = ""  # when idle: a sticky one
     nccl_error: str = ""  # met in the background
     unwatchable: str = ""  # why this rank cannot be watched
+    # For the wording alone. No verdict rests on these.
+    pending_error: PendingError | None = field(default=None, compare=False)
+    unjudged: tuple[UnjudgedWait, ...] = field(default=(), compare=False)
 
 
 @dataclass

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
+
+from nbdist.protocol.standing import Standing
 
 
 @dataclass(frozen=True, order=True)
@@ -65,21 +67,61 @@ class ReleasedGroups:
 
 
 @dataclass(frozen=True)
-class Survey:
-    """A rank's models after a failure. DDP models are keyed by their group and their shape."""
+class StepCount:
+    """How far a rank's running cell has trained."""
 
-    buckets: Mapping[str, object]  # None where they cannot be kept
-    progress: Mapping[str, object]  # None in the middle of a step
-    replicas: tuple[Replica, ...]
-    accumulating: bool = False  # an FSDP2 model holds unreduced gradients, which its reset drops
+    steps: int  # that have begun. Optimizers that step in turn count once.
+    pace: float  # seconds for each
+    in_loop: bool  # that leads to another step
+    updating: bool
+    stopped: bool  # between two steps, as the head asked
+    has_handler: bool  # the cell's own, for SIGINT
+    handled: bool  # that handler has had the interrupt
 
 
 @dataclass(frozen=True)
-class Replica:
-    """A fingerprint of a model or optimizer that several ranks hold."""
+class TornModel:
+    key: str
+    parts: str
+    ranks: tuple[int, ...]
+    may_step: frozenset[int]
+    optimizers: frozenset[str]  # their names on the ranks that have stepped it
 
-    name: str
-    kind: str  # "replicated" (DDP), "sharded" (DTensors) or "plain"
-    members: tuple[int, ...]  # the ranks that should agree; empty for all that have it
-    values: int  # a checksum
-    updates: int  # a checksum of how often each parameter was written
+
+@dataclass(frozen=True)
+class Survey:
+    """A rank's models after a failure, by keys that mean the same on every rank."""
+
+    in_background: bool = False  # a thread trains them, so they were not looked at
+    # Of DDP models.
+    buckets: Mapping[str, object] = field(default_factory=dict)  # None where they cannot be kept
+    progress: Mapping[str, object] = field(default_factory=dict)  # None in the middle of a step
+    # Of FSDP models and pipeline schedules: what must be equal for their next step to match.
+    phases: Mapping[str, object] = field(default_factory=dict)
+    mid_step: bool = False
+    accumulating: bool = False  # an FSDP2 model holds gradients that `zero_grad` does not reach
+    backward_ran: bool = False
+    backward_failed: bool = False
+    touched: frozenset[str] = frozenset()  # the cell has made or used their gradients
+    standings: Mapping[str, Standing] | None = None  # on the ranks that ran the cell
+    left_behind: tuple[str, ...] = ()  # optimizers that have not stepped, though others have
+
+
+@dataclass(frozen=True)
+class Reset:
+    """What every rank is to do about its survey."""
+
+    abandon: frozenset[str]  # DDP models that give up their step
+    start_over: frozenset[str]  # models that must be as they were before their first
+    abandon_all: bool  # FSDP models and schedules give up theirs
+    ends_accumulation: bool
+    touched: frozenset[str]  # these lose their gradients
+    all_gradients: bool  # and so do all optimizers
+    keep_gradients: frozenset[int]  # ranks on which that waits for the next backward pass
+    torn: tuple[TornModel, ...]
+
+
+@dataclass(frozen=True)
+class ResetDone:
+    had_gradients: bool = False
+    condemned: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # names, by the reason

@@ -109,7 +109,7 @@ class ClusterStatus:
     launcher: str = "local"
     jobs: tuple[JobStatus, ...] = ()
     waiting: tuple[str, ...] = ()  # the hosts that a resize would take in
-    outage: str = ""  # why an elastic cluster cannot run cells for now
+    outage: str = ""  # why the ranks cannot work together for now, though they keep variables
     news: tuple[str, ...] = ()  # what the next cell will be told
     listening: tuple[Listening, ...] = ()  # only in a detailed status
     holds_nodes: bool = False  # whether its launcher has queued for them

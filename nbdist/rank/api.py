@@ -20,10 +20,16 @@ if TYPE_CHECKING:
     import nbdist.rank.recovery.abort
     import nbdist.rank.recovery.abort_nccl
     import nbdist.rank.recovery.heal
+    import nbdist.rank.recovery.history
     import nbdist.rank.recovery.models
     import nbdist.rank.recovery.refill
+    import nbdist.rank.recovery.replicas
     import nbdist.rank.recovery.safe_steps
+    import nbdist.rank.recovery.sharing
+    import nbdist.rank.recovery.step_stop
     import nbdist.rank.recovery.sync
+    import nbdist.rank.recovery.torn
+    import nbdist.rank.recovery.variables
     import nbdist.rank.setup
     import nbdist.rank.shell.debugger
     import nbdist.rank.shell.interpreter

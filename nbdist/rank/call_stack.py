@@ -1,17 +1,13 @@
 """Walks Python's stacks, and tells the user's frames from a library's and from ours."""
 
-import os
 import re
-import site
 import sys
-import sysconfig
 import threading
 from collections.abc import Iterable, Iterator
-from functools import cache, lru_cache
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from nbdist.rank.shell.tracebacks import is_cell, is_machinery
+from nbdist.rank import sources
 
 
 class Position(NamedTuple):
@@ -44,6 +40,11 @@ def frames_of(top: FrameType | None) -> list[FrameType]:
     return list(outwards(top))[::-1]
 
 
+def lines_of(top: FrameType | None) -> list[Position]:
+    """Equal for a thread that has stood still, or has come round."""
+    return [Position(frame.f_code, frame.f_lineno) for frame in outwards(top)]
+
+
 def positions() -> list[Position]:
     """Of the calling thread. One of torch's, as for the backward pass, works for the main one."""
     found = _positions_from(sys._getframe(1))
@@ -65,31 +66,24 @@ def _positions_from(frame: FrameType | None) -> list[Position]:
 
 
 def is_ours(frame: FrameType | Position) -> bool:
-    return is_machinery(frame.f_code.co_filename)
+    return sources.is_machinery(frame.f_code.co_filename)
 
 
 def is_users(frame: FrameType | Position) -> bool:
-    return is_users_file(frame.f_code.co_filename)
-
-
-@lru_cache(maxsize=4096)
-def is_users_file(file: str) -> bool:
-    return is_cell(file) or not (file.startswith(("<", *library_folders())) or is_machinery(file))
+    return sources.is_users(frame.f_code.co_filename)
 
 
 def is_in_backward(frame: FrameType | Position) -> bool:
-    return "/torch/autograd/" in frame.f_code.co_filename
+    """Whether this frame runs a backward pass. Much else in torch.autograd serves the forward."""
+    code = frame.f_code
+    if not (file := code.co_filename.partition("/torch/autograd/")[2]):
+        return False
+    if file == "function.py":  # on a GPU, the outermost frame of autograd's thread
+        methods = vars(sys.modules["torch"].autograd.function.BackwardCFunction).values()
+        return any(getattr(each, "__code__", None) is code for each in methods)
+    return code.co_name in ("backward", "grad") or code.co_name.endswith("run_backward")
 
 
 def called_from(innermost_first: Iterable[FrameType | Position]) -> str:
     """The file of the first frame that is not ours. Empty on a thread that has none."""
     return next((each.f_code.co_filename for each in innermost_first if not is_ours(each)), "")
-
-
-@cache
-def library_folders() -> tuple[str, ...]:
-    paths = sysconfig.get_paths()
-    folders = {paths["stdlib"], paths["purelib"], paths["platlib"], site.getusersitepackages()}
-    folders.update(each for each in sys.path if each.endswith(("site-packages", "dist-packages")))
-    folders.update(sys.modules["torch"].__path__)
-    return tuple(sorted((os.path.join(folder, "") for folder in folders), key=len))

@@ -3,53 +3,95 @@
 from __future__ import annotations
 
 import contextlib
-import signal
 import sys
 import threading
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 from nbdist.protocol.events import Began
+from nbdist.protocol.rpc import Call, name_of
 from nbdist.protocol.run import Outcome, RunRequest
+from nbdist.rank import call_stack, limits, signals, sources
 from nbdist.rank.shell import import_path, interpreter, output, tracebacks
 
 _GRAD_SWITCHES = ("torch/autograd/grad_mode.py", "torch/optim/optimizer.py")
 
 _LONGEST_POSTPONEMENT_S = 10.0
+_GRACE_S = 0.5  # for SIGINT to arrive
+_HEEDING_S = 5.0  # for a cell to act on what its own handler has noted
 
-_in_users_code = False
-_interrupt_waits = False
+in_cell = False
+
+_in_users_code = False  # a cell, or a call of ours that the user can interrupt
+_interrupted = False  # since this run began
+_hurried = False  # the user has interrupted twice
+_insisting_since: float | None = None
 _postponing: Callable[[], bool] | None = None
 _reminder: threading.Timer | None = None
 
 
 def run(request: RunRequest) -> Outcome:
-    global _interrupt_waits
-    _interrupt_waits = False
+    global _interrupted, _hurried, _insisting_since
+    _interrupted, _hurried, _insisting_since = False, False, None
     output.send(Began())
     import_path.extend(request.import_path)
-    value = failure = None
+    failure = None
     torch = sys.modules["torch"]
     had_grad = torch.is_grad_enabled()
     with contextlib.ExitStack() as hooks:
         yielded = {hook.function: hooks.enter_context(hook.run()) for hook in request.hooks}
-        try:
-            with _interruptible():
-                if request.call:
-                    value, error = request.call.run(), None
-                else:
-                    error = interpreter.current().run_numbered_cell(request.code, request.number)
-        except BaseException as raised:
-            error = raised
+        with _plain_torch() if request.call else limits.imposed():
+            value, error = _run_interruptibly(request)
+        _stop_postponing()
+        signals.reset()
+        output.mend()
         if error is not None and not _is_clean_exit(error):
-            failure = tracebacks.describe(error, tracebacks.cell_name(request.number))
+            failure = tracebacks.describe(error, sources.cell_name(request.number))
             if _cut_a_change_of_grad_mode(error):
                 torch.set_grad_enabled(had_grad)
             _release_frames(error)
         del error
     return Outcome(value, failure, yielded)
+
+
+def run_call(call: Call[Any]) -> Any:
+    """Any call to the main thread."""
+    output.mend()
+    with contextlib.nullcontext() if call.function == name_of(run) else _plain_torch():
+        return call.run()
+
+
+@contextlib.contextmanager
+def _plain_torch() -> Iterator[None]:
+    """A cell may have set a default device, or entered inference mode for good."""
+    torch = sys.modules["torch"]
+    with contextlib.ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        if torch.overrides.has_torch_function((torch.empty(0, device="cpu"),)):
+            stack.enter_context(torch.device("cpu"))
+        yield
+
+
+def _run_interruptibly(request: RunRequest) -> tuple[Any, BaseException | None]:
+    """With no context manager, in whose exit an interrupt would skip the clean-up."""
+    global _in_users_code, in_cell
+    try:
+        try:
+            _in_users_code, in_cell = True, not request.call
+            if _interrupted:
+                raise KeyboardInterrupt
+            if request.call:
+                return request.call.run(), None
+            return None, interpreter.current().run_numbered_cell(request.code, request.number)
+        finally:
+            _in_users_code = in_cell = False
+    except BaseException as raised:
+        return None, raised
 
 
 def _is_clean_exit(error: BaseException) -> bool:
@@ -72,9 +114,37 @@ def _release_frames(error: BaseException | None) -> None:
 
 
 def handle_interrupts() -> None:
-    signal.signal(signal.SIGINT, _on_interrupt)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signals.install(_on_interrupt, _is_in_cell)
     warnings.filterwarnings("ignore", "To exit: use 'exit'")  # sys.exit ends only the cell
+
+
+def insist() -> bool:
+    """On the side thread, again and again after an interrupt, in case the cell has not had it.
+
+    One whose own handler has had it may be saving its work. It is left alone, unless it is found
+    where it was. True once the cell is overdue.
+    """
+    global _insisting_since
+    if not _in_users_code:
+        return False
+    _insisting_since = _insisting_since or time.monotonic()
+    waited = time.monotonic() - _insisting_since
+    if signals.handled_at and not _interrupted:
+        has_moved_on = call_stack.lines_of(call_stack.main_frame()) != signals.handled_at
+        is_overdue = _hurried or (waited > _HEEDING_S and not has_moved_on)
+    else:
+        is_overdue = waited > _GRACE_S
+    if is_overdue and not _interrupted:
+        signals.force_interrupt()
+    return is_overdue
+
+
+def hurry() -> None:
+    """On the side thread: the interrupt waits neither for an update nor for the cell's handler."""
+    global _hurried
+    _hurried = True
+    if signals.handled_at:
+        insist()
 
 
 def postpone_interrupts(condition: Callable[[], bool]) -> None:
@@ -101,35 +171,24 @@ def _stop_postponing() -> bool:
 
 def _remind() -> None:
     if _stop_postponing():
-        print(
-            "An optimizer step was cut short: the weights may be partly updated.", file=sys.stderr
-        )
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        output.warn("An optimizer step was cut short: the weights may be partly updated.")
+        signals.force_interrupt()
 
 
 def _on_interrupt(*_: Any) -> None:
-    global _interrupt_waits, _reminder
-    if _in_users_code and _postponing and _postponing():
+    global _interrupted, _reminder
+    _interrupted = True
+    if _in_users_code and not _hurried and _postponing and _postponing():
         if _reminder is None:
             _reminder = threading.Timer(_LONGEST_POSTPONEMENT_S, _remind)
-            _reminder.start()
+            with limits.lifted():
+                _reminder.start()
     elif _in_users_code or interpreter.current().serving_engine:
         raise KeyboardInterrupt
-    else:
-        _interrupt_waits = True
 
 
-@contextlib.contextmanager
-def _interruptible() -> Iterator[None]:
-    global _in_users_code
-    try:
-        _in_users_code = True
-        if _interrupt_waits:
-            raise KeyboardInterrupt
-        yield
-    finally:
-        _in_users_code = False
-        _stop_postponing()
-        # A handler that a library left behind would make the next cell ignore interrupts.
-        if signal.getsignal(signal.SIGINT) is not _on_interrupt:
-            signal.signal(signal.SIGINT, _on_interrupt)
+def _is_in_cell(frame: FrameType | None) -> bool:
+    """Whether an error raised here fails a cell, and breaks nothing that runs it."""
+    codes = (each.f_code for each, _ in traceback.walk_stack(frame))
+    inside = (sources.is_cell(c.co_filename) or c.co_name == "run_until_complete" for c in codes)
+    return (in_cell or interpreter.current().serving_engine) and any(inside)

@@ -16,7 +16,7 @@ from typing import NoReturn
 from nbdist.errors import ClusterError
 from nbdist.protocol import transport
 from nbdist.protocol.rpc import Call, Dispatcher, is_for_side_thread
-from nbdist.rank import execute, setup
+from nbdist.rank import descriptors, execute, limits, setup
 from nbdist.rank.shell import debugger, import_path, interpreter, output, patches, prompts
 from nbdist.rank.shell.tracebacks import format_exception
 
@@ -37,16 +37,29 @@ def serve(connection: int, pipe: int) -> NoReturn:
     execute.handle_interrupts()
     prompts.install()
     debugger.install()
-    _RankLoop(socket.socket(fileno=connection)).run()
+    agent = socket.socket(fileno=connection)
+    agent.setblocking(True)  # whatever default timeout an import has set
+    loop = _RankLoop(agent)
+    limits.install()
+    descriptors.install()
+    loop.run()
+
+
+class _LastingLoop(asyncio.SelectorEventLoop):
+    def close(self) -> None:
+        """Scripts end with this, but the rank needs its loop."""
 
 
 class _RankLoop:
     def __init__(self, agent: socket.socket) -> None:
         self._agent = agent
         self._sending = threading.Lock()
-        self._dispatcher = Dispatcher(Call.run, lambda error: ClusterError(format_exception(error)))
+        self._main, self._side = (
+            Dispatcher(run, lambda error: ClusterError(format_exception(error)))
+            for run in (execute.run_call, Call.run)
+        )
         self._calls: deque[bytearray] = deque()
-        self._loop = asyncio.new_event_loop()
+        self._loop = _LastingLoop()
         self._idle = False
         self._pid = os.getpid()
         os.register_at_fork(after_in_child=agent.close)
@@ -56,7 +69,8 @@ class _RankLoop:
         interpreter.current().use_loop(self._loop)
         while True:
             while self._calls:
-                self._dispatcher.answer(self._calls[0], self._send_after_output)
+                with limits.lifted():
+                    self._main.answer(self._calls[0], self._send_after_output)
                 self._calls.popleft()
             # Between cells the loop serves ipyparallel and the user's tasks. A cell runs outside
             # it, so that asyncio.run works as it does in a script.
@@ -70,23 +84,25 @@ class _RankLoop:
     def _listen(self) -> NoReturn:
         try:
             while True:
-                while self._calls and not self._readable():
+                while not self._readable(_FLUSH_SECONDS if self._calls else None):
                     output.flush()
-                call = transport.receive_bytes(self._agent)
-                if is_for_side_thread(call):
-                    self._dispatcher.answer(call, self._send)
-                else:
-                    self._calls.append(call)
-                    if self._idle:
-                        self._loop.call_soon_threadsafe(self._wake)
-                del call
+                with limits.lifted_if_reached():
+                    self._take(transport.receive_bytes(self._agent))
         except (EOFError, OSError):
             _leave()
 
-    def _readable(self) -> bool:
+    def _take(self, call: bytearray) -> None:
+        if is_for_side_thread(call):
+            self._side.answer(call, self._send)
+        else:
+            self._calls.append(call)
+            if self._idle:
+                self._loop.call_soon_threadsafe(self._wake)
+
+    def _readable(self, seconds: float | None) -> bool:
         poller = select.poll()
         poller.register(self._agent, select.POLLIN)
-        return bool(poller.poll(_FLUSH_SECONDS * 1000))
+        return bool(poller.poll(seconds and seconds * 1000))
 
     def _wake(self) -> None:
         if self._idle:

@@ -1,5 +1,6 @@
-"""Reading what /sys and /proc may or may not have, and writing secrets."""
+"""Reading what /sys and /proc may or may not have, and keeping files private."""
 
+import errno
 import json
 import os
 import tempfile
@@ -12,6 +13,13 @@ def read_text(path: Path) -> str:
         return path.read_text(errors="replace").strip()
     except OSError:
         return ""
+
+
+def restore_folder(path: Path) -> None:
+    """Make a private folder again, if a cleaner of temporary files has removed it."""
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if path.lstat().st_uid != os.getuid():  # its name was there for all to see
+        raise PermissionError(errno.EACCES, "Another user has taken its name", str(path))
 
 
 def write_private_json(path: Path, content: object) -> None:

@@ -18,8 +18,9 @@ _KILL_SECONDS = 5.0
 # Loads this very copy of nbdist where it can be seen, so that another Python need not have it,
 # and keeps the working folder off the path, so that a user's queue.py cannot shadow Python's.
 _BOOT = """\
-import importlib.util as u, os, sys
+import sys
 sys.path[:] = [p for p in sys.path if p]
+import importlib.util as u, os
 init, module = sys.argv[1:3]
 del sys.argv[1:3]
 if os.path.exists(init):

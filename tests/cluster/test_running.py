@@ -104,6 +104,7 @@ def test_a_flood_is_cut_and_its_whole_is_in_the_log(cluster, capsys):
     shown = capsys.readouterr().out
     assert all(len(output.entries) < 1000 for output in result.outputs.values())
     assert all(part in shown for part in ("[rank 2] 2 0\n", "left out", "[rank 2] 2 99999\n"))
+    assert result.stdout[2] == "".join(f"2 {i}\n" for i in range(100_000))
     log = Path(cluster.status().logs, "rank-1.log")
     assert log.read_text().endswith("".join(f"1 {i}\n" for i in range(100_000)))
 

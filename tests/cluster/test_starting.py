@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from live_kernel import is_gone
+from live_kernel import Kernel, is_gone
 
 import nbdist
 
@@ -145,3 +146,43 @@ assert cluster.stopped"""
     new_kernel.run("with nbdist.start():\n    with nbdist.start():\n        pass")
     new_kernel.run("same = nbdist.start()\nwith nbdist.start(): pass\nwith same: pass")
     assert new_kernel.run("%%distributed\nkept").text == "[rank 0] 1\n"
+
+
+def test_modules_beside_the_notebook_shadow_none_that_the_cluster_needs(tmp_path):
+    with Kernel(cwd=tmp_path) as kernel:
+        for name in ("types", "random", "enum", "os", "queue", "statistics", "torch"):
+            (tmp_path / f"{name}.py").write_text("raise ImportError('not this one')")
+        (tmp_path / "mine.py").write_text("value = 7")
+        kernel.run("%load_ext nbdist")
+        kernel.run("%%distributed --nproc 2 --device cpu\nfrom mine import value")
+        assert "intact" in kernel.fail("%%distributed\nif rank: dist.barrier()").text
+        kernel.run("%nbdist pull value")
+        kernel.run("assert value == [7, 7]")
+
+
+def test_a_cluster_goes_on_after_its_temporary_files_are_cleaned(leaves_nothing, capsys):
+    def clean():
+        for each in Path(tempfile.gettempdir()).iterdir():
+            shutil.rmtree(each)
+
+    with nbdist.start(nproc=2, device="cpu") as cluster:
+        cluster.run("kept = rank; print('first')")
+        clean()
+        assert cluster.client[:]["kept"] == [0, 1]
+        clean()
+        assert cluster.run("print(kept)").stdout == ["0\n", "1\n"]
+        assert cluster.client[:]["kept"] == [0, 1]
+        clean()
+        with pytest.raises(nbdist.RankError, match="Rank 1 was replaced"):
+            cluster.run("import os\nif rank: os._exit(1)")
+        for options in ({}, {"env": {"A": "b"}}, {"setup": "true"}):
+            clean()
+            cluster.restart(**options)
+            assert cluster.run("print(rank)").stdout == ["0\n", "1\n"]
+    said = "".join(capsys.readouterr())
+    assert "cleaner of temporary files" in said and "Make room" not in said
+
+
+def test_a_grace_for_local_ranks_is_not_ignored_in_silence(capsys):
+    with nbdist.start(nproc=1, device="cpu", grace=60):
+        assert "--grace has no effect on this machine" in "".join(capsys.readouterr())

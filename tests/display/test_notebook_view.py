@@ -95,7 +95,7 @@ rank > 0""")
 
 def test_many_values_do_not_become_many_messages(kernel):
     cell = kernel.run("%%distributed\nfor n in range(500): display((rank, n))")
-    assert len(cell.outputs) < 10
+    assert len(cell.outputs) + sum(each["msg_type"] == "stream" for each in cell.messages) < 10
     assert len(cell.text.splitlines()) == 1500
 
 

@@ -1,6 +1,7 @@
 """Elastic clusters: nodes that come late, die or are cut off."""
 
 import os
+import re
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -133,24 +134,24 @@ def test_below_the_minimum_ranks_are_kept_until_a_node_comes(tmp_path, capsys):
         assert "(here: ddp)" in capsys.readouterr().err
 
 
-def test_a_silent_node_is_dropped_and_cannot_disturb_the_others_when_it_wakes(tmp_path):
-    with Joining(tmp_path, nnodes="1:2", **SMALL) as joining:
+def test_a_node_that_outstays_the_grace_is_dropped_and_disturbs_nobody_later(tmp_path, capsys):
+    with Joining(tmp_path, nnodes="1:2", grace=4, **SMALL) as joining:
         sleeper = joining.join()
         joining.join()
         cluster = joining.cluster
         cluster.run("was = rank")
         sleeper.send_signal(signal.SIGSTOP)
-        with pytest.raises(nbdist.ClusterError, match=r"(?s)Lost the node.*renumbered.*DDP"):
+        with pytest.raises(nbdist.ClusterError, match=r"(?s)Lost the node.*for now.*resize"):
             cluster.run(SUM)
+        cluster.run(SUM)  # it waits out the grace
+        assert re.search(r"(?s)--grace of 4 s.*kept on rank 0.*DDP", capsys.readouterr().err)
         sleeper.send_signal(signal.SIGCONT)
         assert sleeper.wait(PATIENCE) == 1
         cluster.run(SUM)
         assert cluster.pull("was") == [1]
 
 
-def test_an_interrupted_automatic_resize_keeps_the_variables_and_says_how_to_go_on(
-    tmp_path, capsys
-):
+def test_an_interrupted_automatic_resize_keeps_the_variables_and_says_how_to_go_on(tmp_path):
     with Joining(tmp_path, nnodes="1:2", **SMALL) as joining:
         first = joining.join()
         joining.join()
@@ -173,10 +174,8 @@ def test_an_interrupted_automatic_resize_keeps_the_variables_and_says_how_to_go_
             cluster.run("pass")
 
         (tmp_path / "go").touch()
-        assert "Variables were kept on rank 0" in cluster.resize()
-        capsys.readouterr()
+        assert re.match(r"(?s)Lost the node.*Variables were kept on rank 0", cluster.resize())
         cluster.run(SUM)
-        assert "Lost the node" in capsys.readouterr().err
         assert cluster.pull("was") == [1]
 
 

@@ -142,3 +142,22 @@ def test_equal_pictures_are_equal_at_any_address_and_lose_their_widget():
 
     assert said(picture("0x10")) == said(picture("0x2f"))
     assert said(picture("0x10")).head[0].data == {"text/plain": "<Plot>", "image/png": "AAAA"}
+
+
+@pytest.mark.parametrize("piece", [7, 5000, 10**6])
+def test_the_whole_text_of_each_stream_has_the_middle_of_a_flood(piece):
+    text, transcript = "".join(f"{i}\n" for i in range(3001)) + "end", Transcript(8)
+    for start in range(0, len(text), piece):
+        for stream in ("stdout", "stderr"):
+            transcript.add(Text(stream, text[start : start + piece]))
+    output = transcript.output(whole=True)
+    assert output.left_out and output.text("stdout") == output.text("stderr") == text
+
+
+def test_a_middle_that_is_too_large_to_keep_is_counted_in_its_place():
+    transcript = Transcript(1024)
+    for _ in range(100):
+        transcript.add(Text("stdout", "123456789\n" * 100))
+    lines = transcript.output(whole=True).text("stdout").splitlines()
+    (gap,) = (line for line in lines if "lines left out" in line)
+    assert int(gap.split()[1].replace(",", "")) + len(lines) - 1 == 10_000

@@ -75,6 +75,8 @@ class Joining:
 class User:
     """What a head would pass on from its pool."""
 
+    has_ranks = False
+
     def __init__(self):
         self.told, self.faults = [], []
 
@@ -83,6 +85,9 @@ class User:
 
     def report_fault(self, reason, root_cause=False):
         self.faults.append(reason)
+
+    def process_ended(self, node, process, fact):
+        self.faults.append(fact)
 
 
 async def until(condition):

@@ -1,6 +1,5 @@
 """Drives a real Jupyter kernel, and keeps its outputs the way a front end would."""
 
-import itertools
 import os
 import random
 import re
@@ -57,7 +56,11 @@ class Cell:
         elif kind in ("stream", "display_data", "execute_result", "error"):
             if self._clear_waits:
                 self.outputs, self._clear_waits = [], False
-            self.outputs.append({"output_type": kind, **content})
+            last = self.outputs[-1] if self.outputs else {}
+            if kind == "stream" and last.get("name") == content["name"]:
+                last["text"] += content["text"]  # the kernel's timer cuts anywhere
+            else:
+                self.outputs.append({"output_type": kind, **content})
 
     def stream(self, name):
         return "".join(each["text"] for each in self.outputs if each.get("name") == name)
@@ -74,10 +77,7 @@ class Cell:
     @property
     def text(self):
         """All that the cell shows, as plain text."""
-        parts = []
-        for stream, outputs in itertools.groupby(self.outputs, lambda each: each.get("name")):
-            texts = [o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs]
-            parts += ["".join(texts)] if stream else texts  # a stream may be cut in mid-line
+        parts = [o.get("text") or o.get("data", {}).get("text/plain", "") for o in self.outputs]
         return "".join(f"{part.removesuffix(chr(10))}\n" for part in parts if part) + self.error
 
 

@@ -73,12 +73,11 @@ class Testbed:
     @contextlib.contextmanager
     def unplugged(self, host):
         """The node's processes live on, but nothing reaches or leaves it."""
-        cable = f"slurmtb{host.removeprefix('node')}"
-        self.run("ip", "link", "set", cable, "down")
+        self.run(SCRIPT, "cut-node", host.removeprefix("node"))
         try:
             yield
         finally:
-            self.run("ip", "link", "set", cable, "up")
+            self.run(SCRIPT, "join-node", host.removeprefix("node"))
             self.start_node(host)
 
     @contextlib.contextmanager

@@ -4,6 +4,7 @@ A test is pure if neither it, its fixtures nor their helpers start a process. Ev
 the mark `everyday`, and so does one real pass over each main feature.
 """
 
+import fcntl
 import functools
 import inspect
 import os
@@ -54,6 +55,7 @@ _ASKS_FOR_SLURM = re.compile(r'getfixturevalue\(.*"(slurm|ssh_hosts)"')
 
 # The file, the function and the full name of each test, before any is deselected.
 COLLECTED = pytest.StashKey[list]()
+_ON_SLURM = pytest.StashKey[bool]()
 
 
 @functools.cache
@@ -93,6 +95,7 @@ def pytest_collection_modifyitems(config, items):
         file, source = str(item.path.relative_to(TESTS)), _all_that_runs(item)
         config.stash[COLLECTED].append((file, item.originalname, item.name))
         on_slurm = "slurm" in item.fixturenames or _ASKS_FOR_SLURM.search(source)
+        item.stash[_ON_SLURM] = bool(on_slurm)
         is_pure = not (on_slurm or _STARTS_A_PROCESS.search(source))
         if is_pure or {item.name, item.originalname} & set(REAL_PASSES.get(file, ())):
             item.add_marker("everyday")
@@ -111,3 +114,13 @@ def pytest_collection_modifyitems(config, items):
 
     items.sort(key=order)
     return result
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)  # first, so that the wait is outside the timeout
+def pytest_runtest_protocol(item):
+    """Two runs of pytest in one checkout take turns on the Slurm test bed too."""
+    if not item.stash.get(_ON_SLURM, False):
+        return (yield)
+    with (TESTS / "slurm-testbed").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return (yield)

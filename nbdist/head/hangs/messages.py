@@ -1,12 +1,13 @@
-"""Puts verdicts, waits and stacks into words. Pure."""
+"""Puts verdicts and stacks into words. Pure."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from nbdist.head.hangs.gpu_queues import States, differs, is_absent, rival
-from nbdist.head.hangs.verdict import FINISHED, Stuck, Verdict, awaited, waits_of
+from nbdist.head.hangs.verdict import FINISHED, Stuck, Verdict, waits_of
 from nbdist.protocol.hang_state import CommOp, Frame, Launch, Phase, RankState
+from nbdist.text.frames import fold_libraries
 from nbdist.text.ranges import label, name_ranks
 
 Key = TypeVar("Key", bound=Hashable)
@@ -19,8 +20,26 @@ _CHECK_HINT = "%%distributed --check compares shapes and dtypes before each coll
 
 def describe_verdict(verdict: Verdict) -> str:
     states = verdict.states
-    if any(state.overflowed for state in states.values()):
-        return _describe_overflow(states)
+    has_overflowed = any(state.overflowed for state in states.values())
+    text = _describe_overflow(states) if has_overflowed else _describe_stuck(verdict)
+    return "\n".join(filter(None, [describe_pending_errors(states), text]))
+
+
+def describe_pending_errors(states: States) -> str:
+    errors = ((rank, state.pending_error) for rank, state in sorted(states.items()))
+    sentences = []
+    for error, ranks in fold((rank, error) for rank, error in errors if error).items():
+        raised = f"raised {error.name}{aside(error.where)}"
+        if error.thread:
+            sentences.append(f"On {name_ranks(ranks)}, thread {error.thread} {raised}.")
+        else:
+            has = agree(ranks, "has", "have")
+            sentences.append(f"{subject(ranks)} {raised}, and {has} not finished handling it.")
+    return bounded(sentences)
+
+
+def _describe_stuck(verdict: Verdict) -> str:
+    states = verdict.states
     # Those that wait for a rank that has left come first: the rest follows from them.
     ordered = sorted(
         verdict.stuck,
@@ -57,7 +76,7 @@ def describe_nccl_errors(errors: Mapping[int, str]) -> str:
 def describe_left_open(states: States) -> str:
     """Transfers that the user may yet complete, and that hold a kernel on the GPU until then."""
     unmatched = fold(
-        (rank, (_launch_call(launch, operation), peer))
+        (rank, (_launch_call(state, launch, operation), peer))
         for rank, state in states.items()
         for launch in state.queue
         for operation in launch.operations
@@ -74,28 +93,9 @@ def describe_left_open(states: States) -> str:
     )
 
 
-def describe_waits(states: States, seconds: Mapping[int, float]) -> str:
-    """Who waits for whom, for the ranks in `seconds`. Empty if nobody does."""
-    waits = [
-        (rank, (_call(states[rank]), peers))
-        for rank in sorted(seconds)
-        if (peers := awaited(states[rank], states))
-    ]
-    sentences = []
-    for (call, peers), ranks in fold(waits).items():
-        doing = fold((peer, _doing(states.get(peer, RankState(peer)))) for peer in peers)
-        whom = " and ".join(name_ranks(some) + aside(what) for what, some in doing.items())
-        waited = max(seconds[rank] for rank in ranks)
-        sentences.append(
-            f"{subject(ranks)} {agree(ranks, 'has', 'have')} waited {waited:.0f} s "
-            f"in {call} for {whom}."
-        )
-    return bounded(sentences)
-
-
-def describe_stacks(stacks: Mapping[int, Sequence[Frame] | None]) -> str:
-    """Each distinct stack once. None stands for a rank that did not answer."""
-    blocks = fold((rank, _stack_text(stacks[rank])) for rank in sorted(stacks))
+def describe_stacks(stacks: Mapping[int, Mapping[str, Sequence[Frame]] | None]) -> str:
+    """Each distinct set of a rank's stacks once. None stands for a rank that did not answer."""
+    blocks = fold((rank, _threads_text(stacks[rank])) for rank in sorted(stacks))
     return "\n".join(f"{label(ranks)} {text}" for text, ranks in blocks.items())
 
 
@@ -124,8 +124,10 @@ def _only_began(stuck: Stuck, states: States) -> bool:
 def _stuck_call(stuck: Stuck, states: States) -> str:
     state = states[stuck.rank]
     if stuck.launch:
-        return _launch_call(stuck.launch, stuck.operation)
-    return stuck.operation.name if state.phase in FINISHED else _call(state, stuck.operation)
+        return _launch_call(state, stuck.launch, stuck.operation)
+    return (
+        stuck.operation.name if state.phase in FINISHED else describe_call(state, stuck.operation)
+    )
 
 
 def _predicate(stuck: Stuck, states: States, by_rank: Mapping[int, Stuck]) -> str:
@@ -153,6 +155,7 @@ def _reason(stuck: Stuck, states: States, rank: int, its: Stuck | None) -> tuple
     has_begun = stuck.launch and not is_absent(state, operation)
     if state.phase is Phase.RAISED and not has_begun:
         text = f"raised {state.error}{aside(state.where)}"
+        text += f" after {state.after}" * bool(state.after)
     elif state.phase is Phase.EXCLUDED and not has_begun:
         return "is left out by --ranks", "are left out by --ranks"
     elif alike and clashes and alike.splits:
@@ -164,7 +167,7 @@ def _reason(stuck: Stuck, states: States, rank: int, its: Stuck | None) -> tuple
     elif its and its.launch and (has_begun or state.phase not in FINISHED):
         return f"waits in {_stuck_call(its, states)}", f"wait in {_stuck_call(its, states)}"
     elif state.phase is Phase.WAITING and waits_of(state)[0]:
-        return f"waits in {_call(state)}", f"wait in {_call(state)}"
+        return f"waits in {describe_call(state)}", f"wait in {describe_call(state)}"
     elif other:
         text = f"called {other.name} in its place"
     else:
@@ -195,27 +198,23 @@ def _describe_overflow(states: States) -> str:
         state = states.get(rank, RankState(rank))
         theirs = operation if state is first_full else rival(operation, state)
         if theirs:
-            call = _call(state) if theirs in state.waits else theirs.name
+            call = describe_call(state) if theirs in state.waits else theirs.name
             passed.append((rank, f"passed {theirs.tensors} to {call}."))
     lines += [f"{subject(ranks)} {what}" for what, ranks in fold(passed).items()]
     return bounded(lines if operation.pairwise else [*lines, _CHECK_HINT])
 
 
-def _call(state: RankState, operation: CommOp | None = None) -> str:
+def describe_call(state: RankState, operation: CommOp | None = None) -> str:
     waits, launch = waits_of(state)
     if launch:
-        return _launch_call(launch, waits[0])
+        return _launch_call(state, launch, waits[0])
     return (state.call or (operation or waits[0]).name) + aside(state.where + state.during)
 
 
-def _launch_call(launch: Launch, operation: CommOp) -> str:
-    return (launch.call or operation.name) + aside(launch.where + launch.during)
-
-
-def _doing(state: RankState) -> str:
-    if state.phase in FINISHED and state.threads:
-        return f"its thread {state.threads[0]} is still running"
-    return "its GPU is still busy" if state.phase in FINISHED and state.queue else state.where
+def _launch_call(state: RankState, launch: Launch, operation: CommOp) -> str:
+    # A pool's thread may have no line of the user's, but the cell that it holds up has.
+    where = launch.where or state.where * (launch.number in state.held_by)
+    return (launch.call or operation.name) + aside((where + launch.during).removeprefix(", "))
 
 
 def aside(text: str) -> str:
@@ -227,21 +226,23 @@ def bounded(sentences: Sequence[str]) -> str:
     return "\n".join([*sentences[:_MOST_SENTENCES], *([f"… and {more} more."] * (more > 0))])
 
 
-def _stack_text(stack: Sequence[Frame] | None) -> str:
-    if stack is None:
+def _threads_text(stacks: Mapping[str, Sequence[Frame]] | None) -> str:
+    if stacks is None:
         return "no answer: stopped, or in C code that holds the GIL"
-    if not stack:
-        return "idle"
+    others = [f"and its thread {name} {_stack_text(each)}" for name, each in stacks.items() if name]
+    main = _stack_text(stacks[""]) if stacks[""] else "in no cell," if others else "idle"
+    return "\n".join([main, *others[:_MOST_SENTENCES]])
+
+
+def _stack_text(stack: Sequence[Frame]) -> str:
     lines = ["at"]
-    for frame in stack:
-        if frame.users:
-            lines.append(f"  {_place(frame)}")
-            lines += [f"    {frame.code}"] * bool(frame.code)
-    last_of_users = max((i for i, frame in enumerate(stack) if frame.users), default=-1)
-    inside = stack[last_of_users + 1 :]
-    if len(inside) > _LIBRARY_FRAMES:
-        lines.append(f"  inside {len(inside) - _LIBRARY_FRAMES} library frames, then")
-    lines += [f"  inside {_place(frame)}" for frame in inside[-_LIBRARY_FRAMES:]]
+    for each in fold_libraries(stack, lambda frame: frame.users, _LIBRARY_FRAMES):
+        if isinstance(each, str):
+            lines.append(each)
+        elif each.users:
+            lines += [f"  {_place(each)}", *[f"    {each.code}"] * bool(each.code)]
+        else:
+            lines.append(f"  inside {_place(each)}")
     return "\n".join(lines)
 
 

@@ -3,13 +3,15 @@
 import asyncio
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from nbdist.errors import Failure
 from nbdist.head.hangs import messages
 from nbdist.head.hangs.gpu_queues import States
-from nbdist.head.hangs.verdict import FINISHED, Verdict, judge, waits_of
+from nbdist.head.hangs.live_line import WORTH_SAYING_S, LiveLine
+from nbdist.head.hangs.verdict import FINISHED, Verdict, judge
 from nbdist.head.head import Head
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank
@@ -24,9 +26,8 @@ _CALM_S = 0.65  # two such rounds and a heal must fit in two seconds
 _ALERT_S = 0.06  # between probes after a rank has ended or begun to wait
 _ALERT_S_PER_RANK = 0.005
 _ANSWER_S = 0.3  # a rank that takes longer counts as running in this round
+_PENDING_ERRORS_S = 0.6
 _ROUNDS_FOR_LATECOMERS = 4
-_SILENCE_S = 3.0
-_WORTH_SAYING_S = 1.0
 
 
 class HangMonitor:
@@ -35,8 +36,10 @@ class HangMonitor:
         self._head = head
         self._operation = operation
         self._probes: dict[Rank, asyncio.Future[RankState]] = {}
-        self._waiting_since: dict[int, tuple[object, float]] = {}
-        self._heard: dict[int, tuple[RankState, float]] = {}
+        self._late: set[Rank] = set()
+        self._live_line = LiveLine(time.monotonic())
+        self._seen: States = {}  # in the last round, also if it cannot be judged
+        self._unwatchable = ""
         self._said = ""
         self._shown_waiting: dict[int, str] = {}
         self._counts: dict[int, CellCounts] = {}
@@ -64,7 +67,7 @@ class HangMonitor:
                 # Once only: a long transfer looks new at every probe.
                 was_blocked = any(map(_is_blocked, before.values()))
                 self._alert_rounds = max(self._alert_rounds, 0 if was_blocked else 2)
-            self._show_waits(after)
+            self._show_waits(self._seen)
             before = after
 
     async def _leftovers(self) -> Verdict | None:
@@ -126,8 +129,21 @@ class HangMonitor:
         outcomes = outcomes_of(self.answers)
         return {rank.number: each.failure for rank, each in outcomes.items() if each.failure}
 
+    async def errors_so_far(self) -> dict[int, Failure]:
+        """Before the ranks are stopped: `failures`, and errors that have yet to end the cell."""
+        failed = self.failures()
+        ranks = [each for each in self.answers if each.alive and each.number not in failed]
+        asked = self._head.ranks.ask(ranks, on_rank.hangs.probe.pending_error)
+        await wait_for_ranks(asked, _PENDING_ERRORS_S, None)
+        said = outcomes_of(asked).items()
+        ending = {rank: self.answers[rank] for rank, (_, is_ending) in said if is_ending}
+        await wait_for_ranks(ending, _ANSWER_S, None)
+        return {rank.number: error for rank, (error, _) in said if error} | self.failures()
+
     def communicated(self) -> bool:
-        return any(each.communicated for each in self._cell_counts())
+        """A rank that has ended the cell without its counts may have."""
+        is_unknown = any(each.done() and each.exception() for each in self.answers.values())
+        return is_unknown or any(each.communicated for each in self._cell_counts())
 
     def used_gloo(self) -> bool:
         return any(each.on_gloo for each in self._cell_counts())
@@ -179,6 +195,9 @@ class HangMonitor:
     async def _probe(self, seconds: float | None) -> dict[int, RankState]:
         ranks = self._head.ranks.all
         ended = outcomes_of(self.answers)  # before asking, so that no answer is older than the end
+        for rank, state in outcomes_of({each: self._probes[each] for each in self._late}).items():
+            # Too old to be judged, but a sign of life.
+            self._live_line.hear(self._with_phase(rank, state, ended), time.monotonic())
         free = [rank for rank in ranks if rank not in self._probes or self._probes[rank].done()]
         asked = self._head.ranks.ask(free, on_rank.hangs.probe.probe)
         self._probes.update(asked)
@@ -186,61 +205,43 @@ class HangMonitor:
             await self._wait_for_all(asked)
         else:
             await wait_for_ranks(asked, seconds, None, unless=self._all_ended)
+        self._late = {rank for rank, answer in self._probes.items() if not answer.done()}
         states = {rank.number: RankState(rank.number) for rank in ranks}
         for rank, answer in asked.items():
             if rank.alive and answer.done() and (error := answer.exception()):
                 reason = str(error).strip().splitlines()[-1]
-                return self._give_up_watching(f"probing rank {rank.number} failed ({reason})")
+                failed = f"probing rank {rank.number} failed ({reason})"
+                states[rank.number] = RankState(rank.number, unwatchable=failed)
         for rank, state in outcomes_of(asked).items():
-            if state.unwatchable:
-                return self._give_up_watching(state.unwatchable)
             if state.gpu_error or state.nccl_error:
                 self._last_states[rank.number] = state
-            if state.idle and rank not in self.answers:
-                state = replace(state, phase=Phase.EXCLUDED)
-            elif state.idle and rank in ended:
-                state = _after(state, ended[rank].failure)
-            states[rank.number] = state
-        return states
+            states[rank.number] = self._with_phase(rank, state, ended)
+        self._seen = states
+        self._unwatchable = next((s.unwatchable for s in states.values() if s.unwatchable), "")
+        if self._unwatchable and not self.has_lost_a_rank():
+            self._operation.note(f"Hangs go unnoticed: {self._unwatchable}.", warning=True)
+        return {} if self._unwatchable else states
 
-    def _give_up_watching(self, reason: str) -> dict[int, RankState]:
-        if not self.has_lost_a_rank():
-            self._operation.note(f"Hangs go unnoticed: {reason}.", warning=True)
-        return {}
+    def _with_phase(self, rank: Rank, state: RankState, ended: Mapping[Rank, Outcome]) -> RankState:
+        if state.idle and rank not in self.answers:
+            return replace(state, phase=Phase.EXCLUDED)
+        return _after(state, ended[rank].failure) if state.idle and rank in ended else state
 
     async def _wait_for_all(self, asked: Answers[Any]) -> None:
         """An interrupt or --timeout cancels this, with all of `until_over`."""
-        while late := await wait_for_ranks(asked, _WORTH_SAYING_S, None):
+        while late := await wait_for_ranks(asked, WORTH_SAYING_S, None):
             self._operation.say(f"Waiting for {name_ranks(r.number for r in late)} to answer")
 
     def _show_waits(self, states: States) -> None:
-        now = time.monotonic()
-        # A rank that misses a few probes is shown as it last was.
-        self._heard.update(
-            {r: (state, now) for r, state in states.items() if state != RankState(r)}
-        )
-        recent = {r: state for r, (state, at) in self._heard.items() if now - at < _SILENCE_S}
-        states = {rank: recent.get(rank, state) for rank, state in states.items()}
-        waiting = {rank: waits for rank, state in states.items() if (waits := waits_of(state)[0])}
-        since = {}
-        for rank, waits in waiting.items():
-            # The activity tells one recv of a loop from the next, which gloo does not number.
-            identity = (waits, states[rank].where, states[rank].begun, states[rank].activity)
-            earlier = self._waiting_since.get(rank)
-            since[rank] = earlier if earlier and earlier[0] == identity else (identity, now)
-        self._waiting_since = since
-        seconds = {rank: now - at for rank, (_, at) in since.items() if now - at >= _WORTH_SAYING_S}
+        text = self._live_line.update(states, time.monotonic(), self._unwatchable)
         for number in (each.number for each in self.answers if each.run):
-            self._show_state(number, states[number] if number in seconds else None)
-        text = messages.describe_waits(states, seconds)
+            self._show_state(number, self._live_line.waiting_in.get(number))
         if text != self._said:
             self._said = text
             self._operation.say(text)
 
-    def _show_state(self, rank: int, waiting: RankState | None) -> None:
-        if waiting:
-            waits, launch = waits_of(waiting)
-            call = (launch or waiting).call or waits[0].name
+    def _show_state(self, rank: int, call: str | None) -> None:
+        if call:
             self._shown_waiting[rank] = f"waiting in {call}"
             self._operation.set_state(rank, self._shown_waiting[rank])
         elif self._operation.state(rank) == self._shown_waiting.pop(rank, RUNNING):  # not a prompt
@@ -260,8 +261,9 @@ def _has_gpu_work(state: RankState) -> bool:
 def _after(state: RankState, failure: Failure | None) -> RankState:
     if failure is None:
         return replace(state, phase=Phase.ENDED)
-    where = f"line {failure.line}" if failure.line else ""
-    return replace(state, phase=Phase.RAISED, error=failure.name, where=where)
+    state = replace(state, phase=Phase.RAISED, error=failure.name, where=failure.where)
+    earlier = failure.cause and f"{failure.cause.name}{messages.aside(failure.cause.where)}"
+    return replace(state, pending_error=None, after=earlier or "")
 
 
 def _suspicious(counted: list[CellCounts]) -> bool:

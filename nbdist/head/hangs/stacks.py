@@ -12,14 +12,18 @@ from nbdist.text.ranges import label
 
 async def of_all(head: Head) -> str:
     """A request from the kernel, answered during a cell too."""
-    head.require_healthy()
-    dead = [rank.number for rank in head.ranks.all if not rank.alive]
-    text = await gather(head, [rank for rank in head.ranks.all if rank.alive], 2.0)
-    return f"{text}\n{label(dead)} dead".strip() if dead else text
+    head.require_no_fault()
+    ranks = head.ranks.all
+    lines = [await gather(head, [rank for rank in ranks if rank.in_reach], 2.0)]
+    silent = [rank.number for rank in ranks if rank.alive and not rank.in_reach]
+    dead = [rank.number for rank in ranks if not rank.alive]
+    lines += [f"{label(silent)} on a silent node"] * bool(silent)
+    lines += [f"{label(dead)} dead"] * bool(dead)
+    return "\n".join(filter(None, lines))
 
 
 async def gather(head: Head, ranks: Sequence[Rank], seconds: float) -> str:
-    asked = head.ranks.ask(ranks, on_rank.hangs.stacks.main_stack)
+    asked = head.ranks.ask(ranks, on_rank.hangs.stacks.of_threads)
     await wait_for_ranks(asked, seconds, None)
     answered = outcomes_of(asked)
     return messages.describe_stacks({rank.number: answered.get(rank) for rank in ranks})

@@ -66,16 +66,16 @@ def waits_of(state: RankState) -> tuple[tuple[CommOp, ...], Launch | None]:
     return (), None
 
 
-def awaited(state: RankState, states: States) -> tuple[int, ...]:
-    """The ranks that a waiting rank waits for, hung or not."""
+def awaited(rank: int, operations: Iterable[CommOp], states: States) -> tuple[int, ...]:
+    """The ranks that a rank waits for in these operations, hung or not."""
     peers: set[int] = set()
-    for operation in waits_of(state)[0]:
+    for operation in operations:
         if operation.number is None:
             peers.update(operation.members)
         else:
             peers.update(_absent(operation, states))
             peers.update(r for r in _present(operation, states) if _lags(states[r], operation))
-    return tuple(sorted(peers - {state.rank}))
+    return tuple(sorted(peers - {rank}))
 
 
 def _lags(state: RankState, operation: CommOp) -> bool:
@@ -94,7 +94,9 @@ def _steady(before: States, after: States) -> dict[int, RankState]:
             states[rank] = replace(state, traffic=None)
         else:  # its GPU may stand still all the same
             queue = tuple(each for each in state.queue if earlier and each in earlier.queue)
-            states[rank] = RankState(rank, queue=queue, where=state.where)
+            states[rank] = RankState(
+                rank, queue=queue, where=state.where, pending_error=state.pending_error
+            )
     return states
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 
@@ -40,6 +41,9 @@ class Membership:
     def can_run(self) -> bool:
         return len(self.present) >= self.least
 
+    def would_be_short(self, without: Iterable[str]) -> bool:
+        return len(set(self.present).difference(without)) < self.least
+
     def arrive(self, node: str, now: float) -> Membership:
         """A node that was dropped, or for which there is no room, changes nothing."""
         if self.full or node in self.dropped or node in self.present:
@@ -65,6 +69,10 @@ class Membership:
         if self.full or now >= closes_at:
             return self.resize()
         return replace(self, phase=Stage.LAST_CALL, closes_at=closes_at)
+
+    def make_do(self) -> Membership:
+        """Have the nodes that are there be the minimum."""
+        return replace(self, least=len(self.present))
 
     def resize(self) -> Membership:
         """Take the waiting nodes in, behind the members, if there are then enough."""

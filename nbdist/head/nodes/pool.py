@@ -8,34 +8,29 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+from nbdist.errors import ClusterError
 from nbdist.head.nodes import admission, listen
 from nbdist.head.nodes.agents import AgentHandle, Agents, Handlers
 from nbdist.head.nodes.membership import Membership, Stage
+from nbdist.head.nodes.pool_listener import PoolListener
+from nbdist.head.nodes.silence import Silences
 from nbdist.head.state import log
 from nbdist.launch import choice
 from nbdist.launch.launcher import Launcher
 from nbdist.launch.prestart import PrestartedAgent
+from nbdist.node.api import on_agent
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.launching import is_static
 from nbdist.protocol.agent_config import AgentConfig, ForkserverConfig
 from nbdist.protocol.events import RankEvent
-from nbdist.protocol.handshake import SILENCE_SECONDS, Handshake, dismissal
+from nbdist.protocol.handshake import Handshake, dismissal
 from nbdist.protocol.status import KernelOrigin
-from nbdist.system.tasks import BackgroundTasks, reporting
+from nbdist.system.tasks import BackgroundTasks
 
 _LEAVING_SECONDS = 3.0
 _STOPPED = "The cluster was stopped."
-
-
-class PoolListener(Protocol):
-    def announce(self, text: str, warning: bool = False, now_or_never: bool = False) -> None: ...
-
-    def report_fault(self, reason: str, root_cause: bool = False) -> None: ...
-
-    def nodes_changed(self, loss: str) -> None:
-        """A started, elastic cluster has lost a member for this reason, or a node has come."""
 
 
 class NodePool:
@@ -55,23 +50,46 @@ class NodePool:
         self._id, self._folder, self._listener = cluster_id, folder, listener
         self._launched_with: object = None
         self._changed = asyncio.Event()
-        self._tasks = BackgroundTasks()
         handlers = Handlers(
             self._admit,
             on_event,
-            listener.report_fault,
-            lambda node: self._tasks.start(self._lose(node)),
+            listener.process_ended,
+            lambda node: self.silences.begin(node),
+            lambda node: self.silences.end(node),
             lambda text: listener.announce(text, warning=True),
             self._report_intruder,
         )
         self.agents = agents = Agents(handlers)
         self.call, self.send = agents.call, agents.send
         self.announce = listener.announce
+        self.silences = Silences(
+            agents, self._holds_ranks, self._on_silence_or_return, self._on_loss
+        )
 
     @property
     def machines(self) -> list[list[AgentHandle]]:
         """The agents that have ranks, grouped by node rank."""
         return self.group(list(dict.fromkeys(node.member for node in self.all)))
+
+    @property
+    def elastic(self) -> bool:
+        return bool(self.launcher and self.launcher.options.elastic)
+
+    @property
+    def silent(self) -> list[AgentHandle]:
+        return [node for node in self.all if node.silent]
+
+    @property
+    def can_spare_the_silent(self) -> bool:
+        """Whether a resize could go on without them."""
+        state, silent = self.membership, {node.member for node in self.silent}
+        enough = not (self.elastic and state.would_be_short(silent))
+        return enough and not silent.issuperset(state.members)
+
+    @property
+    def _replaceable(self) -> bool:
+        """Whether a node can come without a new launch of them all."""
+        return self.elastic or bool(self.launcher and self.launcher.started_by_user)
 
     @property
     def head_address(self) -> str:
@@ -97,6 +115,11 @@ class NodePool:
         launcher = self.launcher = self.launcher or kind(options, origin, self._id, self._folder)
         launcher.options, launcher.origin = options, origin
         launcher.listener, launcher.prestarted = self, self.prestarted
+        self.silences.launcher = launcher
+        for node in self.agents.linked.values():
+            self.call(node, on_agent.hold_for, options.grace)
+        if launcher.started_by_user and launcher.size:  # a resize may have made do with fewer
+            self.membership = replace(self.membership, least=launcher.size.least)
         wanted = (
             *(launcher.agent_settings(), listen.settings(options)),
             *(options.nnodes, options.rdzv_id, is_static(options)),
@@ -164,6 +187,15 @@ class NodePool:
         self.membership = self.membership.lose(member, time.monotonic())
         self._changed.set()
 
+    async def leave_the_silent(self) -> None:
+        """Before a restart, which has no use for their ranks."""
+        silent, self.all = self.silent, [node for node in self.all if not node.silent]
+        self.needs_relaunch |= bool(silent) and not self._replaceable
+        if self.needs_relaunch:
+            self.agents.dismiss(silent, _STOPPED)
+        else:
+            await self.silences.give_up(silent, "it was silent at the restart.")
+
     async def _launch(self, launcher: Launcher, forkserver: ForkserverConfig) -> None:
         await self._dismiss_all()
         options, server = launcher.options, self.agents.server
@@ -211,7 +243,7 @@ class NodePool:
         self.membership = Membership(1, 1, 0)
         leaving = list(self.agents.linked.values())
         self.agents.dismiss(leaving, self.failure or _STOPPED, failed=bool(self.failure))
-        await self._tasks.cancel()
+        await self.silences.forget()
         if self.launcher:
             await self.launcher.stop_agents()
         deadline = time.monotonic() + _LEAVING_SECONDS
@@ -238,6 +270,7 @@ class NodePool:
             return
         node = AgentHandle(sender, handshake, launcher.remote)
         self.agents.welcome(node)
+        self.call(node, on_agent.hold_for, launcher.options.grace)
         launcher.arrived.add(handshake.place or 0)
         machines = [[node]]
         if task := handshake.task:
@@ -293,26 +326,25 @@ class NodePool:
         if was_started and self.all:
             self._listener.nodes_changed("")
 
-    async def _lose(self, node: AgentHandle) -> None:
-        assert self.launcher
-        cause = (
-            f"its agent has ended, or has not been heard for {SILENCE_SECONDS} s, as after a node "
-            "failure or a cut in the network."
-        )
-        with reporting(f"The launcher failed over the loss of {node.host}"):
-            cause = await self.launcher.lost(node.handshake.place or 0, cause)
-        if node.gone:
-            return
-        reason = f"Lost the node {node.host}: {cause}"
+    def _holds_ranks(self, node: AgentHandle) -> bool:
+        return node in self.all and self._listener.has_ranks
+
+    def _on_silence_or_return(self, node: AgentHandle) -> None:
+        self._changed.set()
+        self._listener.silence_changed(node)
+        if node.silent:
+            node.calls.fail_all(ClusterError(node.out_of_reach))
+
+    def _on_loss(self, node: AgentHandle, reason: str) -> None:
         had_ranks = node in self.all
         if node.member:
             self.drop(node.member, reason)
         else:
             self.agents.dismiss([node], reason)
-        if self.launcher.options.elastic and had_ranks:
+        self.needs_relaunch |= not self._replaceable
+        if had_ranks:
             self._listener.nodes_changed(reason)
-        elif had_ranks or not (self.launcher.options.elastic or self.launcher.started_by_user):
-            self.needs_relaunch = not self.launcher.started_by_user
-            self._listener.report_fault(reason)
-        else:
+        elif self._replaceable:
             self.announce(reason, warning=True)
+        else:
+            self._listener.report_fault(reason)

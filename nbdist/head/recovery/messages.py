@@ -5,9 +5,7 @@ from collections.abc import Mapping, Sequence
 from nbdist.errors import Failure
 from nbdist.head.hangs.messages import agree, aside, bounded, fold, subject
 from nbdist.protocol.recovery import Rescued, StepFate, Suspect
-from nbdist.text.ranges import format_ranges, name_ranks
-
-GRADIENTS_DROPPED = "The failed step's gradients were dropped, so that no later step runs on them."
+from nbdist.text.ranges import name_ranks
 
 _MOST_NAMES = 20
 _STEP_FATES = {
@@ -45,29 +43,13 @@ def describe_suspects(suspects: Mapping[int, Suspect]) -> str:
     return bounded(sentences)
 
 
-def describe_unresponsive(ranks: Sequence[int]) -> str:
-    return (
-        f"{subject(ranks)} {agree(ranks, 'has', 'have')} not stopped: a loop in C ignores the "
-        "interrupt, and so does code that catches KeyboardInterrupt. An optimizer step holds it "
-        "off for up to ten seconds, and a wait for a busy GPU until that is done.\n"
-        f"Wait, or interrupt again to replace {name_ranks(ranks)} and lose "
-        f"{agree(ranks, 'its', 'their')} variables."
-    )
-
-
 def describe_heal(
     empty: Sequence[int],
     survivors: Sequence[int],
     stale: str,
     rescued: Mapping[int, Rescued],
-    at_hand: Sequence[str],
     intact: bool,
-    others_emptied: bool,
 ) -> str:
-    """`at_hand` are the names that rescued ranks have lost, and that the first survivor has.
-
-    `others_emptied` means that a refill without --into would overwrite a survivor too.
-    """
     rebuilt = "The process groups were rebuilt."
     if stale:
         rebuilt = (
@@ -75,27 +57,19 @@ def describe_heal(
             "device meshes and DDP or FSDP wrappers again."
         )
     if not empty:
-        return f"{rebuilt} Your variables {'are intact' if intact else 'are kept, but see below'}."
+        return f"{rebuilt} {describe_variables(intact)}"
     sentences = [
         f"{subject(ranks)} {agree(ranks, 'was', 'were')} replaced{fate}."
         for fate, ranks in fold((rank, _fate(rescued.get(rank))) for rank in empty).items()
         for fate in [fate or agree(ranks, " and is empty", " and are empty")]
     ]
-    if not survivors:
-        return " ".join([*sentences, rebuilt])
-    sentences.append(f"{subject(survivors)} kept {agree(survivors, 'its', 'their')} variables.")
-    # A refill of everything would overwrite what was rescued.
-    has_own = any(each.kept for each in rescued.values())
-    lost = list(at_hand) * has_own
-    if has_own and not lost and len(rescued) == len(empty):
-        return " ".join([*sentences, rebuilt])
-    source, what = survivors[0], "those" if lost else "the"
-    into = f" --into {format_ranges(empty)}" * others_emptied
-    return (
-        f"{' '.join(sentences)} {rebuilt}\n"
-        f"To copy {what} variables of rank {source} into {name_ranks(empty)}:\n"
-        f"  %nbdist refill {' '.join([*lost, '--rank'])} {source}{into}"
-    )
+    if survivors:
+        sentences.append(f"{subject(survivors)} kept {agree(survivors, 'its', 'their')} variables.")
+    return " ".join([*sentences, rebuilt])
+
+
+def describe_variables(intact: bool) -> str:
+    return f"Your variables {'are intact' if intact else 'are kept, but see below'}."
 
 
 def describe_late_aborts(ranks: Sequence[int]) -> str:

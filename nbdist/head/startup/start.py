@@ -1,6 +1,7 @@
 """Starting and restarting the ranks."""
 
 import asyncio
+import contextlib
 import sys
 from collections.abc import Awaitable, Sequence
 
@@ -12,13 +13,13 @@ from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank, RankDied
 from nbdist.head.startup import addresses, backends, layout
 from nbdist.head.state import HeadState, log
-from nbdist.head.waiting import Answers, T, gather_ranks
+from nbdist.head.waiting import Answers, T, gather_ranks, wait_for_agents
 from nbdist.node.api import on_agent
 from nbdist.options.cell import CellOptions
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.launching import SLURM_OPTIONS
 from nbdist.placement.layout import differences
-from nbdist.placement.plan import Plan
+from nbdist.placement.plan import Plan, RankPlacement
 from nbdist.protocol.agent_config import ForkserverConfig
 from nbdist.protocol.status import KernelOrigin
 from nbdist.rank.api import on_rank
@@ -105,6 +106,9 @@ async def _start(
     first_cell: CellOptions,
 ) -> None:
     nodes = head.nodes
+    with contextlib.suppress(OSError):  # a launcher that needs the folder will say so
+        head.ranks.logs.restore()
+    await nodes.leave_the_silent()
     if not nodes.needs_relaunch:
         cleared = (nodes.call(node, on_agent.clear) for node in nodes.all)
         await asyncio.gather(*cleared, return_exceptions=True)
@@ -117,7 +121,7 @@ async def _start(
 
     plans, head.backend = lay_out(nodes.machines, options, first_cell)
     head.options = options
-    head.cells = 0
+    head.cells, head.needs_new_store = 0, False
     head.sockets_only = any(planned.shares_gpus for planned in plans.values())
     for node, planned in plans.items():
         adopt_plan(head, operation, node, planned)
@@ -152,7 +156,7 @@ async def prepare(head: Head, nodes: Sequence[AgentHandle]) -> None:
     """Have these agents import torch, and learn what they have."""
     asked = (head.nodes.call(node, on_agent.prepare, head.forkserver_config) for node in nodes)
     for node, (machine, runtime) in zip(nodes, await asyncio.gather(*asked), strict=True):
-        node.machine, node.runtime = machine, runtime
+        node.machine, node.runtime, node.lacks_forkserver = machine, runtime, False
 
 
 def lay_out(
@@ -174,6 +178,9 @@ def lay_out(
 def adopt_plan(head: Head, operation: Operation, node: AgentHandle, planned: Plan) -> None:
     node.plan = planned
     layout.explain(node, head.options, operation)
+    launcher = head.nodes.launcher
+    if launcher and not launcher.remote and head.options.grace != ClusterOptions().grace:
+        operation.note("--grace has no effect on this machine: a paused rank is held for good.")
     for warning in backends.overruled(node, head.sockets_only):
         operation.note(warning, warning=True)
 
@@ -181,10 +188,16 @@ def adopt_plan(head: Head, operation: Operation, node: AgentHandle, planned: Pla
 async def _gather(head: Head, operation: Operation, answers: Answers[T]) -> list[T]:
     if head.state is HeadState.STARTING:  # `start` sees to interrupts, and to the deadline first
         return await gather_ranks(answers, 2 * head.options.start_timeout, None)
-    status = "Setting up the ranks. Interrupt to end this attempt"
+    status = "Setting up the ranks. Interrupt to give that up"
     return await gather_ranks(
         answers, head.options.start_timeout, operation, status, _PATIENCE_SECONDS
     )
+
+
+async def fork_replacements(
+    head: Head, operation: Operation, places: Sequence[tuple[int, AgentHandle, RankPlacement]]
+) -> list[Rank]:
+    return await wait_for_agents(head.ranks.fork(places, True), operation, "Starting new ranks")
 
 
 async def place_ranks(head: Head, operation: Operation, ranks: Sequence[Rank]) -> None:

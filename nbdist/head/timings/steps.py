@@ -12,10 +12,11 @@ from datetime import datetime, timezone
 from typing import Any, Concatenate
 
 from nbdist.errors import ClusterError, Interrupted, OptionError, RankError
+from nbdist.head import mending
 from nbdist.head.head import Head
 from nbdist.head.operation import Operation
 from nbdist.head.ranks import Rank
-from nbdist.head.recovery import deaths, heal
+from nbdist.head.recovery import deaths, heal, stopping
 from nbdist.head.waiting import Answers, first_error, gather_ranks, wait_for_ranks
 from nbdist.protocol.rpc import P, R
 from nbdist.rank.api import on_rank
@@ -96,7 +97,7 @@ class BenchmarkEnv:
 
 
 async def examine(head: Head, operation: Operation, command: str) -> BenchmarkEnv:
-    head.require_healthy()
+    await mending.make_ready(head, operation)
     head.remind(operation)
     ranks = head.ranks.all
     if dead := [rank for rank in ranks if not rank.alive]:
@@ -183,7 +184,7 @@ async def _call_off(
     dead = [rank for rank in head.ranks.all if not rank.alive]
     if stuck:
         head.ranks.ask(stuck, on_rank.timings.benchmark_group.abort)
-        await heal.bring_back(head, operation, answers)
+        await stopping.bring_back(head, operation, answers)
     aftermath = "Your variables and process groups are intact."
     if stuck or dead:
         aftermath = await heal.heal(head, operation)

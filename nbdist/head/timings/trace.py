@@ -4,7 +4,7 @@ import dataclasses
 from collections import defaultdict
 
 from nbdist.errors import ClusterError
-from nbdist.head import cell
+from nbdist.head import cell, mending
 from nbdist.head.head import Head
 from nbdist.head.operation import Operation
 from nbdist.head.state import HeadState
@@ -31,7 +31,7 @@ async def run(
     head: Head, operation: Operation, request: RunRequest, options: CellOptions
 ) -> dict[int, Outcome]:
     """As `cell.run`. The trace is kept for `latest`, also when the cell fails or is interrupted."""
-    head.require_healthy()
+    await mending.make_ready(head, operation)
     options.check_against(len(head.ranks.all))
     # One stays, for a background cell that has yet to show it.
     for number in list(head.traces)[:-1]:

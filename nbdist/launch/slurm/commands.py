@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nbdist.errors import OptionError
+from nbdist.launch.agent_command import after_setup
 from nbdist.options.cluster import ClusterOptions
 from nbdist.options.launching import NEW_JOB_OPTIONS
 from nbdist.options.nodes import slurm_flag
 from nbdist.placement.plan import RANKS_WITHOUT_GPU, WITH_FEWER_GPUS
+from nbdist.protocol.agent_config import STEP_NAME
 from nbdist.text.units import count
 
 _CPU_FLAGS = {"--cpus-per-task", "-c", "--cpus-per-gpu"}
@@ -152,6 +154,19 @@ def allocation_command(
     ]
 
 
+def has_step_per_node(options: ClusterOptions, ours: bool) -> bool:
+    """A node that reboots aborts its whole step, even under --no-kill. But the user's own
+    arguments for srun may choose among the nodes."""
+    return ours or options.elastic or not options.slurm_arg
+
+
+def as_one_step(agent: list[str], place: int, nodes: int) -> list[str]:
+    """Give --setup and the ranks the numbers that one step on all the nodes would."""
+    values = {"NODEID": place, "PROCID": place, "NNODES": nodes, "NTASKS": nodes, "NPROCS": nodes}
+    exported = " ".join(f"SLURM_{name}={value}" for name, value in values.items())
+    return after_setup(f"export {exported}", agent)
+
+
 def step_command(
     options: ClusterOptions,
     per_node: Resources,
@@ -162,9 +177,9 @@ def step_command(
 ) -> list[str]:
     nodes = len(hosts)
     return [
-        *("srun", f"--jobid={job}", "--job-name=nbdist", f"--ntasks={nodes}"),
+        *("srun", f"--jobid={job}", f"--job-name={STEP_NAME}", f"--ntasks={nodes}"),
         *_layout(options, per_node, nodes),
-        *([f"--nodelist={','.join(hosts)}"] if options.elastic else []),
+        *([f"--nodelist={','.join(hosts)}"] if has_step_per_node(options, ours) else []),
         # The notebook may itself be a step of this job, and the agent does the pinning.
         *("--overlap", "--cpu-bind=none", "--distribution=block", "--mpi=none"),
         *("--export=ALL", "--input=all", "--wait=0", "--kill-on-bad-exit=0"),
@@ -176,9 +191,8 @@ def step_command(
 
 def _layout(options: ClusterOptions, per_node: Resources, nodes: int) -> list[str]:
     return [
-        *(f"--nodes={nodes}", "--ntasks-per-node=1"),
+        *("--no-kill", f"--nodes={nodes}", "--ntasks-per-node=1"),
         *_flags({"cpus-per-task": per_node.cpus, "gpus-per-node": per_node.gpus}),
-        *(["--no-kill"] if options.elastic else []),
     ]
 
 

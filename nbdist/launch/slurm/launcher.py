@@ -66,11 +66,14 @@ class SlurmLauncher(JobLauncher):
             nodes, per_node = (options.nnodes.least if options.nnodes else 1), self._resources()
             salloc = commands.allocation_command(options, per_node, self._job_name, nodes)
             lines.append(shlex.join(salloc))
-        agent, hosts = self.agent_command, ["NODE"] * (1 if options.elastic else nodes)
+        apart = commands.has_step_per_node(options, not job)
+        hosts = ["NODE"] * (1 if apart else nodes)
+        agent = self._agent_at(0, len(hosts), nodes)
         srun = commands.step_command(options, per_node, job or "JOB", hosts, not job, agent)
         lines.append(shlex.join(srun))
-        if options.elastic:
-            more = "" if job else ", and each beyond the minimum a job, with --nodes=1"
+        if options.elastic or (apart and nodes > 1):
+            more = ", and each beyond the minimum a job, with --nodes=1"
+            more *= options.elastic and not job
             lines.append(f"Each node gets a step of its own{more}.")
         return "\n".join(lines)
 
@@ -97,18 +100,21 @@ class SlurmLauncher(JobLauncher):
             await self._submit(self._size.least)
 
     def launch(self, config: AgentConfig) -> None:
-        self._config = replace(config, place_variable="SLURM_NODEID")
+        self._config = config
         self._places = itertools.count()
         for job in self._jobs:
             hosts = job.hosts[: self._size.most - len(self.expected())]
-            # A node that reboots aborts its whole step, even under --no-kill.
-            for some in [[host] for host in hosts] if self.options.elastic else [hosts]:
+            apart = commands.has_step_per_node(self.options, job.ours)
+            for some in [[host] for host in hosts] if apart else [hosts]:
                 self._start_step(job, some)
         self.tasks.start(self._watch_time_limits())
         self._grow()
 
     def expected(self) -> dict[int, str]:
         return {place: host for job in self._jobs for place, host in job.places.items()}
+
+    def has_ended(self, place: int) -> bool:
+        return any(job.steps[place].exit.done() for job in self._jobs if place in job.steps)
 
     async def lost(self, place: int, cause: str) -> str:
         job = next((job for job in self._jobs if place in job.places), None)
@@ -118,9 +124,10 @@ class SlurmLauncher(JobLauncher):
         with contextlib.suppress(asyncio.TimeoutError):  # the cell waits for this
             end = await asyncio.wait_for(job.ending(), _EXPLAINING_SECONDS)
         log = step.tail() if "error" in step.tail().lower() else ""
+        if list(job.steps.values()).count(step) == 1:
+            self.tasks.start(step.stop())
         if self.options.elastic:
             job.places.pop(place, None)
-            self.tasks.start(step.stop())
             if not job.places and job.ours:
                 self.tasks.start(self._give_back(job))
             # To renew a job that was cancelled or ran out is the user's decision.
@@ -243,14 +250,21 @@ class SlurmLauncher(JobLauncher):
 
         await asyncio.gather(*map(give_back, jobs))
 
+    def _agent_at(self, place: int, in_step: int, in_all: int) -> list[str]:
+        if self.options.elastic or in_step == in_all:
+            return self.agent_command
+        return commands.as_one_step(self.agent_command, place, in_all)
+
     def _start_step(self, job: SlurmJob, hosts: list[str]) -> None:
         places = {next(self._places): host for host in hosts}
-        # One node that is cut off must not cancel a job in which others can go on.
-        alone = not self.options.elastic or len(job.hosts) == 1
-        cancel = ("unreachable" if alone else "dead") if job.ours else "never"
-        config = replace(self._config, place=min(places), cancel_job=cancel)
+        cancel = "unreachable" if job.ours else "never"
+        variable = "SLURM_NODEID" if len(hosts) > 1 else ""
+        config = replace(
+            self._config, place=min(places), place_variable=variable, cancel_job=cancel
+        )
+        agent = self._agent_at(min(places), len(hosts), self._size.most)
         command = commands.step_command(
-            self.options, self._per_node, job.id, hosts, job.ours, self.agent_command
+            self.options, self._per_node, job.id, hosts, job.ours, agent
         )
         log = self.folder / f"srun-{next(self._logs)}.log"
         where = self.origin.folder, self._slurm.environ

@@ -6,7 +6,6 @@ adds what torch does not keep: sends and receives.
 
 from __future__ import annotations
 
-import os
 import weakref
 import zlib
 from collections import Counter, defaultdict
@@ -22,6 +21,7 @@ from torch.distributed import ProcessGroup, Work
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nbdist.protocol.hang_state import CommOp
+from nbdist.rank import environment
 from nbdist.rank.c10d import torch_private
 from nbdist.rank.incompatible import TorchIncompatible
 
@@ -81,13 +81,12 @@ failed_waits = 0
 _keeping = False
 _kept: list[Work | None] = []
 _generation = 0
-_store_port = ""
 _floors: dict[str, int] = {}
 
 
 def begin_generation(number: int) -> None:
-    global _generation, _store_port
-    _generation, _store_port = number, os.environ["MASTER_PORT"]
+    global _generation
+    _generation = number
 
 
 def reset() -> None:
@@ -179,7 +178,7 @@ def count_group(name: str, members: tuple[int, ...]) -> CommOp:
 def fresh_prefix(store: dist.Store, default_group: CommOp) -> dist.Store:
     """torchrun's store is new for each script. Ours still has the last group's addresses."""
     inner = innermost(store)
-    if isinstance(inner, dist.TCPStore) and str(inner.port) == _store_port:
+    if isinstance(inner, dist.TCPStore) and inner.port == environment.store_address()[1]:
         return dist.PrefixStore(f"{_generation}.{default_group.number}", store)
     return store
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -12,6 +11,7 @@ import torch.distributed as dist
 
 from nbdist.identity import context
 from nbdist.protocol.recovery import GroupPlan
+from nbdist.rank import descriptors, environment, signals
 from nbdist.rank.c10d import (
     counters,
     hooks,
@@ -19,10 +19,11 @@ from nbdist.rank.c10d import (
     nccl_hooks,
     new_groups,
     silence,
+    stores,
     torch_private,
 )
 from nbdist.rank.incompatible import TorchIncompatible
-from nbdist.rank.native import gate, gloo, memory
+from nbdist.rank.native import cuda_threads, gate, gloo, memory
 from nbdist.system import dns
 
 # A slow rank is not an error, and a hang is found without any timeout.
@@ -34,7 +35,7 @@ unwatchable = ""  # why, on a torch whose private names have changed
 @cache
 def prepare() -> None:
     """Before the first group is made, by us or by the user."""
-    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "256")  # it is read whole, at 30 µs an entry
+    environment.set_default("TORCH_FR_BUFFER_SIZE", "256")  # it is read whole, at 30 µs an entry
     counters.begin_generation(0)
     gloo.survive_size_mismatch(counters.keep_transfers)
     if memory.closed:
@@ -42,6 +43,7 @@ def prepare() -> None:
     with watchable():
         init_shim.install()
         hooks.install()
+        stores.install()
         hooks.wrap(*torch_private.DDP_SET_UP, counters.note_ddp_model)
         new_groups.install(on_gpu := context().device.type == "cuda")
         if on_gpu:
@@ -58,8 +60,16 @@ def watchable() -> Iterator[None]:
         unwatchable = str(error)
 
 
+@contextmanager
+def connecting() -> Iterator[None]:
+    """Around the making of the cluster's groups, which nothing that a cell has set may change."""
+    prepare()
+    with environment.as_started(), signals.diverted(), descriptors.claiming(), silence.connecting():
+        yield
+
+
 def create(backend: str, generation: int) -> None:
-    with silence.connecting():
+    with connecting():
         create_default(default_plan(backend), open_store(generation))
 
 
@@ -95,10 +105,15 @@ def default_plan(backend: str) -> GroupPlan:
 
 def open_store(generation: int) -> dist.Store:
     """Every generation has keys of its own, so no rank can find an old address."""
-    prepare()
     counters.begin_generation(generation)
-    with dns.short_timeout(host := os.environ["MASTER_ADDR"]):
-        store = dist.TCPStore(host, int(os.environ["MASTER_PORT"]))
+    host, port = environment.store_address()
+
+    def connect() -> dist.Store:
+        with dns.short_timeout(host):
+            return dist.TCPStore(host, port)
+
+    # If the store is frozen or out of reach, torch dials again for minutes, whatever is shut.
+    store = cuda_threads.run_unless(lambda: counters.disconnected, connect)
     return dist.PrefixStore(f"nbdist/{generation}", store)
 
 

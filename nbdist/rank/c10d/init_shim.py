@@ -7,16 +7,22 @@ next cell has a group without any rank waiting for another.
 from __future__ import annotations
 
 import inspect
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
+from urllib.parse import urlparse
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from nbdist.errors import Error
 from nbdist.identity import context
+from nbdist.rank import environment
 from nbdist.rank.c10d import hooks, new_groups, torch_private
+from nbdist.rank.incompatible import TorchIncompatible
 
 _hidden: dist.ProcessGroup | None = None
 _older: list[dist.ProcessGroup] = []  # the groups from before this cell
@@ -25,6 +31,7 @@ _older: list[dist.ProcessGroup] = []  # the groups from before this cell
 def install() -> None:
     hooks.wrap(dist, "init_process_group", _init, alias=distributed_c10d)
     hooks.wrap(dist, "destroy_process_group", _destroy, alias=distributed_c10d)
+    hooks.wrap(dist, "rendezvous", _rendezvous, alias=distributed_c10d)
 
 
 def begin_cell() -> None:
@@ -46,7 +53,7 @@ def _reveal() -> None:
 def _init(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     backend = context().backend
     if backend is None or not (_hidden or dist.is_initialized()):
-        return original(*args, **kwargs)
+        return _init_users_own(partial(original, *args, **kwargs))
     asked = inspect.signature(original).bind(*args, **kwargs).arguments
     _refuse_conflicts(asked, backend)
     if unused := _not_applied(asked):
@@ -61,6 +68,15 @@ def _init(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     return None
 
 
+def _init_users_own(init: Callable[[], None]) -> None:
+    try:
+        init()
+    finally:
+        if not dist.is_initialized():  # the attempt has used up a name, on these ranks only
+            with suppress(TorchIncompatible):
+                torch_private.set_group_count(0)
+
+
 @torch_private.needed_for("destroy_process_group")
 def _destroy(original: Callable[..., None], /, group: dist.ProcessGroup | None = None) -> None:
     global _hidden
@@ -73,6 +89,22 @@ def _destroy(original: Callable[..., None], /, group: dist.ProcessGroup | None =
     torch_private.set_default_group(None)
     _hidden = world
     return None
+
+
+def _rendezvous(original: Any, /, url: str, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    """Under torchrun's variables no rank serves the store, even on a port of the user's choice."""
+    stores = original(url, *args, **kwargs)
+
+    def meet() -> Iterator[Any]:
+        parts = urlparse(url)
+        port = parts.port if parts.scheme == "tcp" else os.environ.get("MASTER_PORT")
+        is_ours = str(port) == environment.started["MASTER_PORT"]
+        with environment.holding({"TORCHELASTIC_USE_AGENT_STORE": str(is_ours)}):
+            first = next(stores)
+        yield first
+        yield from stores
+
+    return meet()
 
 
 def _refuse_conflicts(asked: dict[str, Any], backend: str) -> None:

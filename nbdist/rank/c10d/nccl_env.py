@@ -3,9 +3,11 @@
 import os
 import shlex
 import sys
+from contextlib import AbstractContextManager
 
 import torch.distributed as dist
 
+from nbdist.rank import environment
 from nbdist.rank.c10d import torch_private
 from nbdist.rank.shell import interpreter
 
@@ -27,7 +29,12 @@ def set_defaults() -> None:
     """Before the first group is made. What the user has set stands."""
     prefix = "NCCL" if torch_private.is_old_nccl("nccl") else "FR"
     for name, value in {**_DEFAULTS, f"TORCH_{prefix}_DUMP_ON_TIMEOUT": "0"}.items():
-        os.environ.setdefault(name, value)
+        environment.set_default(name, value)
+
+
+def harmless_watchdog() -> AbstractContextManager[None]:
+    """Around the making of a user's group, which reads these anew."""
+    return environment.as_started([*_DEFAULTS, "NCCL_ASYNC_ERROR_HANDLING"])
 
 
 def warn_of_late_settings() -> None:

@@ -19,7 +19,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from nbdist.identity import context
 from nbdist.protocol.hang_state import CommOp
-from nbdist.rank.c10d import counters, hooks, nccl_setup, torch_private
+from nbdist.rank import descriptors, environment
+from nbdist.rank.c10d import counters, hooks, nccl_env, nccl_setup, stores, torch_private
 from nbdist.rank.c10d.counters import PendingGroup
 from nbdist.rank.incompatible import TorchIncompatible
 from nbdist.rank.native import cuda_threads, gloo
@@ -65,10 +66,10 @@ def pair_backend(group: dist.ProcessGroup, pair: tuple[int, ...], device: torch.
     if (low, high) not in counts.pairs:
         store = dist.PrefixStore(f"{counts.key}/{low}:{high}", torch_private.group_store(group))
         timeout = timedelta(seconds=torch_private.plan_of(group).timeout_s)
-        with torch_private.needed_for("A communicator between two ranks"):
+        with environment.as_started(), torch_private.needed_for("A communicator between two ranks"):
             backend = torch_private.loose_nccl(store, int(pair[0] == high), 2, timeout, device)
-        counts.pairs[low, high] = backend
-        nccl_setup.abandonable(partial(backend.eager_connect_single_device, device))
+            counts.pairs[low, high] = backend
+            nccl_setup.abandonable(partial(backend.eager_connect_single_device, device))
     return counts.pairs[low, high]
 
 
@@ -96,8 +97,9 @@ def _unbound() -> Iterator[None]:
 def _pending(operation: CommOp, store: dist.Store) -> Iterator[None]:
     thread = threading.get_ident()
     try:
-        counters.pending_groups[thread] = PendingGroup(operation, store)
-        yield
+        with descriptors.claiming():
+            counters.pending_groups[thread] = PendingGroup(operation, store)
+            yield
     finally:
         counters.pending_groups.pop(thread, None)
 
@@ -117,12 +119,15 @@ def _make_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
             return make(**kwargs)
         with _pending(operation, store):
             if on_nccl:
-                return _make_on_nccl(make, kwargs, operation, store, dict(names))
+                with nccl_env.harmless_watchdog():
+                    return _make_on_nccl(make, kwargs, operation, store, dict(names))
             if _hidden_device and "gloo" in names.values():
                 kwargs["device_id"] = None
             make = partial(_make_threads_adopted, make, kwargs, operation)
-            if _planned_apart is None:
+            if _planned_apart is None and not stores.is_local(store):
                 return make()
+            if _planned_apart is None and not ranks:
+                stores.meet_in_file(store, size, kwargs.get("timeout"))
             # Nothing ends gloo's wait for a peer that has given its address and then died.
             return cuda_threads.run_unless(lambda: counters.disconnected, make)
 
@@ -170,7 +175,7 @@ def _split_group(original: Any, /, parent: dist.ProcessGroup, *args: Any, **kwar
     # A split holds the lock that an abort of the parent needs.
     operation = counters.count_group(f"{counts.key}/split", counts.members)
     store = torch_private.group_store(parent)
-    with _pending(operation, store):
+    with _pending(operation, store), nccl_env.harmless_watchdog():
         nccl_setup.rendezvous(store, f"{operation.channel}#{operation.number}", len(counts.members))
         return nccl_setup.abandonable(
             gloo.adopting_threads()(partial(original, parent, *args, **kwargs))

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -16,7 +16,8 @@ def mute() -> None:
     global _real_stderr
     with _muting:
         if _real_stderr is None:
-            _real_stderr = _divert(2)
+            with suppress(OSError):  # the cell has closed it, or used up the descriptors
+                _real_stderr = _divert(2)
 
 
 def unmute() -> None:
@@ -41,8 +42,9 @@ def connecting() -> Iterator[None]:
 
 
 def _divert(descriptor: int) -> int:
-    real = os.dup(descriptor)
+    os.fstat(descriptor)  # if it is closed, the next line would take its number
     with open(os.devnull, "wb") as nowhere:
+        real = os.dup(descriptor)
         os.dup2(nowhere.fileno(), descriptor)
     return real
 

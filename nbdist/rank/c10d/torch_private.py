@@ -7,7 +7,6 @@ up that one feature.
 from __future__ import annotations
 
 import json
-import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -30,7 +29,16 @@ _dist: Any = dist
 _C: Any = torch._C
 _BUILTIN_HOOK = "nbdist_builtin_hook"
 _TABLES_BY_GROUP = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag")
+_KEPT_BY_SCHEDULES = (  # by those that run a list of actions, and not by every torch
+    *("fwd_recv_ops", "bwd_recv_ops", "unshard_ops", "unsharded_stages", "backward_counter"),
+    *("_deferred_stages", "_finalized_stages"),
+)
 _UNSET = -(2**31)  # NCCL_CONFIG_UNDEF_INT
+
+# Whether a model is in a pass, and what must be equal on all ranks for its next step to match.
+StepPhase = tuple[bool, tuple[object, ...]]
+
+COMPILED = "torch._dynamo.OptimizedModule"  # for `live.classes`
 
 # Functions for `hooks.wrap`.
 GROUP_MAKER = _c10d, "_new_process_group_helper"  # (size, rank, ranks, backend, store, name, ...)
@@ -38,6 +46,7 @@ START_BATCH = ProcessGroup, "_start_coalescing"  # (group, device)
 END_BATCH = ProcessGroup, "_end_coalescing"  # likewise. It gives one Work for the whole batch.
 SET_STREAM = torch.cuda, "_set_stream_by_id"  # (stream_id, ...)
 DDP_SET_UP = torch.nn.parallel.DistributedDataParallel, "_ddp_init_helper"
+RUN_BACKWARD = torch.autograd.graph, "_engine_run_backward", torch.autograd  # and its alias
 FUTURE_WAIT = _C.Future, "wait"
 
 # While the gate is closed: each healed handle's latest group, and the next free BackendType.
@@ -392,20 +401,35 @@ def _builtin_hook(model: Any) -> str:
     return str(model._get_ddp_logging_data().get("comm_hook", "").rpartition(".")[2])
 
 
-def fsdp_roots() -> list[Any]:
-    """The outermost FSDP2 module of each model that has run."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp is None:
-        return []
-    modules = list(_dist._composable_state._module_state_mapping)
-    sharded: list[Any] = [each for each in modules if isinstance(each, fsdp.FSDPModule)]
-    return [each for each in sharded if each._get_fsdp_state()._is_root]
+def fsdp_is_root(module: Any) -> bool:
+    """Whether it is the outermost FSDP2 module of a model that has run."""
+    return bool(module._get_fsdp_state()._is_root)
+
+
+def fsdp_shards(module: Any) -> list[torch.Tensor]:
+    """Its parameters as an optimizer has them, even while it has gathered them."""
+    groups = (e._get_fsdp_state() for e in module.modules() if hasattr(e, "_get_fsdp_state"))
+    return [p.sharded_param for e in groups for group in _groups_of(e) for p in group.fsdp_params]
+
+
+def fsdp_phase(root: Any) -> StepPhase:
+    context, groups = root._get_fsdp_state()._state_ctx, _fsdp_groups(root)
+    busy = any(each._training_state.name != "IDLE" for each in (*context.all_states, *groups))
+    return busy, tuple((each.is_unsharded, each._all_gather_result is None) for each in groups)
+
+
+def fsdp_holds_back(root: Any) -> bool:
+    """Whether it has been set to accumulate."""
+    return not root._get_fsdp_state()._state_ctx.is_last_backward or not all(
+        each.reduce_grads and each.all_reduce_grads for each in _fsdp_groups(root)
+    )
 
 
 def fsdp_is_accumulating(root: Any) -> bool:
     """Whether it holds gradients that have not been reduced, which `zero_grad` does not reach."""
     return any(
-        getattr(each, "unsharded_accumulated_grad", None) is not None
+        group._partial_reduce_output is not None
+        or getattr(each, "unsharded_accumulated_grad", None) is not None
         or getattr(getattr(each, "_unsharded_param", None), "grad", None) is not None
         for group in _fsdp_groups(root)
         for each in group.fsdp_params
@@ -420,18 +444,149 @@ def fsdp_abandon_step(root: Any) -> None:
         # torch would wait for this all-gather, which has failed or never will finish.
         if (result := group._all_gather_result) is not None:
             group._all_gather_result = result._replace(all_gather_work=None)
-    root.reset_iter_state()
+    getattr(type(root), "reset_iter_state", _reset_older_fsdp)(root)
     for each, gradient in zip(parameters, reduced, strict=True):
         if hasattr(each, "_unsharded_param"):
             each._unsharded_param.grad = None
         if "unsharded_accumulated_grad" in vars(each):  # from 2.16 on, it is that gradient
             each.unsharded_accumulated_grad = None
         each.sharded_param.grad = gradient
+        each.to_sharded()  # torch overlooks a group that it had half gathered
+
+
+def _reset_older_fsdp(root: Any) -> None:
+    """As `reset_iter_state`, which torch 2.9 lacks."""
+    state = root._get_fsdp_state()
+    state._device_handle.synchronize()
+    state._comm_ctx.all_gather_state = state._comm_ctx.reduce_scatter_state = None
+    state._comm_ctx.post_forward_order.clear()
+    state._state_ctx.iter_forward_root = None
+    state._state_ctx.post_backward_final_callback_queued = False
+    for each in (*state._state_ctx.all_states, *_fsdp_groups(root)):
+        each._training_state = type(each._training_state).IDLE
+    for each in state._state_ctx.all_states:
+        each._modules_to_run_forward.clear()
+    for group in _fsdp_groups(root):
+        group._all_gather_result = group._partial_reduce_output = group._all_reduce_state = None
+        group._post_reduce_event = group._reshard_after_forward_event = None
+        group._post_forward_indices.clear()
+        group._to_sharded()
 
 
 def _fsdp_groups(root: Any) -> list[Any]:
     states = root._get_fsdp_state()._state_ctx.all_states
-    return [group for state in states for group in state._fsdp_param_groups]
+    return [group for state in states for group in _groups_of(state)]
+
+
+def _groups_of(state: Any) -> list[Any]:
+    """Older torch has at most one."""
+    if "_fsdp_param_group" in vars(state):
+        return list(filter(None, [vars(state)["_fsdp_param_group"]]))
+    return list(state._fsdp_param_groups)
+
+
+def fsdp1_is_root(module: Any) -> bool:
+    """Whether it is the outermost of a model that has run."""
+    return bool(module._is_root)
+
+
+def fsdp1_flat_parameters(module: Any) -> list[torch.Tensor]:
+    return [module._handle.flat_param] if module._handle else []
+
+
+def fsdp1_phase(root: Any) -> StepPhase:
+    """Whether it is in its first step, where ranks compare their order, and what is under way."""
+    states = [each.training_state for each in root._all_fsdp_states]
+    states += [each._training_state for each in root._all_handles]
+    busy = _fsdp1_in_backward(root) or any(each.name != "IDLE" for each in states)
+    flats = [each.flat_param for each in root._all_handles]
+    gathered = (each.data_ptr() != each._local_shard.data_ptr() for each in flats)
+    return busy, (root._exec_order_data._iter == 0, busy, *gathered)
+
+
+def _fsdp1_in_backward(root: Any) -> bool:
+    return bool(vars(root).get("_post_backward_callback_queued"))  # set by the first forward pass
+
+
+def fsdp1_start_over(root: Any) -> None:
+    """Leaves it as it was before its first step. torch has nothing for this."""
+    in_backward = _fsdp1_in_backward(root)
+    for state in root._all_fsdp_states:
+        state.training_state = type(state.training_state).IDLE
+        state._post_backward_callback_queued = False
+    for handle in root._all_handles:
+        flat = handle.flat_param
+        handle._training_state = type(handle._training_state).IDLE
+        handle._prefetched = handle._ran_pre_backward_hook = False
+        handle._needs_pre_forward_unshard = handle._needs_pre_backward_unshard = False
+        handle._pre_forward_order_index = handle._post_forward_index = None
+        if hook := vars(flat).pop("_post_backward_hook_state", None):
+            hook[-1].remove()
+        vars(flat).pop("_saved_grad_shard", None)
+        flat._post_backward_called = False
+        if in_backward:
+            flat.grad = None
+        handle.reshard(handle.uses_sharded_strategy)
+        if (low_precision := getattr(flat, "_mp_shard", None)) is not None:
+            low_precision.untyped_storage().resize_(0)
+    order = root._exec_order_data
+    order._iter = order.current_order_index = 0
+    order.handles_pre_forward_order.clear()
+    order.handles_post_forward_order.clear()
+
+
+def fsdp1_replica_group(module: Any) -> ProcessGroup:
+    """Under a hybrid strategy, the ranks that hold the same shard."""
+    return module._inter_node_pg  # type: ignore[no-any-return]
+
+
+def stages_of(schedule: Any) -> list[Any]:
+    return [schedule._stage] if hasattr(schedule, "_stage") else list(schedule._stages)
+
+
+def schedule_phase(schedule: Any) -> StepPhase:
+    """Whether its stages have told each other their shapes, as they do in the first step."""
+    busy = schedule._internal_losses or getattr(schedule, "fwd_recv_ops", None)
+    return bool(busy), tuple(vars(schedule)[name] for name in _initialized(schedule))
+
+
+def schedule_abandon_step(schedule: Any, start_over: bool) -> None:
+    """Forget the microbatches of a step. With `start_over`, the stages' shapes too."""
+    schedule._internal_losses.clear()
+    for name in _KEPT_BY_SCHEDULES:
+        getattr(schedule, name, []).clear()
+    for stage in stages_of(schedule):
+        if getattr(stage, "_gradient_reduction_handle", None):
+            stage._gradient_reduction_handle = None
+        stage.clear_runtime_states()
+        for kept in (stage.bwd_cache, stage.backward_state, stage.dw_runner):
+            kept.clear()
+        receives = [*stage.args_recv_info.values(), *stage.grad_recv_info.values()]
+        for receive in (each for of_microbatch in receives for each in of_microbatch):
+            if hasattr(receive, "take_buffer"):  # from 2.16 on, one that is left over is an error
+                receive.buffer = None
+        if hasattr(stage.submod, "set_manual_backward_finalization"):
+            stage.submod._get_fsdp_state()._state_ctx.manual_backward_finalization = False
+    if start_over:
+        vars(schedule).update(dict.fromkeys(_initialized(schedule), False))
+
+
+def _initialized(schedule: Any) -> list[str]:
+    if names := sorted(name for name in vars(schedule) if name.endswith("initialized")):
+        return names
+    raise AttributeError("_stage_initialized")
+
+
+def zero_steps_together(optimizer: Any) -> bool:
+    """Whether its step is a collective that no `Join` stands in for."""
+    return not (optimizer._overlap_with_ddp or optimizer._join_config.enable)
+
+
+def blank_state_maker() -> tuple[Any, str]:
+    """For `hooks.wrap`: (optimizer)."""
+    from torch.distributed.checkpoint import state_dict
+
+    return state_dict, "_init_optim_state"
 
 
 def scaler_abandon_step(scaler: Any) -> None:
@@ -440,8 +595,24 @@ def scaler_abandon_step(scaler: Any) -> None:
         scaler._per_optimizer_states.clear()
 
 
+def is_fsdp1s(parameter: torch.Tensor) -> bool:
+    return bool(getattr(parameter, "_fsdp_flattened", False))
+
+
+def is_part_of_a_buffer(tensor: torch.Tensor) -> bool:
+    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided:
+        return False
+    is_view = getattr(tensor, "_base", None) is not None
+    return is_view or tensor.untyped_storage().nbytes() > tensor.nbytes
+
+
 def times_written(tensor: torch.Tensor) -> int:
     return tensor._version
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """A DTensor's shard itself, where `to_local` gives a view."""
+    return tensor._local_tensor if hasattr(tensor, "to_local") else tensor  # type: ignore[no-any-return]
 
 
 # All at once, so that none can be forgotten.

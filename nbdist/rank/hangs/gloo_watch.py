@@ -61,6 +61,22 @@ def observe(state: RankState, waiter: ThreadInfo | None, others: Sequence[Thread
     return replace(state, phase=Phase.WAITING, waits=tuple(waits), activity=activity)
 
 
+def awaited_by(thread: ThreadInfo, others: Sequence[ThreadInfo]) -> list[CommOp]:
+    """For a thread other than the one that `observe` was given."""
+    if not _may_be_waiting(thread):
+        return []
+    return _waits_of(thread, _readings({each.ident for each in others}))
+
+
+def unfinished(others: Sequence[ThreadInfo]) -> list[CommOp]:
+    readings = _readings({each.ident for each in others}) if flight_recorder.may_be_busy() else {}
+    return [operation for reading in readings.values() for operation in reading.unfinished]
+
+
+def unawaited() -> list[CommOp]:
+    return sorted(map(_describe, list(counters.unawaited)), key=lambda o: (o.name, o.members))
+
+
 def _may_be_waiting(thread: ThreadInfo) -> bool:
     """A cheap test that spares a busy rank the reading of its flight recorder."""
     return bool(hooks.awaited_by(thread.ident, thread.frames[-1])) or _sleeps_on_gloo(thread)

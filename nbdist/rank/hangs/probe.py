@@ -1,15 +1,25 @@
 """Tells the head what this rank has begun and what it waits for. The head does the judging."""
 
+import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Protocol
 
+from nbdist.errors import Failure
 from nbdist.identity import context
 from nbdist.protocol.hang_state import CellCounts, Phase, RankState
+from nbdist.rank import call_stack
 from nbdist.rank.c10d import counters, groups, init_shim, nccl_queue, silence, torch_private
-from nbdist.rank.hangs import gloo_watch, nccl_watch, stacks, thread_analysis
+from nbdist.rank.hangs import (
+    gloo_watch,
+    nccl_watch,
+    pending_errors,
+    stacks,
+    thread_analysis,
+    unjudged,
+)
 from nbdist.rank.hangs.thread_analysis import ThreadInfo
 from nbdist.rank.incompatible import TorchIncompatible
 from nbdist.rank.native import gloo, memory
@@ -37,6 +47,7 @@ _MOST_FAILURES = 20  # in a row
 _failures = 0
 _in_cell = False
 _last_counts: dict[str, int] = {}
+_main_time = 0
 
 
 @contextmanager
@@ -44,6 +55,7 @@ def watching() -> Iterator[CellCounts]:
     """The hook around every cell. It counts a little at each end, and nothing in between."""
     global _in_cell
     groups.prepare()
+    pending_errors.begin_cell()
     cell, before = CellCounts(communicated=True, on_gloo=True), {}
     with groups.watchable():
         counters.closed.clear()
@@ -82,14 +94,16 @@ def cell_counts() -> CellCounts:
 
 def probe() -> RankState:
     """On the side thread. While collectives go by it only counts, which costs microseconds."""
-    global _last_counts, _failures
+    global _last_counts, _main_time, _failures
     rank = context().rank
     if reason := groups.why_foreign():
-        return RankState(rank, unwatchable=reason)
+        return _unwatchable(reason)
     try:
         counts, _last_counts = _last_counts, _begun()
         state = RankState(rank, begun=_last_counts, activity=time.monotonic_ns())
-        if counts != _last_counts and _in_cell and not gloo.stopped_by:
+        ran, _main_time = _main_time, memory.cpu_time(os.getpid())
+        # If the main thread has not run, the collectives are another's, and it may well be waiting.
+        if counts != _last_counts and ran != _main_time and _in_cell and not gloo.stopped_by:
             others = [] if nccl_queue.is_empty() else thread_analysis.main_and_others()[1]
             return replace(state, queue=nccl_watch.queue(others))
         state = _examine(state)
@@ -101,7 +115,14 @@ def probe() -> RankState:
             return RankState(rank, unwatchable=f"the ranks cannot be probed ({error!r})")
         return RankState(rank, activity=time.monotonic_ns())
     except TorchIncompatible as error:
-        return RankState(rank, unwatchable=str(error))
+        return _unwatchable(str(error))
+
+
+def pending_error() -> tuple[Failure | None, bool]:
+    """Just before the cell is stopped, which would bury it. And whether the cell is ending."""
+    main, others = thread_analysis.main_and_others()
+    is_ending = not any(map(call_stack.is_users, main.shown_frames))
+    return pending_errors.in_full([main, *others] if _in_cell else others), is_ending
 
 
 def queue() -> RankState:
@@ -133,11 +154,18 @@ def _begun() -> dict[str, int]:
     return counts
 
 
+def _unwatchable(reason: str) -> RankState:
+    waits = unjudged.when_unwatchable(*thread_analysis.main_and_others(), reason)
+    return RankState(context().rank, unwatchable=reason, unjudged=tuple(waits))
+
+
 def _examine(state: RankState) -> RankState:
     in_cell = _in_cell  # once: the cell may begin or end at any point below
     main, others = thread_analysis.main_and_others()
     waiter = (thread_analysis.joined_by(main, others) or main) if in_cell else None
-    state = replace(state, where=stacks.place(main.frames))
+    threads = [main, *others] if in_cell or main.may_communicate() else others
+    where = stacks.place(main.shown_frames)
+    state = replace(state, where=where, pending_error=pending_errors.brief(threads))
     pending = counters.pending_groups.get(waiter.ident) if waiter else None
     if waiter and pending and (memory.is_asleep(waiter.tid) or context().device.type == "cuda"):
         state = replace(state, phase=Phase.WAITING, waits=(pending.operation,), activity=0)
@@ -145,10 +173,9 @@ def _examine(state: RankState) -> RankState:
         state = backend.observe(state, waiter, others)
 
     if waiter is None:
-        live = [main, *others] if main.may_communicate() else others
-        return replace(state, idle=True, activity=0, threads=tuple(each.name for each in live))
-    if state.phase is not Phase.WAITING:
-        return state
-    call, during = stacks.library_call(waiter.frames)
-    names = (each.name for each in others if each.ident != waiter.ident)
-    return replace(state, threads=tuple(names), call=call, during=during)
+        state = replace(state, idle=True, activity=0, threads=tuple(each.name for each in threads))
+    elif state.phase is Phase.WAITING:
+        threads = [each for each in others if each.ident != waiter.ident]
+        call, during = stacks.library_call(waiter.frames)
+        state = replace(state, threads=tuple(t.name for t in threads), call=call, during=during)
+    return replace(state, unjudged=tuple(unjudged.find(main, threads, others, state.queue)))

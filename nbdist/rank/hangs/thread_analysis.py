@@ -2,21 +2,21 @@
 
 import concurrent.futures.thread
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
+from functools import cached_property
+from types import FrameType
+from typing import Any
 
 import torch.distributed as dist
 
 from nbdist.rank import call_stack
+from nbdist.rank.hangs import event_loops, reach
 from nbdist.rank.native import cuda_threads, gloo, memory
 from nbdist.rank.native.symbols import AUTOGRAD_WORKER
 
-_PLAIN = (type(None), bool, int, float, str, bytes, threading.Event, type(threading.Lock()))
-_HARMLESS_MODULES = {"datetime", "logging", "math", "os", "psutil", "random", "subprocess", "time"}
-_WAYS_OUT = {"eval", "exec", "globals", "get_ipython", "__import__"}
-_MOST_VALUES = 1000
+_POOLS = concurrent.futures.thread.__file__
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,26 @@ class ThreadInfo:
     frames: list[FrameType]
 
     def may_communicate(self) -> bool:
-        return may_communicate(self.frames, memory.is_asleep(self.tid))
+        awaiting = (each for task in self.tasks for each in task.frames)
+        return _is_about_to_work(self) or any(map(_may_communicate, (*self.frames, *awaiting)))
+
+    @property
+    def is_main(self) -> bool:
+        return self.ident == threading.main_thread().ident
+
+    @cached_property
+    def tasks(self) -> list[event_loops.Suspended]:
+        return event_loops.tasks_of(self.frames)
+
+    @property
+    def shown_frames(self) -> Sequence[FrameType]:
+        """If it runs an event loop for the user, the task that awaits takes the loop's place."""
+        users = [i for i, frame in enumerate(self.frames) if call_stack.is_users(frame)]
+        if not self.tasks or (self.is_main and not users and not self.tasks[0].is_a_cell):
+            return self.frames
+        if self.frames[-1].f_code.co_name != "select":  # another task is running
+            return self.frames if users else self.tasks[0].frames
+        return [*self.frames[: max(users, default=-1) + 1], *self.tasks[0].frames]
 
     @property
     def is_autograds(self) -> bool:
@@ -44,7 +63,7 @@ def main_and_others() -> tuple[ThreadInfo, list[ThreadInfo]]:
         for each in threading.enumerate()
         if each.ident in tops and each.name != cuda_threads.HELPER
     ]
-    main = next(each for each in threads if each.ident == threading.main_thread().ident)
+    main = next(each for each in threads if each.is_main)
     others = [t for t in threads if t is not main and t.may_communicate()]
     # torch's own threads run callbacks, as of DDP's hooks, and the collective ends after those.
     made = (t for t in threading.enumerate() if not t.name.startswith("Dummy-"))
@@ -64,66 +83,49 @@ def joined_by(main: ThreadInfo, others: list[ThreadInfo]) -> ThreadInfo | None:
         if frame.f_code is threading.Thread.join.__code__ and frame.f_locals["timeout"] is None:
             return next((t for t in others if t.ident == frame.f_locals["self"].ident), None)
         if frame.f_code is Future.result.__code__ and frame.f_locals["timeout"] is None:
-            return next((t for t in others if _works_on(t, frame.f_locals["self"])), None)
+            return next((t for t in others if _job_of(t) is frame.f_locals["self"]), None)
+    if len(main.tasks) == 1 and event_loops.sleeps_for_good(main.frames):
+        return next((t for t in others if (job := _job_of(t)) and main.tasks[0].awaits(job)), None)
     return None
 
 
-def _works_on(thread: ThreadInfo, future: object) -> bool:
-    """Whether a pool's thread is running the job behind this future."""
-    runs = (each for each in thread.frames[:5] if each.f_code.co_name == "run")
-    return any(getattr(each.f_locals.get("self"), "future", None) is future for each in runs)
+def _job_of(thread: ThreadInfo) -> Future[Any] | None:
+    """The future of the job that a pool's thread is running."""
+    runs = (each for each in thread.frames[:5] if each.f_code.co_filename == _POOLS)
+    futures = (getattr(each.f_locals.get("self"), "future", None) for each in runs)
+    return next((each for each in futures if isinstance(each, Future)), None)
 
 
-def may_communicate(frames: Sequence[FrameType], asleep: bool) -> bool:
-    """No for progress bars, loggers, idle pool workers, and the user's simple monitors."""
-    top = frames[-1].f_code
-    about_to_work = top.co_filename in (threading.__file__, concurrent.futures.thread.__file__)
-    if (about_to_work and not asleep) or top is threading.Thread.run.__code__:
+def _is_about_to_work(thread: ThreadInfo) -> bool:
+    """A thread's `run` is on top if its target is in C, as a method of a group or a Work is."""
+    top = thread.frames[-1].f_code
+    if top.co_filename in (threading.__file__, _POOLS) and not memory.is_asleep(thread.tid):
         return True
-    for frame in frames:
-        is_timer = frame.f_code is threading.Timer.run.__code__
-        if is_timer or "/torch/distributed/" in frame.f_code.co_filename:
-            return True
-        if not call_stack.is_users(frame):
-            if frame.f_globals.get("dist") is dist and not call_stack.is_ours(frame):
-                return True
-        elif not _is_harmless([*frame.f_locals.values()], frame.f_code, frame.f_globals):
-            return True
-    return False
+    return top is threading.Thread.run.__code__
 
 
-def _is_harmless(values: list[object], code: CodeType, names: Mapping[str, object]) -> bool:
-    """Whether all that this code can reach is plain data, or modules that never communicate."""
-    values += _reached(code, names)
-    seen: set[int] = set()
-    while values:
-        value = values.pop()
-        if id(value) in seen or type(value) in _PLAIN:
-            continue
-        seen.add(id(value))
-        if len(seen) > _MOST_VALUES:
-            return False
-        if type(value) is ModuleType:
-            if value.__name__ not in _HARMLESS_MODULES:
-                return False
-        elif type(value) is BuiltinFunctionType:
-            if value.__module__ not in _HARMLESS_MODULES:
-                return False
-        elif type(value) is FunctionType and not value.__closure__:
-            values += [value.__defaults__, *_reached(value.__code__, value.__globals__)]
-        elif type(value) is tuple:
-            values += value
-        elif type(value) is not list or not value or any(type(v) not in _PLAIN for v in value):
-            return False  # it may be, or be handed, a job that communicates
-    return True
+def _may_communicate(frame: FrameType) -> bool:
+    """No for progress bars, loggers, idle pool workers, and the user's simple monitors."""
+    code = frame.f_code
+    if call_stack.is_users(frame):
+        return reach.from_frame(frame)
+    if call_stack.is_ours(frame):  # what the user has called, as `work.wait`, or our own loops
+        return "/c10d/" in code.co_filename
+    if code is threading.Timer.run.__code__:
+        timer = frame.f_locals["self"]
+        return reach.from_values([timer.function, timer.args, timer.kwargs])
+    if code.co_filename == _POOLS:  # a job may be queued behind a harmless one, or be in C
+        names = frame.f_locals
+        is_queued = "work_queue" in names and not names["work_queue"].empty()
+        job = getattr(names.get("self"), "fn", None)
+        return is_queued or (frame.f_code.co_name == "run" and _is_torchs_method(job))
+    return "/torch/distributed/" in code.co_filename or frame.f_globals.get("dist") is dist
 
 
-def _reached(code: CodeType, names: Mapping[str, object]) -> Iterator[object]:
-    for name in code.co_names:
-        if name in _WAYS_OUT or name.startswith("torch"):
-            yield dist
-        elif name in names:
-            yield names[name]
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _reached(constant, names)
+def _is_torchs_method(job: Any) -> bool:
+    # `to_thread` wraps its function twice.
+    owners = [job, *getattr(job, "args", ())[:1]]
+    owners += [getattr(each, "func", None) for each in owners]
+    return any(
+        type(getattr(each, "__self__", None)).__module__.startswith("torch") for each in owners
+    )

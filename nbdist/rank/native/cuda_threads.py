@@ -63,7 +63,11 @@ def start(function: Callable[[], T]) -> Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name=HELPER, daemon=True).start()
+    users = threading.stack_size(0)  # theirs may be too small for torch
+    try:
+        threading.Thread(target=run, name=HELPER, daemon=True).start()
+    finally:
+        threading.stack_size(users)
     return future
 
 

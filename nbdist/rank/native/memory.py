@@ -16,10 +16,11 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+from nbdist.rank import descriptors, signals
 from nbdist.rank.incompatible import TorchIncompatible, adapter
 from nbdist.system.files import read_text
 
@@ -33,6 +34,7 @@ _SYSTEM_CALLS = {
 }.get(os.uname().machine, {})
 
 _STILL_S = 0.03
+_TICKS_NS = 50_000_000
 
 # Why torch's C++ memory and functions are out of bounds. Empty once `gate` has allowed them.
 closed = "no gate has been opened in this process"
@@ -87,11 +89,15 @@ def is_asleep(tid: int) -> bool:
 
 
 def cpu_time(tid: int) -> int:
-    """The nanoseconds that a thread has run."""
+    """The nanoseconds that a thread has run, for telling whether it has."""
     try:
-        return time.clock_gettime_ns(~tid << 3 | 6)  # the kernel's id for that thread's clock
+        used = time.clock_gettime_ns(~tid << 3 | 6)  # the kernel's id for that thread's clock
     except OSError:
         return 0
+    if tid == os.getpid() and signals.has_fast_timer():
+        # Each tick costs it a little even in a wait. A handler runs only once it is out of that.
+        return used - used % _TICKS_NS + signals.delivered
+    return used
 
 
 def system_call(tid: int) -> tuple[str, list[int]]:
@@ -179,10 +185,15 @@ def words(address: int, count: int) -> tuple[int, ...]:
 
 def polled_sockets() -> Iterator[tuple[int, int, int]]:
     """Each descriptor that an epoll set watches, with its inode and its owner's pointer."""
-    for link in Path("/proc/self/fd").glob("*"):
-        with suppress(OSError):
-            if os.readlink(link) == "anon_inode:[eventpoll]":
-                yield from polled_by(int(link.name))
+    with suppress(OSError):
+        for epoll in _epoll_sets(tuple(os.listdir(_TASKS))):
+            yield from polled_by(epoll)
+
+
+@lru_cache(maxsize=1)
+def _epoll_sets(threads: tuple[str, ...]) -> list[int]:
+    """A search is slow among thousands of descriptors. Each new set of gloo's has a new thread."""
+    return [n for n, target in descriptors.targets().items() if target == "anon_inode:[eventpoll]"]
 
 
 def polled_by(epoll: int) -> Iterator[tuple[int, int, int]]:

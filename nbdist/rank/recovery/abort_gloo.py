@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import selectors
 import socket
 import threading
 import time
@@ -24,10 +25,16 @@ _MOST_ADDED_WORKERS = 32
 _added: Counter[int] = Counter()  # workers, by backend
 
 
+def main_waits_for_threads() -> bool:
+    """As `join` and the end of `asyncio.run` do. One of those threads may be held."""
+    top = call_stack.main_frame()
+    return bool(top and top.f_code.co_filename in (threading.__file__, selectors.__file__))
+
+
 def may_hold_main_thread() -> bool:
     main, top = threading.main_thread(), call_stack.main_frame()
     waiters = [memory.tid_of(main), *memory.threads_named(symbols.AUTOGRAD_WORKER)]
-    if top and top.f_code.co_filename == threading.__file__:  # it waits for one that may be held
+    if main_waits_for_threads():
         waiters += map(memory.tid_of, threading.enumerate())
     in_hook = top and hooks.awaited_by(main.ident or 0, top)
     return bool(in_hook or gloo.stopped_by or any(map(symbols.awaited_by, waiters)))

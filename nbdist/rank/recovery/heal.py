@@ -86,8 +86,14 @@ def _plan_of(group: dist.ProcessGroup) -> GroupPlan:
     return replace(torch_private.plan_of(group), pairs_apart=apart)
 
 
-@silence.connecting()
-def rebuild(plans: Sequence[GroupPlan], group_count: int, generation: int, backend: str) -> str:
+@groups.connecting()
+def rebuild(
+    plans: Sequence[GroupPlan],
+    group_count: int,
+    generation: int,
+    backend: str,
+    in_place: bool = True,
+) -> str:
     """Make the groups, the default one first. If old handles stay dead, says why."""
     who = context()
     store = groups.open_store(generation)
@@ -101,16 +107,16 @@ def rebuild(plans: Sequence[GroupPlan], group_count: int, generation: int, backe
             with new_groups.with_pairs_apart(plan.pairs_apart):
                 torch_private.make_subgroup(plan, dist.PrefixStore(str(index), store), device)
     try:
-        return _adopt(group_count)
+        return _adopt(group_count, _handles if in_place else {})
     except TorchIncompatible as error:
         return str(error)
 
 
-def _adopt(group_count: int) -> str:
+def _adopt(group_count: int, handles: dict[tuple[str, tuple[int, ...]], dist.ProcessGroup]) -> str:
     skip_group_names(group_count)
     reason = ""
     for group in torch_private.groups():
-        if (old := _handles.get((group.group_name, torch_private.members(group)))) is not None:
+        if (old := handles.get((group.group_name, torch_private.members(group)))) is not None:
             try:
                 torch_private.transplant(group, old)
             except TorchIncompatible as error:
@@ -131,7 +137,7 @@ def confirm_nccl(group: dist.ProcessGroup) -> bool:
     def count_members() -> int:
         # Straight to the backend and on a new stream: it is not the user's, nor held up by theirs.
         with torch.cuda.stream(torch.cuda.Stream(device := context().device)):
-            backend.allreduce([ones := torch.ones(1, device=device)]).wait()
+            backend.allreduce([ones := torch.ones(1, dtype=torch.float32, device=device)]).wait()
             return int(ones.item())
 
     return nccl_setup.abandonable(count_members) == group.size()
@@ -148,7 +154,7 @@ def skip_group_names(count: int) -> None:
 
 
 def drop_handles() -> None:
-    """Once every rank has its groups, or before a heal that is not to be in place."""
+    """Once every rank has its groups, or before a change of the world's size."""
     _handles.clear()
     if context().device.type == "cuda":
         _destroy_nccl2()

@@ -1,39 +1,30 @@
-"""Puts DDP and FSDP2 models back in order after a failed step, and fingerprints replicas."""
+"""Puts DDP and FSDP models and pipeline schedules back in order after a failed step."""
 
 from __future__ import annotations
 
 import gc
-import itertools
-import sys
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
-from torch.nn.parallel import DistributedDataParallel
-from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DataLoader, DistributedSampler
 
-from nbdist.protocol.recovery import Replica, Survey
+from nbdist.identity import context
+from nbdist.protocol.recovery import Reset, ResetDone, Survey
 from nbdist.rank.c10d import counters, torch_private
 from nbdist.rank.incompatible import TorchIncompatible
-from nbdist.rank.recovery import safe_steps
-from nbdist.rank.shell import interpreter
-
-_CHUNK = 2**22  # elements summed at a time, so that a checksum needs little memory
-_WIDEST_SEARCH = 64  # entries of a list, a dict or an object that are looked at for models
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from nbdist.rank.recovery import blank_state, gradients, live, sharing, standings, torn, trail
 
 
-def survey() -> Survey:
+def survey(operation: int, healed: bool) -> Survey:
+    cell = trail.of(operation)
+    if gradients.is_training_in_background() and not (healed or cell.backward_site):
+        return Survey(in_background=True)
+    gc.collect()  # or a deleted twin would count on some ranks and not on others
     buckets: dict[str, Any] = {}
     progress: dict[str, Any] = {}
-    if any(len(models) > 1 for models in _ddp_models().values()):
-        gc.collect()  # or a deleted twin would count on some ranks and not on others
     for key, models in _ddp_models().items():
         try:
             steps = [torch_private.ddp_progress(model) for model in models]
@@ -44,167 +35,120 @@ def survey() -> Survey:
             buckets[key] = None if learning else sorted(map(torch_private.ddp_buckets, models))
         except (TorchIncompatible, KeyError, RuntimeError):
             buckets[key] = progress[key] = None
-    accumulating = False
-    with suppress(TorchIncompatible):  # `reset` will say so
-        accumulating = any(map(torch_private.fsdp_is_accumulating, torch_private.fsdp_roots()))
-    return Survey(buckets, progress, tuple(_replicas()), accumulating)
+
+    phases = defaultdict(list)
+    mid_step = accumulating = False
+    with live.looking():
+        try:
+            for key, (busy, phase) in _phases():
+                phases[key].append(repr(phase))
+                mid_step |= busy
+            accumulating = any(map(torch_private.fsdp_is_accumulating, _fsdp2_roots()))
+        except TorchIncompatible:  # a reset is tried, and what cannot have one is named
+            mid_step = bool(cell.passes) or healed
+        return Survey(
+            False,
+            buckets,
+            progress,
+            {key: sorted(set(each)) for key, each in phases.items()},
+            mid_step,
+            accumulating,
+            gradients.ran_backward(cell),
+            cell.backward_failed,
+            gradients.touched(cell),
+            standings.of_cell(cell),
+            standings.left_behind(cell),
+        )
 
 
-def reset(
-    abandon: Collection[str], start_over: Collection[str], mid_step: bool, healed: bool
-) -> str:
-    """Reset the DDP models with these keys, and FSDP2's. If it cannot, says why."""
-    try:
+def reset(plan: Reset, operation: int) -> ResetDone:
+    """What cannot be reset is made to raise."""
+    lost: dict[str, list[str]] = defaultdict(list)
+
+    def attempt(model: Any, function: Callable[..., None], *args: Any) -> None:
+        try:
+            function(model, *args)
+        except Exception as error:
+            reason = str(error).partition("\n")[0].rstrip(".")
+            lost[reason] += torn.condemn(model, reason)
+
+    with live.looking():
         for key, models in _ddp_models().items():
             for model in models:
-                if key in start_over:
-                    torch_private.ddp_start_over(model)
-                elif key in abandon:
-                    torch_private.ddp_abandon_step(model)
-        # Between steps it is a precaution, which torch 2.9 can do without.
-        with suppress(*(() if mid_step else (TorchIncompatible,))):
-            for root in torch_private.fsdp_roots() if mid_step or healed else ():
-                torch_private.fsdp_abandon_step(root)
-    except TorchIncompatible as error:
-        return str(error)
-    return ""
+                if plan.abandon_all:  # a loop that switches it by hand has not done so again
+                    model.require_backward_grad_sync = True
+                if key in plan.start_over:
+                    attempt(model, torch_private.ddp_start_over)
+                elif key in plan.abandon:
+                    attempt(model, torch_private.ddp_abandon_step)
+        for each in live.instances(*live.SCHEDULES) if plan.abandon_all else ():
+            attempt(each, _abandon_schedule, plan)
+        for each in live.fsdp1_wrappers() if plan.abandon_all else ():
+            attempt(each, _abandon_fsdp1, plan)
+        for each in live.instances(live.FSDP2) if plan.ends_accumulation else ():
+            attempt(each, _abandon_fsdp2, plan)
+        torn.mark(plan.torn, operation)
+        at_once = context().rank not in plan.keep_gradients
+        had = gradients.drop(plan.touched, plan.all_gradients, at_once)
+    if plan.torn or (had and not at_once):
+        with suppress(TorchIncompatible, ImportError, OSError):  # it may have no descriptor left
+            blank_state.install()
+    return ResetDone(had, {reason: tuple(names) for reason, names in lost.items()})
 
 
-def tied_to_groups() -> list[str]:
-    """The variables that are of no use in a world of another size."""
-    kinds = (DistributedDataParallel, dist.ProcessGroup, DeviceMesh, DistributedSampler)
-
-    def is_tied(value: Any) -> bool:
-        if issubclass(type(value), kinds) or is_sharded(value):
-            return True
-        if issubclass(type(value), DataLoader):
-            return is_tied(value.sampler)
-        is_model = issubclass(type(value), (torch.nn.Module, torch.optim.Optimizer))
-        return is_model and any(map(is_sharded, parameters_of(value)))
-
-    return [name for name, value in _variables() if is_tied(value)]
+def _abandon_schedule(schedule: Any, plan: Reset) -> None:
+    torch_private.schedule_abandon_step(schedule, _key(schedule) in plan.start_over)
 
 
-def _variables() -> list[tuple[str, Any]]:
-    return [each for each in interpreter.current().user_ns.items() if not each[0].startswith("_")]
+def _abandon_fsdp1(module: Any, plan: Reset) -> None:
+    if torch_private.fsdp1_is_root(module):
+        _, (_, *under_way) = torch_private.fsdp1_phase(module)
+        if any(under_way) or _key(module) in plan.start_over:
+            torch_private.fsdp1_start_over(module)
 
 
-def is_sharded(tensor: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and issubclass(type(tensor), module.DTensor)
+def _abandon_fsdp2(module: Any, plan: Reset) -> None:
+    # If the cell has not trained, this is a precaution, and its failure costs no model.
+    with suppress(*() if plan.abandon_all else [TorchIncompatible]):
+        if torch_private.fsdp_is_root(module):
+            if plan.abandon_all or torch_private.fsdp_is_accumulating(module):
+                torch_private.fsdp_abandon_step(module)
+            _resume_reducing(module)
+
+
+def _resume_reducing(root: Any) -> None:
+    """A loop that was cut has not switched these back on. With them off, nothing is trained."""
+    if torch_private.fsdp_holds_back(root):
+        root.set_requires_gradient_sync(True)
+        root.set_reshard_after_backward(True)
+        root.set_is_last_backward(True)
+
+
+def _phases() -> Iterator[tuple[str, torch_private.StepPhase]]:
+    for root in _fsdp2_roots():
+        yield _key(root), torch_private.fsdp_phase(root)
+    for root in filter(torch_private.fsdp1_is_root, live.fsdp1_wrappers()):
+        yield _key(root), torch_private.fsdp1_phase(root)
+    for schedule in live.instances(*live.SCHEDULES):
+        yield _key(schedule), torch_private.schedule_phase(schedule)
+
+
+def _key(value: Any) -> str:
+    if isinstance(value, torch.nn.Module):
+        return f"{type(value).__name__}/{len(list(value.modules()))}"
+    return f"schedule/{sharing.members_of(torch_private.stages_of(value)[0].group)}"
+
+
+def _fsdp2_roots() -> Iterator[Any]:
+    return filter(torch_private.fsdp_is_root, live.instances(live.FSDP2))
 
 
 def _ddp_models() -> dict[str, list[Any]]:
-    live = torch_private.groups()
+    groups = torch_private.groups()
     models = defaultdict(list)
     for model in list(counters.ddp_models):
-        if (group := model.process_group) in live:
+        if (group := model.process_group) in groups:
             shapes = [tuple(parameter.shape) for parameter in model.parameters()]
             outline = repr((torch_private.members(group), shapes))
             models[f"{group.group_name}/{zlib.crc32(outline.encode())}"].append(model)
     return models
-
-
-def _replicas() -> Iterator[Replica]:
-    named = _named()
-    replicated = {id(parameter): members for parameter, members in counters.replicated.items()}
-    trained = {
-        id(parameter): value
-        for value in named.values()
-        if isinstance(value, torch.optim.Optimizer)
-        for parameter in parameters_of(value)
-    }
-    covered: set[int] = set()
-    # Wrappers first, so that the modules inside them are not named again.
-    for name, value in sorted(named.items(), key=lambda each: _order(each[1])):
-        parameters = parameters_of(value)
-        ids = set(map(id, parameters))
-        settings: object = None
-        if isinstance(value, LRScheduler):
-            if not ids or not ids <= covered:
-                continue
-            tensors, settings = [], getattr(value, "last_epoch", None)
-        elif isinstance(value, torch.optim.Optimizer):
-            settings = [float(group.get("lr") or 0) for group in value.param_groups]
-            if not ids or not ids <= covered or hasattr(value, "consolidate_state_dict"):
-                continue
-            states = (value.state.get(parameter, {}).values() for parameter in parameters)
-            tensors = [each for state in states for each in state if torch.is_tensor(each)]
-        elif ids <= covered or not ids & (trained.keys() | replicated.keys()):
-            continue
-        else:
-            covered |= ids
-            tensors = parameters
-        members = replicated.get(id(parameters[0]), ())
-        kind = (
-            "sharded" if any(map(is_sharded, parameters)) else "replicated" if members else "plain"
-        )
-        # On a GPU, an optimizer's writes to a DTensor are not counted by the tensor.
-        optimizers = dict.fromkeys(trained[id(each)] for each in parameters if id(each) in trained)
-        steps = map(safe_steps.steps_taken, optimizers)
-        updates = hash((*map(torch_private.times_written, parameters), *steps))
-        values = zlib.crc32(repr((settings, kind == "sharded" or _checksum(tensors))).encode())
-        yield Replica(name, kind, members, values, updates)
-
-
-def _order(value: object) -> tuple[bool, bool, int]:
-    is_optimizer = not isinstance(value, torch.nn.Module)
-    return is_optimizer, not isinstance(value, DistributedDataParallel), -len(parameters_of(value))
-
-
-def parameters_of(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, LRScheduler):
-        value = value.optimizer
-    if isinstance(value, torch.optim.Optimizer):
-        return [parameter for group in value.param_groups for parameter in group["params"]]
-    ignored = value.parameters_to_ignore if isinstance(value, DistributedDataParallel) else ()
-    named = value.named_parameters()
-    return [each for name, each in named if name.removeprefix("module.") not in ignored]
-
-
-def _named() -> dict[str, Any]:
-    """The modules and optimizers that a variable is or directly holds, by an expression."""
-    kinds = (torch.nn.Module, torch.optim.Optimizer, LRScheduler)
-    variables = _variables()
-    held = (
-        pair
-        for name, value in variables
-        if not issubclass(type(value), kinds)
-        for pair in _held(name, value)
-    )
-    found: dict[int, tuple[str, Any]] = {}
-    for name, value in itertools.chain(variables, held):
-        if issubclass(type(value), kinds):
-            found.setdefault(id(value), (name, value))
-    return dict(found.values())
-
-
-def _held(name: str, value: Any) -> Iterable[tuple[str, Any]]:
-    if type(value) in (list, tuple):
-        return ((f"{name}[{i}]", each) for i, each in enumerate(value[:_WIDEST_SEARCH]))
-    if type(value) is dict:
-        entries = itertools.islice(value.items(), _WIDEST_SEARCH)
-        return [
-            (f"{name}[{k!r}]", each) for k, each in entries if type(k) is str and k.isidentifier()
-        ]
-    if issubclass(type(value), (type, type(sys))):
-        return ()
-    try:
-        attributes = object.__getattribute__(value, "__dict__")  # runs none of the user's code
-    except AttributeError:
-        return ()
-    pairs = itertools.islice(attributes.items(), 4 * _WIDEST_SEARCH)
-    return [(f"{name}.{attribute}", each) for attribute, each in pairs]
-
-
-def _checksum(tensors: Iterable[torch.Tensor]) -> int:
-    sums = []
-    for tensor in tensors:
-        integers = _INTEGERS.get(tensor.element_size())
-        plain = (
-            type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-        )
-        if integers and plain and not tensor.is_meta:
-            bits = tensor.detach().reshape(-1).view(integers)
-            sums += [int(chunk.sum()) for chunk in bits.split(_CHUNK)]
-    return hash(tuple(sums))

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import io
 import os
 import pickle
 import sys
 import tempfile
 import types
-from collections.abc import Callable, Sequence
-from typing import IO, Any
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,45 +19,92 @@ from torch.utils.data import DistributedSampler
 from nbdist.errors import ClusterError
 from nbdist.identity import RANK_NAMES, context
 from nbdist.protocol.recovery import Rescued
-from nbdist.rank.c10d import torch_private
+from nbdist.protocol.replicas import Delivery, Members, Variable
+from nbdist.rank import environment
+from nbdist.rank.c10d import counters, torch_private
 from nbdist.rank.hangs import nccl_watch
-from nbdist.rank.recovery import heal, models
+from nbdist.rank.recovery import heal, history, replicas, sharing
+from nbdist.rank.recovery.links import Link
+from nbdist.rank.recovery.variables import is_sharded, is_zero
 from nbdist.rank.shell import interpreter
 from nbdist.transfer.cell_objects import CellPickler
 
-_CHUNK = 64 * 2**20
-_TAG = 2**31 - 1  # so that no open isend of the user's is taken for ours
 _EVERY_RANKS_OWN = {*RANK_NAMES, "_"}
+_PLAIN = frozenset({int, float, str, tuple, list, dict})
+SHARDED = "it is sharded, so it must be built again, and the lost shard needs a checkpoint"
+
+_given: dict[str, tuple[int, int]] = {}  # by name, the source of a refill and the id of the value
 
 
 @torch_private.needed_for("refill")
-def refill(
-    names: Sequence[str], source: int, targets: Sequence[int]
-) -> tuple[list[str], dict[str, str]] | None:
-    """On the source, gives the names copied, and the reason for each that could not be."""
+def inventory(names: Sequence[str]) -> dict[str, Variable]:
+    """All variables, since those not named may share parameters with those that are."""
     if not dist.is_initialized():
         raise ClusterError("refill needs a process group, and there is none.")
-    if context().rank != source:
-        data = io.BytesIO(_receive(source))
-        variables = torch.load(data, map_location=_to_own_device, weights_only=False)
-        interpreter.current().user_ns.update(variables)
-        return None
+    found = replicas.Models()
+    checks = {name: CopyCheck().of(value) for name, value in _chosen(names).items()}
+    bundles = {name: {name} for name in checks}
+    holders: dict[int, str] = {}
+    for name, check in checks.items():
+        for holder in {holders.setdefault(each, name) for each in check.parameters}:
+            bundles[name] |= bundles[holder]
+            bundles.update(dict.fromkeys(bundles[name], bundles[name]))
 
-    variables, refused = _sort_out(names, lambda: _CopyCheck(targets))
-    data = io.BytesIO()
-    _write(variables, data)
-    for target in targets:
-        _send(data.getbuffer(), target)
-    return list(variables), refused
+    def describe(name: str, check: CopyCheck) -> Variable:
+        value = interpreter.current().user_ns[name]
+        plain = [key for key, each in check.parameters.items() if not sharing.ddp_members(each)]
+        source, given = _given.get(name, (None, None))
+        return Variable(
+            refusal=check.refusal_among(found),
+            members=check.members(),
+            groups=_in_all(check.groups),
+            models=frozenset(found.owners[key] for key in plain if key in found.owners),
+            bundle=frozenset(bundles[name] - {name}),
+            non_member=type(value) is int and value == dist.GroupMember.NON_GROUP_MEMBER,
+            given_by=source if given == id(value) else None,
+        )
+
+    return {name: describe(name, check) for name, check in checks.items()}
+
+
+def _in_all(groups: Sequence[Members]) -> Members | None:
+    return tuple(sorted(set.intersection(*map(set, set(groups))))) if groups else None
+
+
+@torch_private.needed_for("refill")
+def refill(deliveries: Sequence[Delivery]) -> None:
+    """Each is one pickle, so that an optimizer still holds the very parameters of its model."""
+    variables = interpreter.current().user_ns
+    for source, targets, names in deliveries:
+        link = Link(source, targets)
+        if link.sends:
+            values = {name: variables[name] for name in names}
+            check = CopyCheck().of(values)
+            # What nbdist knows about them, which a DDP wrapper that is gone would not bring along.
+            shared = [(p, counters.replicated.get(p)) for p in check.parameters.values()]
+            steps = [(each, history.portable_steps(each)) for each in check.optimizers]
+            link.carry((values, shared, steps), PICKLING)
+        elif link.involves_me:
+            values, shared, steps = link.carry(None, PICKLING)
+            variables.update(values)
+            _given.update({name: (source, id(value)) for name, value in values.items()})
+            counters.replicated.update(each for each in shared if each[1])
+            for optimizer, taken in steps:
+                history.adopt_steps(optimizer, taken)
 
 
 def rescue() -> Rescued:
     """Save what is on the CPU into a file on this node, which only this user can read."""
-    variables, refused = _sort_out([], lambda: _RescueCheck([context().rank]))
-    descriptor, file = tempfile.mkstemp(prefix="nbdist-rescued-")
+    chosen = _chosen([])
+    refused = [name for name, value in chosen.items() if _RescueCheck().of(value).refusal]
+    variables = {name: value for name, value in chosen.items() if name not in refused}
+    descriptor, file = tempfile.mkstemp(
+        prefix="nbdist-rescued-", dir=environment.temporary_folder()
+    )
     try:
+        os.fchmod(descriptor, 0o600)
         with open(descriptor, "wb") as stream:
-            _write(variables, stream)
+            torch.save(variables, stream, PICKLING)
     except Exception:
         os.remove(file)
         return Rescued(nccl_watch.sticky_error, lost=(*variables, *refused))
@@ -73,40 +119,17 @@ def load_rescued(files: dict[int, str]) -> None:
         os.remove(file)
 
 
-def _sort_out(
-    names: Sequence[str], new_check: Callable[[], _CopyCheck]
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """The variables that can be copied, and the reason for each that cannot. No names mean all."""
-    variables, refused = {}, {}
-    for name, value in _chosen(names).items():
-        try:
-            with torch_private.needed_for("copying it"):
-                new_check().dump(value)
-            variables[name] = value
-        except Exception as error:
-            refused[name] = str(error)
-    return variables, refused
-
-
-def _write(variables: dict[str, Any], file: IO[bytes]) -> None:
-    """One pickle, so that an optimizer still holds the very parameters of its model."""
-    torch.save(variables, file, types.SimpleNamespace(__name__="refill", Pickler=_RefillPickler))
-
-
-def among_variables(names: Sequence[str]) -> list[str]:
-    return [name for name in names if name in interpreter.current().user_ns]
-
-
-def _chosen(names: Sequence[str]) -> dict[str, Any]:
+def _chosen(also: Sequence[str]) -> dict[str, Any]:
     current = interpreter.current()
-    if missing := [name for name in names if name not in current.user_ns]:
-        raise ClusterError(f"Rank {context().rank} has no variable {missing[0]}.")
     skipped = _EVERY_RANKS_OWN | current.user_ns_hidden.keys()
-    names = names or [name for name in current.user_ns if name not in skipped and name[:2] != "__"]
-    return {name: current.user_ns[name] for name in names}
+    return {
+        name: value
+        for name, value in list(current.user_ns.items())
+        if name in also or (name not in skipped and name[:2] != "__")
+    }
 
 
-class _RefillPickler(CellPickler):
+class RefillPickler(CellPickler):
     """Whatever stands for this rank becomes what stands for the receiving one."""
 
     brings_globals = False
@@ -124,38 +147,65 @@ class _RefillPickler(CellPickler):
         return super().reducer_override(value)
 
 
-class _CopyCheck(_RefillPickler):
-    """Finds what cannot be copied, without reading any tensor."""
+PICKLING = types.SimpleNamespace(__name__="refill", Pickler=RefillPickler)  # for torch.save
 
-    def __init__(self, targets: Sequence[int]) -> None:
+
+class CopyCheck(RefillPickler):
+    """Finds what a value holds and whether it can be copied, without reading any tensor."""
+
+    def __init__(self) -> None:
         super().__init__(_NullFile())
-        self._targets = set(targets)
+        self.refusal = ""
+        self.parameters: dict[int, torch.Tensor] = {}
+        self.optimizers: set[torch.optim.Optimizer] = set()
+        self.groups: list[Members] = []
+
+    def of(self, value: Any) -> CopyCheck:
+        try:
+            with torch_private.needed_for("copying it"):
+                self.dump(value)
+        except Exception as error:
+            self.refusal = str(error)
+        return self
+
+    def refusal_among(self, models: replicas.Models) -> str:
+        """FSDP1's shards look like any parameter."""
+        return SHARDED if self.parameters.keys() & models.shares.of_fsdp1.keys() else self.refusal
+
+    def members(self) -> Members | None:
+        """The ranks that hold replicas of all its DDP parameters, if it has any."""
+        return _in_all(list(filter(None, map(sharing.ddp_members, self.parameters.values()))))
 
     def persistent_id(self, value: Any) -> int | None:
+        kind = type(value)
+        if kind in _PLAIN:
+            return None
         fsdp = sys.modules.get("torch.distributed.fsdp")
-        if models.is_sharded(value) or (fsdp and issubclass(type(value), fsdp.FSDPModule)):
-            raise pickle.PicklingError("it is sharded, and the lost shard needs a checkpoint")
-        if type(value) is DeviceMesh:
+        is_fsdp = fsdp and issubclass(kind, (fsdp.FSDPModule, fsdp.FullyShardedDataParallel))
+        if is_fsdp or is_sharded(value) or is_zero(value):
+            raise pickle.PicklingError(SHARDED)
+        if kind is DeviceMesh:
             raise pickle.PicklingError("each rank's device mesh is its own")
-        if type(value) is dist.ProcessGroup:
-            live = value in torch_private.groups()
-            if not live or not self._targets <= set(torch_private.members(value)):
-                raise pickle.PicklingError("it holds a process group without the new rank")
-        return 0 if issubclass(type(value), torch.Tensor) else None
+        if kind is dist.ProcessGroup:
+            self.groups.append(sharing.members_of(value))
+        elif issubclass(kind, torch.optim.Optimizer):
+            self.optimizers.add(value)
+        elif issubclass(kind, torch.Tensor):
+            if issubclass(kind, torch.nn.Parameter) or (value.requires_grad and value.is_leaf):
+                self.parameters[id(value)] = value
+            return 0
+        return None
 
-    def dump(self, value: Any) -> None:
-        if type(value) is int and value == dist.GroupMember.NON_GROUP_MEMBER:
-            raise pickle.PicklingError("it may stand for a process group that this rank is not in")
-        super().dump(value)
 
-
-class _RescueCheck(_CopyCheck):
+class _RescueCheck(CopyCheck):
     def persistent_id(self, value: Any) -> int | None:
         kind = type(value)
         has_device = issubclass(kind, (torch.Tensor, torch.UntypedStorage, torch.Generator))
         if (has_device and value.device.type != "cpu") or issubclass(kind, DistributedDataParallel):
             raise pickle.PicklingError("it is on the GPU")
-        if kind is dist.ProcessGroup and heal.will_rebuild(value):
+        if kind is dist.ProcessGroup:
+            if not heal.will_rebuild(value):
+                raise pickle.PicklingError("its process group is no more")
             return 0
         return super().persistent_id(value)
 
@@ -187,29 +237,3 @@ def _revive(kind: type[Any], state: dict[str, Any]) -> Any:
         model.device_ids = [model.output_device]
     torch_private.ddp_start_over(model)
     return model
-
-
-def _to_own_device(storage: Any, location: str) -> Any:
-    return storage if location == "cpu" else storage.to(device=context().device)
-
-
-def _send(data: memoryview, target: int) -> None:
-    dist.send(torch.tensor([len(data)], device=_transport_device()), target, tag=_TAG)
-    for chunk in torch.frombuffer(data, dtype=torch.uint8).split(_CHUNK):
-        dist.send(chunk.to(_transport_device()), target, tag=_TAG)
-
-
-def _receive(source: int) -> bytearray:
-    size = torch.zeros(1, dtype=torch.int64, device=_transport_device())
-    dist.recv(size, source, tag=_TAG)
-    data = bytearray(int(size))
-    for chunk in torch.frombuffer(data, dtype=torch.uint8).split(_CHUNK):
-        staged = chunk.to(_transport_device())
-        dist.recv(staged, source, tag=_TAG)
-        chunk.copy_(staged)
-    return data
-
-
-def _transport_device() -> torch.device:
-    on_cpu = "cpu" in torch_private.backends(dist.group.WORLD)
-    return torch.device("cpu") if on_cpu else context().device

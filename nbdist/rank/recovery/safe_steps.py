@@ -6,18 +6,18 @@ not queued until the collectives before them have finished. The host waits for n
 
 from __future__ import annotations
 
-import gc
 import sys
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, wraps
+from itertools import takewhile
+from types import FrameType
 from typing import Any
 
 import torch
-from torch.amp import GradScaler
+import torch.distributed as dist
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -28,9 +28,10 @@ from nbdist.errors import CommAborted
 from nbdist.identity import context
 from nbdist.protocol.recovery import StepFate
 from nbdist.rank import call_stack, execute
-from nbdist.rank.c10d import nccl_hooks, nccl_queue, streams, torch_private
+from nbdist.rank.c10d import hooks, nccl_hooks, nccl_queue, streams, torch_private
 from nbdist.rank.c10d.nccl_queue import HostWait, Kernel
 from nbdist.rank.incompatible import TorchIncompatible
+from nbdist.rank.recovery import blank_state, gradients, live, step_stop, torn, trail
 
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.00002, 0.002
 _HOOK_CALLER = Optimizer.profile_hook_step.__code__.co_filename
@@ -38,26 +39,27 @@ _HOOK_CALLER = Optimizer.profile_hook_step.__code__.co_filename
 enabled = True  # as the last cell had it
 
 _updating: dict[int, int] = {}  # by thread, the id of the optimizer that is changing weights
-_steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 _was_cut = False
 _unguarded_after = -1  # the newest kernel that was unfinished at a step without the guard
 
 
 @contextmanager
-def guarding(on: bool) -> Iterator[None]:
-    """The hook around every cell."""
+def guarding(on: bool, operation: int) -> Iterator[bool]:
+    """The hook around every cell. It yields whether the rank has a torn model."""
     global enabled, _was_cut, _unguarded_after
     enabled, _was_cut, _unguarded_after = on, False, -1
+    trail.latest = trail.Trail(operation)
     _install()
     try:
-        yield
+        with step_stop.stoppable():
+            yield torn.any_marked()
     finally:
         _updating.pop(threading.get_ident(), None)
 
 
 def _after_collective(kernel: Kernel | None) -> None:
     """Some optimizers communicate in their step. No stream waits for `kernel` yet."""
-    if _is_updating():
+    if enabled and _is_updating():
         _await_collectives(kernel)
 
 
@@ -67,31 +69,13 @@ def fate(first_aborted: int) -> StepFate:
     return StepFate.RAN if _unguarded_after >= first_aborted else StepFate.NONE_RAN
 
 
-def steps_taken(optimizer: Optimizer) -> float:
-    """By the optimizer's own count if it has one, since a checkpoint sets that too."""
-    state: dict[str, Any] = next(iter(optimizer.state.values()), {})
-    own = state.get("step")
-    return _steps.get(optimizer, 0) if own is None else float(own)
-
-
-def drop_gradients() -> bool:
-    """So that no later step runs on those of a failed one. False if there were none."""
-    if not enabled:
-        return False
-    found = [each for each in gc.get_objects() if issubclass(type(each), (Optimizer, GradScaler))]
-    for scaler in (each for each in found if isinstance(each, GradScaler)):
-        with suppress(TorchIncompatible):
-            torch_private.scaler_abandon_step(scaler)
-    groups = (group for each in found for group in getattr(each, "param_groups", ()))
-    parameters = [each for group in groups for each in group["params"] if each.grad is not None]
-    for parameter in parameters:
-        parameter.grad = None
-    return bool(parameters)
-
-
 @cache
 def _install() -> None:
     nccl_hooks.after_collective = _after_collective
+    with suppress(TorchIncompatible):  # then each failed cell is taken to have run one
+        owner, name, alias = torch_private.RUN_BACKWARD
+        hooks.wrap(owner, name, gradients.around_backward, alias)
+        gradients.sees_backward = True
     register_optimizer_step_pre_hook(torch_private.never_compiled(_before_step))
     register_optimizer_step_post_hook(torch_private.never_compiled(_after_step))
 
@@ -102,15 +86,25 @@ def _is_updating() -> bool:
 
 
 def _steps_on_stack() -> int:
-    codes = (frame.f_code for frame in call_stack.outwards(sys._getframe()))
-    return sum("wrapper" in code.co_name and code.co_filename == _HOOK_CALLER for code in codes)
+    return sum(map(_is_step, call_stack.outwards(sys._getframe())))
+
+
+def _is_step(frame: FrameType) -> bool:
+    return "wrapper" in frame.f_code.co_name and frame.f_code.co_filename == _HOOK_CALLER
 
 
 def _before_step(
     optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if optimizer in blank_state.under_way:
+        return args, kwargs
     if _steps_on_stack() < 2:
         _updating.pop(threading.get_ident(), None)
+        torn.check_step(optimizer)
+        blank_state.take_back(optimizer)
+        if threading.current_thread() is threading.main_thread():
+            callers = takewhile(lambda frame: not _is_step(frame), trail.frames())
+            trail.latest.note_site(optimizer, list(callers))
     # A closure, as Lightning's, computes the gradients inside the step.
     if callable(kwargs.get("closure")):
         kwargs = {**kwargs, "closure": _then_admit(optimizer, kwargs["closure"])}
@@ -132,19 +126,35 @@ def _then_admit(optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[.
 
 
 def _admit(optimizer: Optimizer) -> None:
+    """One optimizer may step inside another's step, or call its closure many times."""
     global _unguarded_after
-    if not enabled:
+    is_first = threading.get_ident() not in _updating
+    if enabled:
+        if is_first and isinstance(optimizer, live.classes(live.ZERO)):
+            _meet_other_partitions(optimizer)
+        _await_collectives()
+    else:
         _unguarded_after = nccl_queue.newest()
-        return
-    _await_collectives()
-    _updating.setdefault(threading.get_ident(), id(optimizer))
-    execute.postpone_interrupts(_is_updating)
+    if is_first:
+        step_stop.begin_step(optimizer)
+        _updating[threading.get_ident()] = id(optimizer)
+    if enabled:
+        execute.postpone_interrupts(_is_updating)
+
+
+def _meet_other_partitions(zero: Any) -> None:
+    """ZeRO updates a rank's part before it communicates, and no other rank could redo that."""
+    with suppress(TorchIncompatible):
+        if torch_private.zero_steps_together(zero):
+            device = zero.param_groups[0]["params"][0].device
+            dist.all_reduce(torch.zeros(1, device=device), group=zero.process_group)
 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    _steps[optimizer] = _steps.get(optimizer, 0) + 1
-    if _updating.get(threading.get_ident()) == id(optimizer):
+    if _updating.get(threading.get_ident()) == id(optimizer) and _steps_on_stack() < 2:
+        trail.latest.record_of(optimizer).unfinished = False
         del _updating[threading.get_ident()]
+        step_stop.end_step()
         execute.resume_interrupts()
 
 

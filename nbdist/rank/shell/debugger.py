@@ -9,7 +9,8 @@ from typing import Any
 
 from nbdist.errors import ClusterError
 from nbdist.protocol.events import DEBUGGING
-from nbdist.rank.shell import interpreter, prompts, tracebacks
+from nbdist.rank import sources
+from nbdist.rank.shell import interpreter, prompts
 
 
 class _Console(io.StringIO):
@@ -34,13 +35,13 @@ class _Debugger(pdb.Pdb):
     def stop_here(self, frame: FrameType) -> bool:
         """Never step out of the cell, or into what runs it."""
         files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
-        inside = any(map(tracebacks.is_cell, files)) and not tracebacks.is_machinery(files[0])
+        inside = any(map(sources.is_cell, files)) and not sources.is_machinery(files[0])
         return inside and super().stop_here(frame)
 
     def get_stack(self, f: FrameType | None, t: TracebackType | None) -> Any:
         stack, index = super().get_stack(f, t)
         files = [frame.f_code.co_filename for frame, _ in stack]
-        first = next((at for at, file in enumerate(files) if tracebacks.is_cell(file)), 0)
+        first = next((at for at, file in enumerate(files) if sources.is_cell(file)), 0)
         return stack[first:], max(0, index - first)
 
     def _cmdloop(self) -> None:

@@ -12,6 +12,7 @@ import re
 import sys
 from collections.abc import Coroutine, Mapping
 from functools import partial
+from pathlib import Path
 from types import TracebackType
 from typing import Any
 
@@ -26,7 +27,9 @@ from traitlets.config import Config
 from nbdist.identity import context
 from nbdist.output.events import Clear, Display
 from nbdist.rank.shell import output
-from nbdist.rank.shell.tracebacks import cell_name, format_exception
+from nbdist.rank.shell.tracebacks import format_exception
+from nbdist.rank.sources import cell_name
+from nbdist.system import files
 
 _OUT_OF_MEMORY = re.compile("MemoryError|out of memory|can't allocate memory")
 
@@ -128,7 +131,7 @@ class RankShell(ZMQInteractiveShell):
             task = loop.create_task(cell)
             try:
                 return loop.run_until_complete(task)
-            except KeyboardInterrupt:
+            except BaseException:  # an interrupt, or the error of a signal's handler
                 task.cancel()  # or the cell would go on once the loop runs again
                 with contextlib.suppress(BaseException):
                     loop.run_until_complete(task)
@@ -207,5 +210,6 @@ def register_engine(connection: Mapping[str, Any]) -> None:
     from nbdist import ipyparallel_adapter
 
     shell = current()
+    files.restore_folder(Path(shell.ipython_dir))  # the engine would look for it
     on_request = partial(setattr, shell, "serving_engine")
     ipyparallel_adapter.register_engine(connection, context().rank, shell, on_request)

@@ -25,11 +25,11 @@ _pipe: _Pipe
 
 class _Pipe:
     def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
         self.frames = FrameWriter(descriptor, json_default)
         self.lock = threading.RLock()
         self.pid = os.getpid()
-        self.stdout = _text_stream(io.FileIO(1, "w", closefd=False), line_buffering=True)
-        self.stderr = _text_stream(_FramedStderr(), write_through=True)
+        self.stdout, self.stderr = _new_stdout(), _new_stderr()
 
 
 class _FramedStderr(io.RawIOBase):
@@ -45,6 +45,14 @@ class _FramedStderr(io.RawIOBase):
         _flush_stdout()
         _pipe.frames.write_stderr(data := bytes(data))
         return len(data)
+
+
+def _new_stdout() -> io.TextIOWrapper:
+    return _text_stream(io.FileIO(1, "w", closefd=False), line_buffering=True)
+
+
+def _new_stderr() -> io.TextIOWrapper:
+    return _text_stream(_FramedStderr(), write_through=True)
 
 
 def _text_stream(raw: Any, **mode: Any) -> io.TextIOWrapper:
@@ -63,6 +71,37 @@ def capture(descriptor: int) -> None:
     with contextlib.suppress(ValueError):  # glibc's name for it
         _libc.setvbuf(ctypes.c_void_p.in_dll(_libc, "stdout"), None, _LINE_BUFFERED, 0)
     faulthandler.enable(descriptor, all_threads=False)
+
+
+def mend() -> None:
+    """Open the streams that a cell has closed. Otherwise a socket would take their numbers."""
+    os.set_blocking(_pipe.descriptor, True)  # 1 and 2 share that setting
+    for number in (0, 1, 2):
+        try:
+            os.get_inheritable(number)
+        except OSError:
+            if number:
+                os.dup2(_pipe.descriptor, number)
+            else:
+                os.set_inheritable(os.open(os.devnull, os.O_RDONLY), True)
+    for name, make in (("stdout", _new_stdout), ("stderr", _new_stderr)):
+        if _is_closed(getattr(_pipe, name)):
+            setattr(_pipe, name, make())
+        if _is_closed(getattr(sys, name, None)):
+            setattr(sys, name, getattr(_pipe, name))
+
+
+def _is_closed(stream: Any) -> bool:
+    try:
+        return stream is None or getattr(stream, "closed", False) is True
+    except Exception:  # it has been detached
+        return True
+
+
+def warn(text: str) -> None:
+    """To the notebook, whatever `sys.stderr` has become."""
+    with contextlib.suppress(OSError):
+        _FramedStderr().write(f"{text}\n".encode(errors="backslashreplace"))
 
 
 def send(event: RankEvent) -> None:

@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from nbdist.rank.shell.tracebacks import is_cell
+from nbdist.rank.sources import is_cell
 
 
 def find_classes_in_cells() -> None:

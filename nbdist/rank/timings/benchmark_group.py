@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import os
 import threading
 import time
 import traceback
@@ -20,6 +19,7 @@ import torch.distributed as dist
 
 from nbdist.identity import context
 from nbdist.protocol.hang_state import CommOp
+from nbdist.rank import environment
 from nbdist.rank.c10d import counters, torch_private
 from nbdist.rank.native import gloo
 from nbdist.system import dns
@@ -69,7 +69,7 @@ class BenchmarkGroup:
         self.share()
         store = dist.PrefixStore("group", self._store)
         make: Any = self._make_nccl if self.backend == "nccl" else dist.ProcessGroupGloo
-        with gloo.adopting_threads():  # as the user's groups are
+        with environment.as_started(), gloo.adopting_threads():  # as the user's groups are
             began = time.perf_counter()
             backend = make(store, self.rank, self.size, _PATIENCE)
             seconds = time.perf_counter() - began
@@ -78,14 +78,8 @@ class BenchmarkGroup:
 
     def _make_nccl(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
         """Connected at once: a lazy group warns of each pair's first send, whatever is set."""
-        users = os.environ.get(_WARNS_OF_SENDS)
-        os.environ[_WARNS_OF_SENDS] = "0"  # read as the group is made, so the user's still warn
-        try:
+        with environment.holding({_WARNS_OF_SENDS: "0"}):  # so the user's groups still warn
             backend = torch_private.loose_nccl(store, rank, size, timeout, self.device)
-        finally:
-            del os.environ[_WARNS_OF_SENDS]
-            if users is not None:
-                os.environ[_WARNS_OF_SENDS] = users
         _nccl.append(backend)
         backend.eager_connect_single_device(self.device)
         return backend

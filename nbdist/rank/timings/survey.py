@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import platform
 from collections import Counter
 from contextlib import suppress
@@ -14,7 +13,7 @@ import torch.distributed as dist
 
 from nbdist.hardware.gpu_drivers import DriverError, nvml, nvml_devices, pci_address
 from nbdist.identity import context
-from nbdist.rank import pinning
+from nbdist.rank import environment, pinning
 from nbdist.system.cgroups import free_memory
 from nbdist.system.files import read_text
 from nbdist.version import __version__
@@ -60,7 +59,8 @@ def _software(with_nccl: bool) -> dict[str, str]:
         "hip": torch.version.hip,
         "nccl": ".".join(map(str, torch.cuda.nccl.version())) if with_nccl else None,
     }
-    settings = {k: v for k, v in sorted(os.environ.items()) if k.startswith(("NCCL_", "GLOO_"))}
+    started = sorted(environment.started.items())
+    settings = {k: v for k, v in started if k.startswith(("NCCL_", "GLOO_"))}
     return {name: value for name, value in found.items() if value} | settings
 
 

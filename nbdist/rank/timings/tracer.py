@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch.utils.module_tracker import ModuleTracker
 
 from nbdist.identity import context
-from nbdist.rank import call_stack
+from nbdist.rank import call_stack, sources
 from nbdist.rank.c10d import counters, hooks, operators, torch_private
 from nbdist.rank.c10d.counters import ANY_PEER
 from nbdist.rank.c10d.hooks import OperatorCall, Proceed, TransferCall, WaitCall
@@ -168,7 +168,7 @@ class _Tracer:
             call_ids = [call_id]
         else:
             call_ids, self._batch = self._batch, []
-        if not (call_ids or work in self._seen) and call_stack.is_users_file(_caller()):
+        if not (call_ids or work in self._seen) and sources.is_users(_caller()):
             call_ids = [self._log.begin(_origin(EARLIER_CALL), 0, torch.device("cpu"))]
         self._seen.add(work)
         for call_id in call_ids:

@@ -293,10 +293,14 @@ def test_a_heal_that_cannot_be_confirmed_falls_back_to_a_new_group(gloo):
 
 def test_a_group_can_be_split_after_a_heal(gloo):
     if version("torch").startswith("2.9."):
-        pytest.skip("this torch can hang in a split of gloo, under torchrun too")
+        pytest.skip("this torch cannot split for one kind of device")
     gloo.heal()
+    # Otherwise torch connects gloo once for each kind, under the same keys, and a rank that reads
+    # a peer's first address again waits for good. That happens under torchrun too.
     gloo.run(
-        "part = dist.group.WORLD.split_group([0, 1, 2], group_name='part'); size = part.size()"
+        "part = dist.group.WORLD.split_group([0, 1, 2], group_name='part', device_types=[device])\n"
+        "size = part.size()",
+        timeout=99,
     )
     assert gloo.pull("size") == [3] * 3
 

@@ -322,8 +322,8 @@ def test_a_sticky_error_costs_only_what_that_rank_had_on_its_gpu(connected):
         kept.split(", ")
     ) and ": x, own. Ranks 0,2 kept" in lost
     assert [a == b for a, b in zip(before, pids(connected), strict=True)] == [True, False, True]
-    assert "%nbdist refill x --rank 0" in message
-    connected.refill("x", rank=0, into=1)
+    assert "\n  %nbdist refill" in message
+    connected.refill()
     connected.run("dist.all_reduce(x, group=other); assert x[0] == 3 and double()[0] == 2 * rank")
 
 
@@ -407,10 +407,11 @@ def test_what_was_carried_over_from_a_lost_gpu_outlasts_an_interrupted_heal(conn
         "heal.confirm_nccl = held_up",
         ranks=0,
     )
-    with redirected(InterruptingTheRebuild(tmp_path / "go")), pytest.raises(nbdist.RankError):
+    given_up = pytest.raises(nbdist.ClusterError, match="The heal did not finish")
+    with redirected(InterruptingTheRebuild(tmp_path / "go")), given_up:
         connected.run(f"if rank == 1: {OUT_OF_RANGE}.item()")
     connected.run("heal.confirm_nccl = confirm", ranks=0)  # the next test has the same ranks
-    assert "An attempt to heal has failed: It was interrupted" in connected.logs("head")
+    connected.heal()
     assert connected.pull("note") == ["kept"] * 3
     assert_sums_are_right(connected)
 

@@ -1,7 +1,5 @@
 """No optimizer step runs on the result of an aborted collective, or stops half way."""
 
-from importlib.metadata import version
-
 import pytest
 from hanging import FSDP, HEALED, TRAINING, failure
 
@@ -157,8 +155,6 @@ def test_fsdp2_keeps_good_gradients_through_a_heal_and_none_of_a_failed_backward
     ranks.run("model, optimizer = build(); loss_of(model, 0).backward()")
     assert ranks.heal() == HEALED
     ranks.run("optimizer.step()")
-    if version("torch").startswith("2.9."):
-        pytest.skip("this torch cannot reset an FSDP2 model")
     code = (
         "def trap(module, inputs, output): output.register_hook(lambda _: 1 / 0)\n"
         "with model[0].register_forward_hook(trap): loss_of(model, 9).backward()"

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbdist.head.hangs.messages import describe_verdict, describe_waits
+from nbdist.head.hangs.live_line import LiveLine
+from nbdist.head.hangs.messages import describe_verdict
 from nbdist.head.hangs.verdict import judge
 from nbdist.protocol.hang_state import CommOp, Phase, RankState
 
@@ -232,8 +233,11 @@ def test_a_collective_left_over_is_found_while_other_threads_keep_the_ranks_busy
 
 def test_waits_on_a_slow_rank_say_who_for_whom_and_how_long():
     states = {0: waiting(0, ALL_REDUCE), 1: RankState(1, where="line 2"), 2: waiting(2, ALL_REDUCE)}
-    assert describe_waits(states, {0: 12.2, 2: 11.0}) == (
-        "Ranks 0,2 have waited 12 s in all_reduce (line 3) for rank 1 (line 2)."
+    line = LiveLine(0)
+    assert line.update(states, 0.2) == ""
+    assert line.update(states, 12.4) == (
+        "Ranks 0,2 have waited 12 s in all_reduce (line 3) for rank 1 (line 2). "
+        "No verdict: rank 1 is still running."
     )
 
 

@@ -431,9 +431,11 @@ def test_an_interrupt_in_torchs_clean_up_does_not_leave_gradients_off(cluster, c
 
 
 def test_the_advice_spares_a_rank_that_was_replaced_earlier(cluster):
-    assert failure(cluster, "import os\nif rank == 1: os._exit(1)").endswith("refill --rank 0")
-    message = failure(cluster, "import os\nif rank == 2: os._exit(1)")
-    assert message.endswith("into rank 2:\n  %nbdist refill --rank 0 --into 2")
+    failure(cluster, "import os\nif rank == 1: os._exit(1)")
+    message = failure(cluster, "import os; own = rank\ndist.barrier()\nif rank == 2: os._exit(1)")
+    assert message.endswith("\n  %nbdist refill")
+    assert "Left as they are on rank 1: os and own." in cluster.refill()
+    assert cluster.pull("own") == [0, 1, 0]
 
 
 DIES_AFTER_GIVING_ITS_ADDRESS = """

@@ -155,7 +155,7 @@ def test_a_job_id_that_slurm_does_not_know_leaves_the_ranks_here(slurm, monkeypa
     assert "job 9999999, which does not run" in capsys.readouterr().err
 
 
-def test_busy_ranks_and_a_busy_head_are_not_dead_but_an_unplugged_node_is(
+def test_busy_ranks_and_a_busy_head_are_not_silent_but_an_unplugged_node_is(
     slurm, capsys, tmp_path, monkeypatch
 ):
     (tmp_path / "busy.py").write_text(
@@ -172,10 +172,11 @@ def test_busy_ranks_and_a_busy_head_are_not_dead_but_an_unplugged_node_is(
         cell.wait()
 
         victim = cluster.status().nodes[1].host
-        with slurm.unplugged(victim):
-            with pytest.raises(nbdist.ClusterError, match=f"Lost the node {victim}"):
-                cluster.run("dist.barrier()")
-            wait_until(lambda: "ended by a node failure" in cluster.status().fault)
+        with (
+            slurm.unplugged(victim),
+            pytest.raises(nbdist.ClusterError, match=f"Lost the node {victim}"),
+        ):
+            cluster.run("dist.barrier()")
 
 
 @pytest.mark.parametrize(
@@ -240,7 +241,8 @@ def test_a_dry_run_prints_the_commands_and_submits_nothing(slurm, login_kernel, 
     text = login_kernel.run(f"%%distributed {line}\nprint('ran')").text
     asked = "--nodes=2 --ntasks-per-node=1 --cpus-per-task=8 --gpus-per-node=2"
     assert re.search(f"^salloc .* {asked} --time=90 --comment={name}$", text, re.M)
-    assert re.search(f"^srun --jobid=JOB .* {asked} ", text, re.M)
+    assert re.search(f"^srun --jobid=JOB .* {asked.replace('nodes=2', 'nodes=1')} ", text, re.M)
+    assert "Each node gets a step of its own." in text
     assert "] ran" not in text
     assert name not in slurm.run("squeue", "--states=all", "-ho", "%k")
     assert "No cluster" in login_kernel.run("%nbdist status").text

@@ -6,7 +6,6 @@ away. Names that gloo never reaches, as NCCL's, are thereby left out.
 """
 
 import os
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -83,11 +82,14 @@ MESSAGE = "x = torch.ones(1); dist.recv(x) if rank else dist.send(x, 1); dist.ba
 class User(TerminalView):
     """Keeps what it is told, and gives up on a cell on reading that hangs go unnoticed."""
 
-    gave_up = False
+    gave_up = insisted = False
 
     def show_live(self):
         if not self.gave_up and any(NOTE in note.text for note in self.notes):
             self.gave_up = True
+            self.interrupt()
+        if not self.insisted and any("to stop at once" in note.text for note in self.notes):
+            self.insisted = True
             self.interrupt()
 
 
@@ -104,7 +106,7 @@ def told_by(cluster, code):
 def hang(cluster):
     cluster.run(MODEL + "pair = dist.new_group()\n" + MESSAGE)
     told = told_by(cluster, "if rank == 0: train(model, optimizer, [2])")
-    assert "Your variables are intact" in told
+    assert ("Your variables are intact" in told) != ("Build " in told.replace("Build your", ""))
     if NOTE in told:
         cluster.run("model, optimizer = build(); pair = dist.new_group()", timeout=99)
     else:
@@ -119,7 +121,10 @@ def sharded_hang(cluster):
         "sharded = fully_shard(torch.nn.Linear(16, 2)); loss_of(sharded, 0).sum().backward()"
     )
     told = told_by(cluster, "if rank == 0: loss_of(sharded, 1).backward()")
-    if NOTE not in told:
+    if NOTE in told:
+        assert "Build sharded again" in told and "intact" not in told
+        assert "sharded cannot be used" in told_by(cluster, "loss_of(sharded, 2)")
+    else:
         cluster.run("loss_of(sharded, 2).backward()", timeout=99)
     return told
 
@@ -163,7 +168,7 @@ def destroy(cluster):
 # With a name that each cannot do without.
 FEATURES = {
     hang: "_register_backend",
-    sharded_hang: "_module_state_mapping",
+    sharded_hang: "_is_root",
     refill: "_comm_hooks",
     sync: "pg_group_ranks",
     check: "_schema",
@@ -179,6 +184,9 @@ DISPENSABLE = {
     *("_check_reducer_finalized", "_get_zeros_like_grad_buckets", "_has_rebuilt_buckets"),
     *("_static_graph_delay_allreduce_enqueued", "_version"),
     "_unsharded_param",  # a parameter that has never been gathered lacks it too
+    "_fsdp_param_group",  # only older torch has it
+    *("_partial_reduce_output", "_training_state"),  # a model that cannot be looked at is reset
+    *("_base", "_fsdp_flattened", "_local_tensor"),  # its gradients count as the failed cell's
     "_destroy",  # the collector does it
     "_source_rank",  # the trace counts the sender as unknown
 }
@@ -223,18 +231,14 @@ def names(ranks):
     chosen, tried = {}, set()
     for feature in FEATURES:
         told, used = ranks.try_out(feature)
-        if NOTE in told:  # torch 2.9 really lacks one, which leaves nothing to compare with
-            assert feature is sharded_hang and version("torch").startswith("2.9."), told
-        else:
-            chosen[feature] = used - tried
-            tried |= used
+        assert NOTE not in told, told
+        chosen[feature] = used - tried
+        tried |= used
     return chosen
 
 
 @pytest.mark.parametrize("feature", FEATURES, ids=lambda feature: feature.__name__)
 def test_a_missing_name_costs_a_feature_with_a_note_and_never_the_ranks(ranks, names, feature):
-    if feature not in names:
-        pytest.skip("this torch cannot reset an FSDP2 model")
     for name in sorted({*names[feature], FEATURES[feature]}):
         print(f"Without {name}")
         told, used = ranks.try_out(feature, gone=name)

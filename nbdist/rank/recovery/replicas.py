@@ -1,0 +1,230 @@
+"""Takes fingerprints of a rank's models and optimizers, and measures how far two ranks' differ."""
+
+from __future__ import annotations
+
+import io
+import sys
+import threading
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.amp import GradScaler
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from nbdist.errors import ClusterError
+from nbdist.identity import context
+from nbdist.protocol.replicas import Difference, Holdings, Part
+from nbdist.rank.recovery import checksums, history, sharing, torn
+from nbdist.rank.recovery.sharing import Share
+from nbdist.rank.recovery.variables import inner, is_zero, named_models, parameters_of
+
+_MOST_ROWS = 256  # of one tensor, that are sent to another rank to measure a difference
+
+_given_up = threading.Event()
+
+
+class Piece(NamedTuple):
+    """What a Part is the fingerprint of."""
+
+    label: str
+    share: Share
+    tensors: Mapping[str, torch.Tensor]  # each by its own label
+    model: str = ""
+    layout: str = ""
+    settings: object = None
+    is_buffer: bool = False
+
+
+class Models:
+    """The rank's models as they are now, and any others in `also`."""
+
+    def __init__(self, also: Mapping[str, Any] | None = None) -> None:
+        self.named = named_models((GradScaler,))
+        self.scalers = {n: each for n, each in self.named.items() if isinstance(each, GradScaler)}
+        self.named = {n: each for n, each in self.named.items() if n not in self.scalers}
+        for name, value in (also or {}).items():
+            is_known = any(value is each for each in self.named.values())
+            if isinstance(value, torch.nn.Module | Optimizer) and not is_known:
+                self.named[name] = value
+        modules = [each for each in self.named.values() if isinstance(each, torch.nn.Module)]
+        _reshard(modules)
+        self.models = history.find_models(self.named)
+        self.shares = sharing.Shares(modules)
+        self.owners = {id(p): name for name, each in self.models.items() for p in each.parameters}
+
+    def pieces(self, value: Any) -> list[Piece]:
+        if isinstance(value, torch.nn.Module):
+            return list(self._of_module(value))
+        if isinstance(value, Optimizer):
+            return list(self._of_optimizer(value))
+        if isinstance(value, LRScheduler):
+            settings = getattr(value, "last_epoch", None), _rates(value.optimizer)
+            return [self._whole("the schedule", parameters_of(value), settings)]
+        trained = (each.parameters for each in self.models.values() if each.optimizers)
+        return [self._whole("the scale's state", next(trained, []), value.state_dict())]
+
+    def _whole(self, label: str, parameters: Sequence[torch.Tensor], settings: object) -> Piece:
+        """What is the same on every rank that trains these, even if they are sharded."""
+        spread = self.shares.of(parameters[0]).spread if parameters else ()
+        owner = self.owners.get(id(parameters[0]), "") if parameters else ""
+        return Piece(label, Share(spread, spread), {}, owner, "", settings)
+
+    def _of_module(self, module: torch.nn.Module) -> Iterator[Piece]:
+        pieces = [self.piece(label, p, {label: p}) for label, p in module.named_parameters()]
+        yield from pieces
+        # A buffer goes wherever all the parameters around it go.
+        shares = {each.share for each in pieces if each.share.members}
+        spread = set.intersection(*(set(each.members) for each in shares)) if shares else set()
+        share = Share(tuple(sorted(spread)), tuple(sorted(spread)))
+        wrappers = (each for each in module.modules() if isinstance(each, DistributedDataParallel))
+        ignored = {
+            id(buffer)
+            for each in wrappers
+            for label, buffer in each.module.named_buffers()
+            if label in each.parameters_to_ignore
+        }
+        for label, buffer in module.named_buffers():
+            own = self.shares.of(buffer)
+            if id(buffer) in ignored:
+                own = Share((context().rank,), (context().rank,))
+            model, layout = pieces[0].model if pieces else "", _layout(buffer)
+            yield Piece(
+                label, own if own.members else share, {label: buffer}, model, layout, None, True
+            )
+
+    def _of_optimizer(self, optimizer: Optimizer) -> Iterator[Piece]:
+        state = inner(optimizer).state
+        rates = zip(optimizer.param_groups, _rates(optimizer), strict=True)
+        # Across shards, only a sync of the scheduler can mend the rate.
+        schedulers = (each for each in self.named.values() if isinstance(each, LRScheduler))
+        shares = map(self.shares.of, parameters_of(optimizer))
+        is_sharded = any(each.members != each.spread for each in shares)
+        skips_rate = is_sharded and any(each.optimizer is optimizer for each in schedulers)
+        parameters = ((each, rate) for group, rate in rates for each in group["params"])
+        for index, (parameter, rate) in enumerate(parameters):
+            label = f"parameter {index}"
+            entries = sorted(state.get(parameter, {}).items(), key=lambda each: str(each[0]))
+            tensors = {f"{key} of {label}": each for key, each in entries if torch.is_tensor(each)}
+            owner = self.models.get(self.owners.get(id(parameter), ""))
+            if owner and owner.value is optimizer:
+                tensors = {label: parameter, **tensors}
+            piece = self.piece(label, parameter, tensors)._replace(settings=skips_rate or rate)
+            if is_zero(optimizer):
+                group = sharing.members_of(getattr(optimizer, "process_group", None))
+                piece = piece._replace(share=Share((context().rank,), group))
+            yield piece
+
+    def piece(self, label: str, parameter: torch.Tensor, tensors: Mapping[str, Any]) -> Piece:
+        owner = self.owners.get(id(parameter), "")
+        return Piece(label, self.shares.of(parameter), tensors, owner, _layout(parameter))
+
+
+def _reshard(modules: Sequence[torch.nn.Module]) -> None:
+    """After a forward pass, FSDP2 can leave gathered copies in place of the parameters."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for layer in (layer for module in modules if fsdp for layer in module.modules()):
+        if fsdp and isinstance(layer, fsdp.FSDPModule):
+            layer.reshard()
+
+
+def _rates(optimizer: Optimizer) -> list[float]:
+    return [float(group.get("lr") or 0) for group in optimizer.param_groups]
+
+
+def _layout(tensor: torch.Tensor) -> str:
+    if torch.nn.parameter.is_lazy(tensor):
+        return "lazy"
+    return f"{tensor.dtype}{list(checksums.local(tensor).shape)}"
+
+
+def survey() -> Holdings:
+    _given_up.clear()
+    found = Models()
+    parts = {}
+    for name, value in (found.named | found.scalers).items():
+        if name in found.models or not isinstance(value, torch.nn.Module):
+            parts[name] = tuple(map(_unless_given_up, found.pieces(value)))
+    marked = frozenset(name for name, each in found.models.items() if torn.is_marked(each.value))
+    return Holdings(parts, history.histories_of(found.models, found.named), marked)
+
+
+def give_up() -> None:
+    """On the side thread: end the survey that is under way."""
+    _given_up.set()
+
+
+def _unless_given_up(piece: Piece) -> Part:
+    if _given_up.is_set():
+        raise ClusterError("It was interrupted.")
+    return fingerprint(piece)
+
+
+def fingerprint(piece: Piece) -> Part:
+    tensors = piece.tensors.values()
+    nans, infinities = checksums.count_nonfinite(tensors)
+    part = Part(piece.label, piece.model, *piece.share, piece.layout, None, nans)
+    if piece.is_buffer:  # a mask may hold infinities by design
+        return part
+    checksum = zlib.crc32(repr(piece.settings).encode(), checksums.checksum(tensors))
+    return part._replace(checksum=checksum, infinities=infinities)
+
+
+# A difference is measured in three calls, so that only rows which differ travel.
+
+
+def row_sums(name: str, labels: Sequence[str]) -> bytes:
+    """On one rank."""
+    tensors = _tensors(name, labels).items()
+    return _pack({label: checksums.row_sums(checksums.rows(each)[0]) for label, each in tensors})
+
+
+def rows_unlike(name: str, labels: Sequence[str], packed: bytes) -> bytes:
+    """On the other, given those sums."""
+    sums, found = _unpack(packed), {}
+    for label, tensor in _tensors(name, labels).items():
+        whole, rest = checksums.rows(tensor)
+        if label in sums and len(sums[label]) == len(whole):
+            unlike = (checksums.row_sums(whole) != sums[label]) | (len(whole) <= _MOST_ROWS)
+            index = unlike.nonzero().flatten()
+            some = index[:: -(-len(index) // _MOST_ROWS) or 1].clone()
+            values = torch.cat([whole[some.to(whole.device)].flatten(), rest]).cpu()
+            found[label] = some, values, len(some) == len(index)
+    return _pack(found)
+
+
+def largest_gap(name: str, labels: Sequence[str], packed: bytes) -> Difference | None:
+    """On the first again, given those rows."""
+    tensors, gaps = _tensors(name, labels), []
+    for label, (index, theirs, exact) in _unpack(packed).items():
+        whole, rest = checksums.rows(tensors[label])
+        ours = torch.cat([whole[index.to(whole.device)].flatten(), rest]).cpu()
+        if ours.shape == theirs.shape and len(ours):
+            apart = (ours.double() - theirs.double()).abs().nan_to_num(0, 0, 0)
+            gaps.append(Difference(label, float(apart.max()), exact))
+    largest = max(gaps, key=lambda gap: gap.amount, default=None)
+    if largest is None or not largest.amount:
+        return None
+    return Difference(largest.label, largest.amount, all(gap.exact for gap in gaps))
+
+
+def _tensors(name: str, labels: Sequence[str]) -> dict[str, torch.Tensor]:
+    found = Models()
+    pieces = (
+        each for each in found.pieces((found.named | found.scalers)[name]) if each.label in labels
+    )
+    pairs = (pair for piece in pieces for pair in piece.tensors.items())
+    return {label: each for label, tensor in pairs for each in checksums.readable([tensor])}
+
+
+def _pack(value: object) -> bytes:
+    """The head, which passes it on, has no torch."""
+    torch.save(value, data := io.BytesIO())
+    return data.getvalue()
+
+
+def _unpack(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), weights_only=True)

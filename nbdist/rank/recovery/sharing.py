@@ -1,0 +1,89 @@
+"""Which ranks hold the same values of a parameter, as far as torch's wrappers say."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from nbdist.identity import context
+from nbdist.protocol.replicas import Members
+from nbdist.rank.c10d import counters, torch_private
+from nbdist.rank.recovery.variables import is_sharded
+
+_ALL_RANKS = (-1,)  # however many there are
+
+
+class Share(NamedTuple):
+    members: Members = ()  # the ranks with the same values; empty if nothing says so
+    spread: Members = ()  # those, and the ranks with its other shards
+
+
+class Shares:
+    """For the parameters of these modules, as they are now."""
+
+    def __init__(self, modules: Iterable[torch.nn.Module]) -> None:
+        self._by_layout: dict[object, Share] = {}
+        self.of_fsdp1: dict[int, Share] = {}
+        fsdp = sys.modules.get("torch.distributed.fsdp")
+        for module in modules if fsdp else ():
+            for layer in module.modules():  # from the outside in, so the innermost wrapper wins
+                if fsdp and isinstance(layer, fsdp.FullyShardedDataParallel):
+                    ids = map(id, layer.parameters())
+                    self.of_fsdp1.update(dict.fromkeys(ids, _of_fsdp1(layer)))
+
+    def of(self, parameter: Any) -> Share:
+        if is_sharded(parameter):
+            layout = id(parameter.device_mesh), parameter.placements
+            if layout not in self._by_layout:
+                self._by_layout[layout] = _of_dtensor(parameter)
+            return self._by_layout[layout]
+        members = ddp_members(parameter)
+        return self.of_fsdp1.get(id(parameter)) or Share(members, members)
+
+
+def ddp_members(parameter: torch.Tensor) -> Members:
+    members = counters.replicated.get(parameter, ())
+    return tuple(range(context().world_size) if members == _ALL_RANKS else sorted(members))
+
+
+def forget_numbers() -> None:
+    """Before a resize, after which the numbers of a DDP group stand for other ranks."""
+    for parameter in list(counters.replicated):
+        if len(ddp_members(parameter)) == context().world_size:
+            counters.replicated[parameter] = _ALL_RANKS
+        else:
+            del counters.replicated[parameter]
+
+
+def members_of(group: Any) -> Members:
+    """Only this rank, if the group is no more."""
+    live = group or dist.group.WORLD
+    if live not in torch_private.groups():
+        return (context().rank,)
+    return tuple(sorted(torch_private.members(live)))
+
+
+def _of_dtensor(tensor: Any) -> Share:
+    ranks = tensor.device_mesh.mesh
+    spread = tuple(sorted(ranks.flatten().tolist()))
+    if (here := tensor.device_mesh.get_coordinate()) is None:
+        return Share((context().rank,), spread)
+    along = zip(here, tensor.placements, strict=True)
+    same = ranks[tuple(slice(None) if each.is_replicate() else at for at, each in along)]
+    return Share(tuple(sorted(same.flatten().tolist())), spread)
+
+
+def _of_fsdp1(wrapper: Any) -> Share:
+    group, strategy = members_of(wrapper.process_group), wrapper.sharding_strategy.name
+    if strategy == "NO_SHARD":
+        return Share(group, group)
+    if "HYBRID" not in strategy:
+        return Share((context().rank,), group)
+    members = members_of(torch_private.fsdp1_replica_group(wrapper))
+    # Each rank knows only its own row and column of the grid.
+    grid = {row + column - context().rank for row in members for column in group}
+    return Share(members, tuple(sorted(grid)))
