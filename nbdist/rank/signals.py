@@ -9,6 +9,7 @@ import _thread
 import os
 import signal
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -64,6 +65,12 @@ def has_own_interrupt() -> bool:
     """Whether the cell has set a handler for SIGINT, as a script does to save before it ends."""
     handler = _wanted.get(signal.SIGINT)
     return callable(handler) and handler not in (_interrupt, signal.default_int_handler)
+
+
+def is_from_handler(error: BaseException) -> bool:
+    """Whether a signal's handler raised it. Then it is the cell's, and not ours to catch."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code is _deliver.__code__ for frame, _ in frames)
 
 
 def force_interrupt() -> None:

@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from nbdist.errors import CommAborted
-from nbdist.rank import descriptors, environment, execute
+from nbdist.rank import descriptors, environment, execute, signals
 from nbdist.rank.c10d import counters, hooks, silence
 from nbdist.rank.native import cuda_threads, gloo
 
@@ -285,6 +285,8 @@ def _is_listening(address: Address) -> bool:
         with socket.create_connection(address, timeout=3) as connection:
             return bool(connection.getsockname() != connection.getpeername())  # not with itself
     except OSError as error:
+        if signals.is_from_handler(error):  # an alarm's TimeoutError
+            raise
         return error.errno in (errno.EMFILE, errno.ENFILE)  # torch will say so
 
 

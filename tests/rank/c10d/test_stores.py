@@ -126,3 +126,18 @@ def test_a_group_in_a_file_may_have_other_numbers_and_members_from_outside(clust
             cluster.run(init % ("b", "rank", 4) + meet, timeout=60)
         finally:
             outsider.kill()
+
+
+def test_an_alarm_ends_the_wait_for_a_server_that_does_not_answer(cluster):
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as server:
+        address = server.getsockname()
+        with socket.create_connection(address):  # its queue is full, so the next connect waits
+            message = failure(
+                cluster,
+                "import signal; from datetime import timedelta\n"
+                "def ring(*_): raise TimeoutError('the alarm')\n"
+                "before = signal.signal(signal.SIGALRM, ring); signal.alarm(1)\n"
+                f"try: dist.TCPStore(*{address}, timeout=timedelta(seconds=9))\n"
+                "finally: signal.signal(signal.SIGALRM, before)",
+            )
+    assert "TimeoutError: the alarm" in message
