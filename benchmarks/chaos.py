@@ -40,7 +40,7 @@ FRAMEWORKS = {"lightning": "lightning", "trainer": "transformers.trainer"}
 PRELOAD = ["torch._dynamo", *(f"torch.distributed.{e}" for e in ("fsdp", "pipelining", "optim"))]
 
 CHECKS = """
-import ctypes, signal, sys
+import ctypes, signal, sys, threading, traceback
 
 def ones(size):
     return torch.ones(size, device=device)
@@ -50,7 +50,10 @@ def note_time():
         with open(clock_file, "w") as clock:
             clock.write(repr(time.time()))
 
-def raise_alarm(*_):
+def raise_alarm(number, frame):
+    # Lightning catches every error in the function named here, so the signal is sent again.
+    if any(e.f_code.co_name == "_broadcast_sigterm_tensor" for e, _ in traceback.walk_stack(frame)):
+        return threading.Timer(0.01, os.kill, (os.getpid(), number)).start()
     raise TimeoutError("from a signal handler")
 
 def of_all_ranks(value):
