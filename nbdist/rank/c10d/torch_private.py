@@ -550,6 +550,13 @@ def schedule_phase(schedule: Any) -> StepPhase:
     return bool(busy), tuple(vars(schedule)[name] for name in _initialized(schedule))
 
 
+def is_switching_mode(schedule: Any) -> bool:
+    """Whether it was cut as it learnt its shapes again, between `step` and `eval`."""
+    learnt = {name.split("_")[2]: vars(schedule)[name] for name in _initialized(schedule)}
+    training = stages_of(schedule)[0].has_backward
+    return bool(learnt.get("forward")) and learnt["backward"] != training
+
+
 def schedule_abandon_step(schedule: Any, start_over: bool) -> None:
     """Forget the microbatches of a step. With `start_over`, the stages' shapes too."""
     schedule._internal_losses.clear()

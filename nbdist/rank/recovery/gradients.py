@@ -16,7 +16,7 @@ import torch
 from torch.amp import GradScaler
 from torch.utils.weak import WeakIdKeyDictionary
 
-from nbdist.rank import call_stack
+from nbdist.rank import call_stack, signals
 from nbdist.rank.c10d import counters, torch_private
 from nbdist.rank.incompatible import TorchIncompatible
 from nbdist.rank.recovery import live, loops, trail, variables
@@ -34,10 +34,13 @@ def around_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     cell = trail.latest
     if _stale:
         _drop_stale()
-    cell.passes += 1
-    if cell.passes == 1:
-        with suppress(Exception):  # the user's pass must not fail for the sake of our notes
+    if not cell.passes:
+        try:
             _note_gradients()
+        except Exception as error:  # the user's pass must not fail for the sake of our notes
+            if signals.is_from_handler(error):
+                raise
+    cell.passes += 1
     if threading.get_ident() == threading.main_thread().ident:
         cell.backward_site = loops.site_of(trail.frames())
     else:
@@ -78,9 +81,9 @@ def were_made(parameters: Iterable[torch.Tensor], cell: trail.Trail) -> bool:
     return ran_backward(cell) and any(map(_has_changed, found))
 
 
-def drop(keys: Collection[str], of_optimizers: bool, at_once: bool) -> bool:
-    """Those under these keys, and with `of_optimizers` all that one holds. False if none."""
-    held = [owner for key, owner in _owners_by_key() if key in keys]
+def drop(keys: Collection[str], of_optimizers: bool, at_once: bool, modules: list[Any]) -> bool:
+    """Those of the keys and modules, and with `of_optimizers` all that one holds. False if none."""
+    held = [owner for key, owner in _owners_by_key() if key in keys] + modules
     held += live.optimizers() if of_optimizers else ()
     stale = [e for e in held if any(_gradient(each) is not None for each in _held_by(e))]
     if at_once:

@@ -36,13 +36,15 @@ def survey(operation: int, healed: bool) -> Survey:
         except (TorchIncompatible, KeyError, RuntimeError):
             buckets[key] = progress[key] = None
 
-    phases = defaultdict(list)
+    phases, switching = defaultdict(list), set[str]()
     mid_step = accumulating = False
     with live.looking():
         try:
-            for key, (busy, phase) in _phases():
+            for key, (busy, phase) in _phases(healed):
                 phases[key].append(repr(phase))
                 mid_step |= busy
+            schedules = live.instances(*live.SCHEDULES) if healed else ()
+            switching.update(map(_key_of_size, filter(torch_private.is_switching_mode, schedules)))
             accumulating = any(map(torch_private.fsdp_is_accumulating, _fsdp2_roots()))
         except TorchIncompatible:  # a reset is tried, and what cannot have one is named
             mid_step = bool(cell.passes) or healed
@@ -50,7 +52,9 @@ def survey(operation: int, healed: bool) -> Survey:
             False,
             buckets,
             progress,
-            {key: sorted(set(each)) for key, each in phases.items()},
+            # After a heal each one counts, or a twin in the same phase would hide one that differs.
+            {key: sorted(each if healed else set(each)) for key, each in phases.items()}
+            | dict.fromkeys(switching),
             mid_step,
             accumulating,
             gradients.ran_backward(cell),
@@ -72,6 +76,7 @@ def reset(plan: Reset, operation: int) -> ResetDone:
             reason = str(error).partition("\n")[0].rstrip(".")
             lost[reason] += torn.condemn(model, reason)
 
+    relearning: list[Any] = []
     with live.looking():
         for key, models in _ddp_models().items():
             for model in models:
@@ -82,22 +87,26 @@ def reset(plan: Reset, operation: int) -> ResetDone:
                 elif key in plan.abandon:
                     attempt(model, torch_private.ddp_abandon_step)
         for each in live.instances(*live.SCHEDULES) if plan.abandon_all else ():
-            attempt(each, _abandon_schedule, plan)
+            attempt(each, _abandon_schedule, plan, relearning)
         for each in live.fsdp1_wrappers() if plan.abandon_all else ():
             attempt(each, _abandon_fsdp1, plan)
         for each in live.instances(live.FSDP2) if plan.ends_accumulation else ():
             attempt(each, _abandon_fsdp2, plan)
         torn.mark(plan.torn, operation)
         at_once = context().rank not in plan.keep_gradients
-        had = gradients.drop(plan.touched, plan.all_gradients, at_once)
+        had = gradients.drop(plan.touched, plan.all_gradients, at_once, relearning)
     if plan.torn or (had and not at_once):
         with suppress(TorchIncompatible, ImportError, OSError):  # it may have no descriptor left
             blank_state.install()
     return ResetDone(had, {reason: tuple(names) for reason, names in lost.items()})
 
 
-def _abandon_schedule(schedule: Any, plan: Reset) -> None:
-    torch_private.schedule_abandon_step(schedule, _key(schedule) in plan.start_over)
+def _abandon_schedule(schedule: Any, plan: Reset, relearning: list[Any]) -> None:
+    """Adds to `relearning` the modules whose gradients torch will drop as it learns the shapes."""
+    start_over = not plan.start_over.isdisjoint([_key(schedule), _key_of_size(schedule)])
+    torch_private.schedule_abandon_step(schedule, start_over)
+    for stage in torch_private.stages_of(schedule) if start_over else ():
+        relearning += [e for e in stage.submod.modules() if isinstance(e, live.classes(live.FSDP2))]
 
 
 def _abandon_fsdp1(module: Any, plan: Reset) -> None:
@@ -124,19 +133,28 @@ def _resume_reducing(root: Any) -> None:
         root.set_is_last_backward(True)
 
 
-def _phases() -> Iterator[tuple[str, torch_private.StepPhase]]:
+def _phases(healed: bool) -> Iterator[tuple[str, torch_private.StepPhase]]:
     for root in _fsdp2_roots():
         yield _key(root), torch_private.fsdp_phase(root)
     for root in filter(torch_private.fsdp1_is_root, live.fsdp1_wrappers()):
         yield _key(root), torch_private.fsdp1_phase(root)
     for schedule in live.instances(*live.SCHEDULES):
-        yield _key(schedule), torch_private.schedule_phase(schedule)
+        yield (_key_of_size if healed else _key)(schedule), torch_private.schedule_phase(schedule)
 
 
 def _key(value: Any) -> str:
     if isinstance(value, torch.nn.Module):
         return f"{type(value).__name__}/{len(list(value.modules()))}"
-    return f"schedule/{sharing.members_of(torch_private.stages_of(value)[0].group)}"
+    return f"schedule/{_ranks_of(value)}"
+
+
+def _key_of_size(schedule: Any) -> str:
+    """Pipelines of one size may share stages by FSDP, DDP or DTensors, and so hang together."""
+    return f"schedules/{len(_ranks_of(schedule))}"
+
+
+def _ranks_of(schedule: Any) -> tuple[int, ...]:
+    return sharing.members_of(torch_private.stages_of(schedule)[0].group)
 
 
 def _fsdp2_roots() -> Iterator[Any]:

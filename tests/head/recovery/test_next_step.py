@@ -41,6 +41,60 @@ def test_a_pass_that_is_cut_leaves_nothing_in_the_next_step(training, way):
     cluster.run("before = step; train(2); assert steps_taken() == before + 2", timeout=99)
 
 
+@pytest.mark.parametrize("beside_others", [False, True], ids=["alone", "beside other schedules"])
+def test_pipelines_that_share_their_stages_learn_their_shapes_again_together(
+    training, beside_others
+):
+    cluster = training(way := "Interleaved1F1B, fsdp2")
+    if beside_others:  # one that has run and one that has not
+        again = f"build({way!r}, tidy=False)"
+        cluster.run(f"train(1); others = [backward]; {again}; others += [backward]; {again}")
+    # The pipeline of ranks 1 and 3 has learnt them by then, and that of ranks 0 and 2 has not.
+    cluster.push(planned="backward", visits=1, fault="if rank == 0: dist.barrier(everyone)")
+    assert "are intact" in failure(cluster, "train(1)")
+    cluster.run("planned = others = None; train(2); assert steps_taken() == 2", timeout=99)
+
+
+SCHEDULE = """
+schedule = next(e.cell_contents for e in backward.__closure__ if hasattr(e.cell_contents, "eval"))
+def evaluate():
+    stages, data = torch_private.stages_of(schedule), batch(0).repeat(2, 1)
+    schedule.eval(*[data] * stages[0].is_first, target=data)
+"""
+
+
+def test_a_pipeline_that_is_cut_as_it_turns_to_evaluation_trains_on(training):
+    cluster = training("Interleaved1F1B")
+    cluster.run(f"train(1)\n{SCHEDULE}")
+    # No rank has finished learning the new shapes by then, so none differs from the others.
+    cluster.push(planned="forward", visits=1, fault="if rank == 3: 1 / 0")
+    assert "are intact" in failure(cluster, "evaluate()")
+    cluster.run("del schedule; planned = None; train(2); assert steps_taken() == 3", timeout=99)
+
+
+def test_a_pipeline_beside_one_that_has_not_run_loses_no_gradient_unsaid(training):
+    cluster = training("GPipe")
+    cluster.run(
+        "pair, alone = dist.new_subgroups(2)[0], dist.new_subgroups(1)[0]\n"
+        "own = dist.DeviceMesh.from_group(alone, device.type)\n"
+        "part = fsdp.fully_shard(blocks(1), mesh=own)\n"
+        "stage = pipelining.PipelineStage(part, rank % 2, 2, device, group=pair)\n"
+        "schedule = pipelining.ScheduleGPipe(stage, 2, loss_of)\n"
+        "if rank < 2: schedule.step(*[batch(0)] * (rank == 0), target=batch(0))\n"
+        "def has_gradients(): return any(each.grad is not None for each in part.parameters())"
+    )
+    assert "gradients" not in failure(cluster, "typo")
+    cluster.run(
+        "kept = [each.grad.to_local().clone() for each in part.parameters()]\n"
+        "schedule.step(*[batch(0)] * (rank == 0), target=batch(0))\n"
+        "grown = zip(part.parameters(), kept)\n"
+        "assert not all(torch.equal(each.grad.to_local(), old) for each, old in grown)",
+        ranks=[0, 1],
+    )
+    assert DROPPED in failure(cluster, "if rank == 0: dist.barrier()")
+    cluster.run("assert not has_gradients(); del schedule, stage, part")
+
+
 MICROBATCH = "model.set_requires_gradient_sync(False); whole_batch(7)\n"
 
 
@@ -618,3 +672,21 @@ def test_the_source_is_not_the_rank_that_raised_half_way(training):
     cluster = training("ddp")
     code = "train(1); assert rank > 1\nfor group in optimizer.param_groups: group['lr'] /= 2"
     assert "%nbdist sync optimizer scheduler --rank 2" in failure(cluster, code)
+
+
+def test_the_error_of_a_signals_handler_is_not_lost_while_gradients_are_noted(training):
+    cluster = training("ddp")
+    cluster.run(
+        "import signal\n"
+        "def preempted(*_): raise TimeoutError('from a handler')\n"
+        "signals, before = [], signal.signal(signal.SIGUSR1, preempted)\n"
+        "class Signalling(torch.nn.Parameter):\n"
+        "    grad = property(lambda _: signal.raise_signal(signals.pop()) if signals else None)\n"
+        "first = torch.nn.ParameterList([Signalling(torch.ones(1))])\n"
+        "other = blocks(); loss_of(other(batch(0))).backward()"
+    )
+    code = "signals += [signal.SIGUSR1]; torch.ones(1, requires_grad=True).sum().backward()"
+    message = failure(cluster, code)
+    assert "TimeoutError" in message
+    assert "gradients" not in message
+    cluster.run("signal.signal(signal.SIGUSR1, before); del first, other")
