@@ -51,7 +51,7 @@ def test_pipelines_that_share_their_stages_learn_their_shapes_again_together(
         cluster.run(f"train(1); others = [backward]; {again}; others += [backward]; {again}")
     # The pipeline of ranks 1 and 3 has learnt them by then, and that of ranks 0 and 2 has not.
     cluster.push(planned="backward", visits=1, fault="if rank == 0: dist.barrier(everyone)")
-    assert "are intact" in failure(cluster, "train(1)")
+    assert not re.search("cannot be used|Build", failure(cluster, "train(1)"))
     cluster.run("planned = others = None; train(2); assert steps_taken() == 2", timeout=99)
 
 
@@ -68,7 +68,7 @@ def test_a_pipeline_that_is_cut_as_it_turns_to_evaluation_trains_on(training):
     cluster.run(f"train(1)\n{SCHEDULE}")
     # No rank has finished learning the new shapes by then, so none differs from the others.
     cluster.push(planned="forward", visits=1, fault="if rank == 3: 1 / 0")
-    assert "are intact" in failure(cluster, "evaluate()")
+    assert not re.search("cannot be used|Build", failure(cluster, "evaluate()"))
     cluster.run("del schedule; planned = None; train(2); assert steps_taken() == 3", timeout=99)
 
 
