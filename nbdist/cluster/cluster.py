@@ -171,6 +171,30 @@ class Cluster:
         sync = bind_operation(on_head.refill_sync.sync, names, source, *how)
         return operations.perform(self.connection, sync)
 
+    # Snapshots and saves. Each gives its report.
+
+    def snapshot(self, *, drop: bool = False) -> str:
+        """Keep every rank's variables and random states in memory, in place of any earlier ones."""
+        taking = on_head.snapshots.taking
+        step = taking.drop if values.switch(drop, "--drop") else taking.snapshot
+        return operations.perform(self.connection, bind_operation(step))
+
+    def rollback(self) -> str:
+        """Take all ranks back to the snapshot, which stays."""
+        rollback = bind_operation(on_head.snapshots.rollback.rollback)
+        return operations.perform(self.connection, rollback)
+
+    def save(self, folder: str | os.PathLike[str], /, *names: str) -> str:
+        """Write all variables, or those named, to a folder that all nodes share."""
+        save = bind_operation(on_head.saves.saving.save, *_read_save(folder, names, "save"))
+        return operations.perform(self.connection, save)
+
+    def load(self, folder: str | os.PathLike[str], /, *names: str) -> str:
+        """Load a save, or the named variables of it. That runs the pickled code in it."""
+        what = _read_save(folder, names, "load")
+        load = bind_operation(on_head.saves.loading.load, *what, import_path())
+        return operations.perform(self.connection, load)
+
     # Timings
 
     def p2p(self, **options: Any) -> P2PResult:
@@ -367,3 +391,9 @@ class Cluster:
 def _read_copying(into: Any, force: Any, dry_run: Any) -> tuple[Sequence[int] | None, bool, bool]:
     targets = None if into is None else values.number_list(into, "--into")
     return targets, values.switch(force, "--force"), values.switch(dry_run, "--dry-run")
+
+
+def _read_save(folder: Any, names: Sequence[str], verb: str) -> tuple[str, Sequence[str]]:
+    if names:
+        transfer.check_names(names, verb)
+    return values.folder(folder, verb), tuple(dict.fromkeys(names))

@@ -18,6 +18,11 @@ if TYPE_CHECKING:
     import nbdist.head.refill_sync
     import nbdist.head.requests
     import nbdist.head.resize
+    import nbdist.head.saves.loading
+    import nbdist.head.saves.saving
+    import nbdist.head.snapshots.atomic
+    import nbdist.head.snapshots.rollback
+    import nbdist.head.snapshots.taking
     import nbdist.head.startup.start
     import nbdist.head.status
     import nbdist.head.timings.sweeps

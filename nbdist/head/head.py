@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbdist.errors import ClusterError, fault_error
+from nbdist.head.backups import Backups
 from nbdist.head.lineage import Lineage
 from nbdist.head.nodes.agents import AgentHandle
 from nbdist.head.nodes.membership import Stage
@@ -64,6 +65,7 @@ class Head(StateMachine):
         self.tasks = BackgroundTasks()
         self.ranks = Ranks(folder)
         self.lineage = Lineage()
+        self.backups = Backups()
         self.nodes = self.ranks.nodes = NodePool(cluster_id, folder, self.ranks.on_event, self)
         self._mend = mend
         self._numbers = itertools.count(1)

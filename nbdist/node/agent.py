@@ -35,6 +35,7 @@ from nbdist.protocol.rpc import Dispatcher
 from nbdist.protocol.status import Usage
 from nbdist.system import network, processes
 from nbdist.system.tasks import BackgroundTasks, first_of, on_failure, reporting
+from nbdist.transfer.shared_memory import BufferAddress, SharedBuffer
 
 _FAREWELL_SECONDS = 1.5  # for the ranks' exit handlers
 _OWN_END_SECONDS = 0.3
@@ -49,6 +50,7 @@ class Agent:
         self._forkserver = self._link(started)
         self._ranks: dict[int, RankLink] = {}
         self._store: int | None = None
+        self._buffers: dict[str, SharedBuffer] = {}
         self._unclaimed_exits: dict[int, int] = {}
         self._forking = 0
         self._outbox: deque[Any] = deque()
@@ -121,6 +123,17 @@ class Agent:
         from nbdist.node import usage
 
         return await asyncio.to_thread(usage.read, gpus)
+
+    async def hold_buffer(self, name: str) -> BufferAddress | None:
+        """Memory for a rank's snapshot, which outlives the rank. None where there is none such."""
+        if name not in self._buffers and (buffer := SharedBuffer.create(name)):
+            self._buffers[name] = buffer
+        return self._buffers[name].address if name in self._buffers else None
+
+    async def keep_buffers(self, names: list[str]) -> None:
+        """Free all others, in a thread, since a large one takes long."""
+        for buffer in [self._buffers.pop(name) for name in self._buffers.keys() - set(names)]:
+            await asyncio.to_thread(buffer.close)
 
     async def fork_ranks(self, slots: list[int]) -> list[int]:
         """Start a rank in each slot, and give their process ids."""

@@ -45,6 +45,9 @@ class CellOptions:
         None, values.on_or_off, "on|off", "The cluster's --safe-steps, for this cell."
     )
     background: bool = option(False, values.switch, "", "Return at once, and keep showing output.")
+    atomic: bool = option(
+        False, values.switch, "", "Take a snapshot first, and roll back to it if the cell fails."
+    )
 
     def __post_init__(self) -> None:
         if self.ranks and isinstance(self.show, tuple) and set(self.show) - set(self.ranks):

@@ -115,6 +115,11 @@ def path(value: Any, flag: str) -> str:
     return os.path.expanduser(text(value, flag))
 
 
+def folder(value: Any, flag: str) -> str:
+    """From the notebook's folder, wherever the head and the ranks are."""
+    return os.path.abspath(path(value, flag))
+
+
 def switch(value: Any, flag: str) -> bool:
     if not isinstance(value, bool):
         raise OptionError(f"{flag} is on or off and takes no value, but was given {brief(value)}.")

@@ -39,6 +39,13 @@ def duration(seconds: float, zeros: bool = True) -> str:
     return f"{figure(seconds * 1e6, zeros)} µs"
 
 
+def age(seconds: float) -> str:
+    for name, factor in (("h", 3600), ("min", 60)):
+        if seconds >= 2 * factor:
+            return f"{seconds / factor:.0f} {name}"
+    return f"{seconds:.0f} s"
+
+
 def rate(gb_per_s: float, zeros: bool = True) -> str:
     for name, factor in (("GB/s", 1), ("MB/s", 1e-3)):
         if gb_per_s >= factor * 0.9995:

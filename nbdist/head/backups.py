@@ -1,0 +1,55 @@
+"""The head's note of where the ranks' variables can be had back from: a snapshot, and a save."""
+
+import shlex
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from nbdist.head.nodes.agents import AgentHandle
+from nbdist.head.ranks import Rank
+from nbdist.protocol.snapshots import SnapshotPart
+from nbdist.text import units
+
+
+@dataclass
+class Snapshot:
+    nodes: Sequence[AgentHandle]  # by rank: whose memory holds its part
+    parts: Mapping[int, SnapshotPart]
+    cells: int  # how many had run
+    filled: set[int]  # the slots that took it, or were rolled back to it
+    taken_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts.values())
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self.taken_at
+
+    @property
+    def is_lost(self) -> bool:
+        return any(node.gone for node in self.nodes)
+
+    def fits(self, ranks: Sequence[Rank]) -> bool:
+        return not self.is_lost and [rank.node for rank in ranks] == list(self.nodes)
+
+
+@dataclass
+class Backups:
+    snapshot: Snapshot | None = None
+    owed_rollback: bool = False  # an outage has cut an atomic cell short
+    save: str = ""  # the folder that was last saved to or loaded, or that --autosave has found
+
+    def way_back(self, ranks: Sequence[Rank]) -> str:
+        """The commands that give these ranks their variables back. Pass none for other nodes."""
+        ways = []
+        if (snapshot := self.snapshot) and snapshot.fits(ranks):
+            age = units.age(snapshot.age)
+            ways.append(f"%nbdist rollback takes all ranks back to the snapshot of {age} ago.")
+        if self.save:
+            ways.append(f"%nbdist load {shlex.quote(self.save)} takes all ranks back to that save.")
+        return " ".join(ways) or (
+            "No snapshot or save is known. If you have a save, %nbdist load DIR brings it back. "
+            "Next time, keep your work with %nbdist snapshot or %nbdist save DIR."
+        )

@@ -1,0 +1,1 @@
+"""Saves on disk: writing and loading them, on demand and by themselves."""

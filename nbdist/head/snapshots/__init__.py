@@ -1,0 +1,1 @@
+"""Snapshots in memory, rollbacks and atomic cells."""
