@@ -163,8 +163,8 @@ class CellRunner:
 
 
 def _call(code: str, options: CellOptions) -> Call[object]:
-    run = on_head.timings.trace.run if options.trace else on_head.cell.run
-    return bind_operation(run, RunRequest(code=code, import_path=import_path()), options)
+    request = RunRequest(code=code, import_path=import_path())
+    return bind_operation(on_head.snapshots.atomic.run, request, options)
 
 
 def _result(done: Progress) -> Result:

@@ -14,9 +14,9 @@ from nbdist.head.head import Head
 from nbdist.head.operation import Operation
 from nbdist.head.recovery import advice, deaths, heal, settling, step_stop, stopping
 from nbdist.head.recovery.messages import describe_variables
-from nbdist.head.waiting import outcomes_of
+from nbdist.head.waiting import T, outcomes_of
 from nbdist.options.cell import CellOptions
-from nbdist.protocol.rpc import bind
+from nbdist.protocol.rpc import Call, bind
 from nbdist.protocol.run import Outcome, RunRequest
 from nbdist.rank.api import on_rank
 from nbdist.text.ranges import name_ranks
@@ -88,6 +88,12 @@ async def run(
     return outcomes
 
 
+async def call_all(head: Head, operation: Operation, call: Call[T]) -> dict[int, T]:
+    """A call on every rank, watched and interrupted like a cell. Gives its values by rank."""
+    outcomes = await run(head, operation, RunRequest(call=call), CellOptions())
+    return {rank: outcome.value for rank, outcome in outcomes.items()}
+
+
 async def _supervise(
     head: Head, operation: Operation, monitor: HangMonitor, timeout: float | None, safe_steps: bool
 ) -> _Stop | None:
@@ -147,7 +153,8 @@ async def _conclude(head: Head, operation: Operation, monitor: HangMonitor) -> d
         monitor.level_group_counts()
         guarding, outcomes = on_rank.recovery.safe_steps.guarding, outcomes_of(monitor.answers)
         if failures:
-            _, report = await _settle(head, operation, monitor, interrupted=False)
+            _, settled = await _settle(head, operation, monitor, interrupted=False)
+            report = operation.aftermath(settled)
         elif any(each.report_of(guarding) for each in outcomes.values()):
             await settling.review_torn(head, operation)
     if failures:
@@ -185,9 +192,9 @@ async def _recover(
     else:
         monitor.level_group_counts()
         intact, settled = await _settle(head, operation, monitor, interrupted=True)
-        lines += [describe_variables(intact), settled]
+        lines.append(operation.aftermath(describe_variables(intact), settled))
     was_cut = monitor.any_broken() and not stop.hung and monitor.used_gloo()
-    damage = stop.damage or (messages.MAY_BE_DAMAGED if was_cut else "")
+    damage = operation.aftermath(stop.damage or (messages.MAY_BE_DAMAGED if was_cut else ""))
     error = root_errors.rank_error(failures, "\n".join(filter(None, [*lines, stop.stacks, damage])))
     if stop.by_user:
         return Interrupted(error.report)
@@ -204,4 +211,5 @@ async def _settle(
     drift = await advice.on_drift(
         head, operation, settled.cut, monitor.communicated(), monitor.failures()
     )
-    return settled.intact and not drift, "\n".join(filter(None, [settled.text, drift]))
+    way_back = "" if settled.intact else head.backups.way_back(head.ranks.all)
+    return settled.intact and not drift, "\n".join(filter(None, [settled.text, drift, way_back]))

@@ -26,6 +26,7 @@ class Operation:
         self.earlier: dict[int, Output] = {}
         self.status = ""
         self._notes: list[Note] = []
+        self._aftermath: list[str] | None = None
         self._states: dict[int, str] = {}
         self._transcripts: dict[int, Transcript] = {}
         self._changed_at: dict[int, int] = {}  # the version in which each rank last spoke
@@ -61,6 +62,36 @@ class Operation:
             yield
         finally:
             self.cell = before
+
+    @contextlib.contextmanager
+    def undoing(self) -> Iterator[list[str]]:
+        """The variables will be restored. Gives what `aftermath` has held back meanwhile."""
+        before, self._aftermath = self._aftermath, []
+        try:
+            yield self._aftermath
+        finally:
+            self._aftermath = before
+
+    @property
+    def is_undoing(self) -> bool:
+        return self._aftermath is not None
+
+    def aftermath(self, *lines: str) -> str:
+        """What a failure has left of the variables, unless that is about to be undone."""
+        text = "\n".join(filter(None, lines))
+        if self._aftermath is None:
+            return text
+        self._aftermath += filter(None, [text])
+        return ""
+
+    @contextlib.contextmanager
+    def past_interrupts(self) -> Iterator[None]:
+        """Those so far were meant for the cell, and not for what must follow it."""
+        before, self.interrupts = self.interrupts, 0
+        try:
+            yield
+        finally:
+            self.interrupts += before
 
     def say(self, status: str) -> None:
         """Set the line that tells the user what is being waited for. It is not saved."""

@@ -14,11 +14,9 @@ from nbdist.head.operation import Operation
 from nbdist.head.recovery import advice, kinship, settling, sync_plan
 from nbdist.head.recovery.drift import listed
 from nbdist.head.recovery.refill_plan import Planner, RefillPlan, Wish
-from nbdist.head.waiting import T
-from nbdist.options.cell import CellOptions, check_ranks
+from nbdist.options.cell import check_ranks
 from nbdist.protocol.replicas import PICKLED, Delivery
-from nbdist.protocol.rpc import Call, bind
-from nbdist.protocol.run import RunRequest
+from nbdist.protocol.rpc import bind
 from nbdist.rank.api import on_rank
 from nbdist.text.ranges import name_ranks
 from nbdist.text.table import group_by
@@ -37,7 +35,7 @@ async def refill(
     ranks, legacies = head.ranks.all, head.lineage.legacies
     check_ranks(tuple(into or ()), len(ranks), "--into")
     check_ranks(() if source is None else (source,), len(ranks), "--rank")
-    variables = await _run(head, operation, bind(on_rank.recovery.refill.inventory, names))
+    variables = await cell.call_all(head, operation, bind(on_rank.recovery.refill.inventory, names))
     targets = sorted(set(into or _emptied(head, source)))
     wish = Wish(names, source, bool(names or into), force)
     # Where nothing is overwritten, one replaced rank may give to another.
@@ -63,7 +61,7 @@ async def refill(
         return "\n".join(_describe_refill(plans, "Would copy", "Would overwrite"))
     operation.say(" ".join(_describe_overwritten(plans, "Overwriting")))
     if deliveries := _deliveries(plans):
-        await _run(head, operation, bind(on_rank.recovery.refill.refill, deliveries))
+        await cell.call_all(head, operation, bind(on_rank.recovery.refill.refill, deliveries))
     for rank in (ranks[number] for number in targets):
         if rank.replaced or rank in legacies:
             legacy = legacies.setdefault(rank, Legacy())
@@ -90,7 +88,9 @@ async def _spare_finite_values(
     head: Head, operation: Operation, plans: Mapping[int, RefillPlan]
 ) -> None:
     if names := sorted({name for plan in plans.values() for name in plan.overwritten}):
-        counts = await _run(head, operation, bind(on_rank.recovery.sync.count_nonfinite, names))
+        counts = await cell.call_all(
+            head, operation, bind(on_rank.recovery.sync.count_nonfinite, names)
+        )
         for target, plan in plans.items():
             for name in plan.overwritten:
                 if counts[plan.sources[name]][name] > counts[target][name]:
@@ -152,10 +152,12 @@ async def sync(
     check_ranks(tuple(into or ()), len(head.ranks.all), "--into")
     if into and source in into:
         raise OptionError(f"Rank {source} is the source.\nLeave it out of --into.")
-    described = await _run(head, operation, bind(on_rank.recovery.sync.describe, names, source))
+    described = await cell.call_all(
+        head, operation, bind(on_rank.recovery.sync.describe, names, source)
+    )
     plans = sync_plan.plan(described, source, into, force)
     if any(plan.plain for plan in plans.values()):
-        histories = await _run(head, operation, bind(on_rank.recovery.history.histories))
+        histories = await cell.call_all(head, operation, bind(on_rank.recovery.history.histories))
         for plan in plans.values():
             plan.plain = {
                 model
@@ -167,7 +169,7 @@ async def sync(
         return "\n".join(_describe_sync(plans, source, "Would overwrite"))
     operation.say(next(iter(_describe_sync(plans, source, "Overwriting"))))
     routes = {name: plan.routes for name, plan in plans.items() if plan.routes}
-    await _run(head, operation, bind(on_rank.recovery.sync.sync, routes, source))
+    await cell.call_all(head, operation, bind(on_rank.recovery.sync.sync, routes, source))
     done = f"The replicas now equal rank {source}'s: {', '.join(names)}."
     lines = [done, *_describe_sync(plans, source, "Overwritten")]
     parts = (part for each in described[source].values() for part in each)
@@ -196,8 +198,3 @@ def _describe_sync(
             yield f"Left as each rank's own, in {name}: {listed(plan.skipped)}."
         if plan.lacking:
             yield f"Not on {name_ranks(plan.lacking)}, which a refill can give it to: {name}."
-
-
-async def _run(head: Head, operation: Operation, call: Call[T]) -> dict[int, T]:
-    outcomes = await cell.run(head, operation, RunRequest(call=call), CellOptions())
-    return {rank: outcome.value for rank, outcome in outcomes.items()}

@@ -16,12 +16,14 @@ if TYPE_CHECKING:
     import nbdist.rank.execute
     import nbdist.rank.hangs.probe
     import nbdist.rank.hangs.stacks
+    import nbdist.rank.image.groups
     import nbdist.rank.pinning
     import nbdist.rank.recovery.abort
     import nbdist.rank.recovery.abort_nccl
     import nbdist.rank.recovery.heal
     import nbdist.rank.recovery.history
     import nbdist.rank.recovery.models
+    import nbdist.rank.recovery.namespace
     import nbdist.rank.recovery.refill
     import nbdist.rank.recovery.replicas
     import nbdist.rank.recovery.safe_steps
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     import nbdist.rank.shell.interpreter
     import nbdist.rank.shell.introspection
     import nbdist.rank.shell.prompts
+    import nbdist.rank.snapshot
     import nbdist.rank.timings.benchmark_group
     import nbdist.rank.timings.clocks
     import nbdist.rank.timings.collective

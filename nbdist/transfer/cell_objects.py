@@ -52,25 +52,14 @@ def _is_cell_function(value: Any) -> bool:
     return names is _cells() or isinstance(names, _PulledGlobals)
 
 
-def _with_globals(function: Any, names: dict[str, Any]) -> Any:
-    copy = types.FunctionType(function.__code__, names, closure=function.__closure__)
-    for name in ("name", "qualname", "defaults", "kwdefaults", "annotations", "doc", "dict"):
-        setattr(copy, f"__{name}__", getattr(function, f"__{name}__"))
-    return copy
-
-
 class CellPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     """Gives a cell's functions the receiver's globals. cloudpickle would give them a copy."""
 
     # Without a name of ours in it, since a spawned child may be unable to import nbdist.
     receivers_globals = Deferred(vars, Deferred(importlib.import_module, "__main__"))
-    brings_globals = True  # whether the variables that a function uses travel with it
 
     def reducer_override(self, value: Any) -> Any:
         if _is_cell_function(value):
-            if not self.brings_globals:
-                bare = _with_globals(value, {"__name__": "__main__"})
-                return _with_globals, (bare, self.receivers_globals)
             self.globals_ref.setdefault(id(value.__globals__), self.receivers_globals)
         return super().reducer_override(value)
 
@@ -119,6 +108,11 @@ def _set_function(function: Any, packed: Any) -> None:
 
 def _as_pushed(name: str) -> bool:
     return name in _from_notebook and _from_notebook[name] is _cells()[name]
+
+
+def pushed_names() -> list[str]:
+    """On a rank: the variables that a later push may bring up to date."""
+    return [name for name in _from_notebook if name in _cells() and _as_pushed(name)]
 
 
 def assign(values: Mapping[str, Any]) -> None:

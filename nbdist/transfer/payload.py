@@ -1,7 +1,7 @@
 """Values packed for a push or a pull: a pickle, and the large buffers that it refers to."""
 
 import ctypes
-import io
+import functools
 import mmap
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from nbdist.errors import TransferError
 from nbdist.system.cgroups import free_memory
-from nbdist.transfer import pickler
+from nbdist.transfer import pickler, storages
 
 CHUNK = 4 * 2**20  # larger payloads travel in pieces of this size
 MOST_BYTES = 16 * 2**30  # to or from one rank
@@ -24,7 +24,7 @@ class LargePart(NamedTuple):
 
 class Manifest(NamedTuple):
     names: Sequence[str]
-    parts: Sequence[bytearray | LargePart]  # the pickle, then its buffers
+    parts: Sequence[bytearray | LargePart]  # the pickles of the storages and values, and buffers
 
 
 Piece = tuple[int, int, int]  # a part, and a start and an end in it
@@ -141,10 +141,15 @@ def fill(pieces: Sequence[memoryview], data: bytes) -> None:
 def unpack(manifest: Manifest, large: list[Any]) -> dict[str, Any]:
     """The values by name. Empties `large` as it goes, to free the memory."""
     large.reverse()
-    data, *buffers = (
+    of_storages, data, *rest = (
         large.pop() if isinstance(part, LargePart) else part for part in manifest.parts
     )
-    unpickler = pickle.Unpickler(io.BytesIO(data), buffers=buffers)
+
+    @functools.cache  # not before a tensor is met, so that a failure names its variable
+    def placed() -> list[tuple[Any, storages.Span]]:
+        return pickle.loads(of_storages, buffers=reversed(rest))  # type: ignore[no-any-return]
+
+    unpickler = storages.SpanUnpickler(data, lambda n: storages.view_of(*placed()[n]), rest)
     del data
     values = {}
     for name in manifest.names:

@@ -68,6 +68,12 @@ def describe_heal(
     return " ".join([*sentences, rebuilt])
 
 
+def describe_replaced(new: Sequence[int]) -> str:
+    """All that is left to say of a heal when the variables are restored after it."""
+    replaced = f"{subject(new)} {agree(new, 'was', 'were')} replaced. " if new else ""
+    return f"{replaced}The process groups were rebuilt."
+
+
 def describe_variables(intact: bool) -> str:
     return f"Your variables {'are intact' if intact else 'are kept, but see below'}."
 

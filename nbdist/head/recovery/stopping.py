@@ -1,6 +1,7 @@
 """Brings ranks back to the prompt. It kills one only when the user has been told the cost."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -68,15 +69,18 @@ async def see_through(
     free: Call[None] | None = None,
     may_replace: bool = True,
     on_late: Callable[[list[Rank]], None] = lambda late: None,
+    is_slow: bool = False,
 ) -> list[Rank]:
     """Wait for ranks that should answer soon. Report those that don't, and kill them if asked.
 
     Only an interrupt that the user gives after that report kills a rank. Where none may be
     replaced, or nobody is there to be asked, an interrupt raises GivenUp. With `free`, their waits
-    are ended meanwhile. Gives those that were killed.
+    are ended meanwhile. A step that `is_slow` is reported only after an interrupt. Gives those that
+    were killed.
     """
     began, seen = time.monotonic(), operation.interrupts
     patience = PATIENCE_S if free else 5 * PATIENCE_S  # our own steps take time
+    patience = math.inf if is_slow else patience
     may_replace = may_replace and not operation.unattended
     being_freed: dict[Rank, asyncio.Future[None]] = {}
     killed: list[Rank] = []
@@ -86,6 +90,8 @@ async def see_through(
         answers, _FREE_EVERY_S if waited < PATIENCE_S else 0.2, operation
     ):
         waited = time.monotonic() - began
+        if is_slow and operation.interrupts > seen:
+            patience = 0
         if free:
             due = [rank for rank in late if rank not in being_freed or being_freed[rank].done()]
             being_freed.update(head.ranks.send(due, free, side=True))

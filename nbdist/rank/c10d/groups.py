@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import cache
@@ -115,6 +115,18 @@ def open_store(generation: int) -> dist.Store:
     # If the store is frozen or out of reach, torch dials again for minutes, whatever is shut.
     store = cuda_threads.run_unless(lambda: counters.disconnected, connect)
     return dist.PrefixStore(f"nbdist/{generation}", store)
+
+
+def create_all(plans: Sequence[GroupPlan], store: dist.Store) -> None:
+    """In their order, on members and on all other ranks."""
+    who = context()
+    for index, plan in enumerate(plans):
+        if plan.default and who.rank in plan.members:
+            create_default(plan, store)
+        elif dist.is_initialized():
+            device = who.device if plan.bound else None
+            with new_groups.with_pairs_apart(plan.pairs_apart):
+                torch_private.make_subgroup(plan, dist.PrefixStore(str(index), store), device)
 
 
 def create_default(plan: GroupPlan, store: dist.Store) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from nbdist.identity import context
 from nbdist.protocol.hang_state import CommOp
+from nbdist.protocol.recovery import GroupPlan
 from nbdist.rank import descriptors, environment
 from nbdist.rank.c10d import counters, hooks, nccl_env, nccl_setup, stores, torch_private
 from nbdist.rank.c10d.counters import PendingGroup
@@ -49,6 +51,10 @@ def with_pairs_apart(apart: bool) -> Iterator[None]:
         yield
     finally:
         _planned_apart = None
+
+
+def plan_of(group: Any) -> GroupPlan:
+    return replace(torch_private.plan_of(group), pairs_apart=counters.of(group).key in pairs_apart)
 
 
 def follow_device_id(group: dist.ProcessGroup) -> None:

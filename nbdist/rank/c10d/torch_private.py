@@ -6,9 +6,11 @@ up that one feature.
 
 from __future__ import annotations
 
+import inspect
 import json
+import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import wraps
@@ -360,8 +362,29 @@ def ddp_is_mid_step(model: Any) -> bool:
 def ddp_buckets(model: Any) -> list[list[int]]:
     """Which parameters are reduced together, in order."""
     index = {id(parameter): i for i, parameter in enumerate(model.parameters())}
-    buckets = model.reducer._get_zeros_like_grad_buckets()
+
+    class WithoutZeros(cast(Any, torch.utils)._python_dispatch.TorchDispatchMode):  # type: ignore[misc]
+        """They would take as much of the GPU as all gradients do."""
+
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+            is_zeros = op is torch.ops.aten.zeros_like.default
+            return args[0].detach() if is_zeros else op(*args, **(kwargs or {}))
+
+    with WithoutZeros():
+        buckets = model.reducer._get_zeros_like_grad_buckets()
     return [[index[id(parameter)] for parameter in bucket.parameters()] for bucket in buckets]
+
+
+def ddp_may_rebuild(model: Any) -> bool:
+    return not model._has_rebuilt_buckets
+
+
+def ddp_rebuild(model: Any) -> None:
+    """Sort the buckets by the first step's order, if there was one, as the next step would.
+
+    That is a collective.
+    """
+    model._has_rebuilt_buckets |= model.reducer._rebuild_buckets()
 
 
 def ddp_abandon_step(model: Any) -> None:
@@ -370,15 +393,24 @@ def ddp_abandon_step(model: Any) -> None:
     model.require_forward_param_sync = True
 
 
-def ddp_start_over(model: Any) -> None:
-    """Give the model the reducer that a newly built one has."""
+def ddp_start_over(model: Any, buckets: Sequence[Sequence[int]] = ()) -> None:
+    """Give the model the reducer that a newly built one has, or one with these `ddp_buckets`."""
     builtin_hook = vars(model).pop(_BUILTIN_HOOK, None)
     if builtin_hook is None:
         builtin_hook = _builtin_hook(model)
         model._remove_autograd_hooks()
     parameters, sparse = model._build_params_for_reducer()
     names = model._build_debug_param_to_name_mapping(parameters)
-    model._ddp_init_helper(parameters, sparse, names, model.static_graph)
+    assign = _dist._compute_bucket_assignment_by_size
+    try:
+        if buckets:
+            index, every = {id(each): i for i, each in enumerate(parameters)}, [*model.parameters()]
+            given = [[index[id(every[i])] for i in bucket] for bucket in reversed(buckets)]
+            limits = [model.bucket_bytes_cap] * len(given)
+            _dist._compute_bucket_assignment_by_size = lambda *_: (given, limits)
+        model._ddp_init_helper(parameters, sparse, names, model.static_graph)
+    finally:
+        _dist._compute_bucket_assignment_by_size = assign
     if model.static_graph:
         model.static_graph = False
         model._set_static_graph()
@@ -620,6 +652,140 @@ def times_written(tensor: torch.Tensor) -> int:
 def local(tensor: Any) -> torch.Tensor:
     """A DTensor's shard itself, where `to_local` gives a view."""
     return tensor._local_tensor if hasattr(tensor, "to_local") else tensor  # type: ignore[no-any-return]
+
+
+# Live objects, taken apart and put together
+
+
+def make_subclass(kind: type, data: torch.Tensor, requires_grad: bool) -> Any:
+    return torch.Tensor._make_subclass(cast(Any, kind), data, requires_grad)
+
+
+def gradient_hooks(tensor: Any) -> tuple[Any, Any]:
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def set_gradient_hooks(tensor: Any, hooks: tuple[Any, Any]) -> None:
+    """The very tables, which the hooks' handles refer to."""
+    before, after = hooks
+    if before is not None:
+        tensor._backward_hooks = before
+    if after is not None:
+        tensor._post_accumulate_grad_hooks = after
+
+
+def dtensor_parts(tensor: Any) -> tuple[Any, Any]:
+    return tensor._local_tensor, tensor._spec
+
+
+def is_dtensor_spec(kind: type) -> bool:
+    module = sys.modules.get("torch.distributed.tensor._dtensor_spec")
+    return module is not None and issubclass(kind, module.DTensorSpec)
+
+
+def without_hash(value: Any) -> dict[str, Any]:
+    """The attributes of a mesh or a spec. Another process hashes their strings differently."""
+    return {**vars(value), "_hash": None}
+
+
+def mesh_state(mesh: Any) -> tuple[dict[str, Any], list[ProcessGroup]]:
+    """Its attributes, and its groups, which may come back under other names."""
+    state, by_name = without_hash(mesh), {each.group_name: each for each in groups()}
+    state.pop("_pg_registry", None)
+    return state, [by_name[name] for name in state.pop("_dim_group_names", ())]
+
+
+def set_mesh_state(mesh: Any, state: dict[str, Any], its_groups: list[ProcessGroup]) -> None:
+    vars(mesh).update(state)
+    mesh._dim_group_names = [each.group_name for each in its_groups]
+    mesh._pg_registry = {each.group_name: each for each in its_groups}
+
+
+def composable_keys() -> tuple[str, ...]:
+    """Where in a module `fully_shard` and its like keep their state. Each process has its own."""
+    contract = sys.modules.get("torch.distributed._composable.contract")
+    return (contract.STATE_KEY, contract.REGISTRY_KEY) if contract else ()
+
+
+def composable_state(module: Any) -> Any:
+    known = sys.modules["torch.distributed._composable_state"]._module_state_mapping.get(module)
+    return known and known()
+
+
+def set_composable_state(module: Any, attributes: Sequence[Any], state: Any) -> None:
+    __import__("torch.distributed._composable.contract")
+    vars(module).update(zip(composable_keys(), attributes, strict=True))
+    if state is not None:
+        sys.modules["torch.distributed._composable_state"]._insert_module_state(module, state)
+
+
+def compiled_parts(function: Any) -> tuple[Any, Any] | None:
+    """If torch.compile or its `disable` has made this function: what did so, and of what."""
+    inner = vars(function).get("_torchdynamo_orig_callable")
+    if inner is None or not function.__code__.co_filename.endswith("_dynamo/eval_frame.py"):
+        return None
+    return inspect.getclosurevars(function).nonlocals["self"], inner
+
+
+def is_compiled(module: Any) -> bool:
+    """By `Module.compile`."""
+    return vars(module).get("_compiled_call_impl") is not None
+
+
+# Saves
+
+
+def checkpoint_place(file: str, offset: int, length: int) -> Any:
+    """An entry of `Metadata.storage_data`."""
+    from torch.distributed.checkpoint import filesystem
+
+    return filesystem._StorageInfo(file, offset, length)
+
+
+def own_state(module: Any) -> dict[str, Any]:
+    """What `state_dict` has of this very module. No hook runs, and so no collective."""
+    state: dict[str, Any] = {}
+    module._save_to_state_dict(state, "", True)
+    return state
+
+
+def fsdp_shard_places(module: Any) -> list[tuple[Any, str, torch.Tensor]]:
+    """The layer and the name of each shard of one FSDP2 module, even while it has gathered them."""
+    found = []
+    for each in (p for group in _groups_of(module._get_fsdp_state()) for p in group.fsdp_params):
+        info = each._module_info
+        shared = zip(info.shared_modules, info.shared_param_names, strict=True)
+        found += [(*at, each.sharded_param) for at in ((info.module, info.param_name), *shared)]
+    return found
+
+
+def fsdp1_contents(flat: Any) -> list[tuple[list[tuple[Any, str]], Any, Any, int, int, int]]:
+    """For each parameter in a flat one: its layers and names, its shape, what an optimizer has
+    under `use_orig_params`, and of this rank's part the start in the shard, the start in the
+    parameter and the length."""
+    found = []
+    for i, (info, part) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
+        own = info.module, info.param_name
+        tied = (e for e in flat._shared_param_infos if (e.prim_module, e.prim_param_name) == own)
+        places = [own, *((each.module, each.param_name) for each in tied)]
+        span = part.offset_in_shard, part.intra_param_start_idx, part.numel_in_shard
+        start, first, length = span if part.in_shard else (0, 0, 0)
+        original = flat._params[i] if flat._params else None
+        found.append((places, flat._shapes[i], original, start, first, length))
+    return found
+
+
+def fsdp1_shard(flat: Any) -> torch.Tensor:
+    """Even while it is gathered."""
+    return getattr(flat, "_local_shard", flat).detach()  # type: ignore[no-any-return]
+
+
+def fsdp1_reshard(module: Any) -> None:
+    """Frees what a forward pass has gathered, which the next one would use again."""
+    handle = module._handle
+    if handle and handle.flat_param.data_ptr() != fsdp1_shard(handle.flat_param).data_ptr():
+        handle.reshard(handle.uses_sharded_strategy)
+        handle._prefetched = False
 
 
 # All at once, so that none can be forgotten.

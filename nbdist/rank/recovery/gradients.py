@@ -101,8 +101,13 @@ def drop(keys: Collection[str], of_optimizers: bool, at_once: bool, modules: lis
 
 def stale_of(optimizer: Any) -> list[torch.Tensor]:
     """Its parameters that have a failed cell's gradients, though it may have been made since."""
-    stale = {id(each) for owner in _stale_owners() for each in _held_by(owner)}
+    stale = stale_ids()
     return [e for e in variables.parameters_of(optimizer) if id(e) in stale and e.grad is not None]
+
+
+def stale_ids() -> set[int]:
+    """Of the parameters whose gradients the next backward pass will drop."""
+    return {id(each) for owner in _stale_owners() for each in _held_by(owner)}
 
 
 def _stale_owners() -> list[Any]:

@@ -60,7 +60,7 @@ def release() -> ReleasedGroups:
 
 
 def _release() -> ReleasedGroups:
-    held = {_plan_of(group): group for group in torch_private.groups()}
+    held = {new_groups.plan_of(group): group for group in torch_private.groups()}
     released = ReleasedGroups(tuple(held), torch_private.group_count(), groups.why_foreign())
     backends: list[object] = []
     for plan, group in held.items():
@@ -81,11 +81,6 @@ def _release() -> ReleasedGroups:
     )
 
 
-def _plan_of(group: dist.ProcessGroup) -> GroupPlan:
-    apart = counters.of(group).key in new_groups.pairs_apart
-    return replace(torch_private.plan_of(group), pairs_apart=apart)
-
-
 @groups.connecting()
 def rebuild(
     plans: Sequence[GroupPlan],
@@ -95,17 +90,10 @@ def rebuild(
     in_place: bool = True,
 ) -> str:
     """Make the groups, the default one first. If old handles stay dead, says why."""
-    who = context()
     store = groups.open_store(generation)
     if not (plans and plans[0].default):  # the user has destroyed it, or no rank has survived
         plans = [] if backend == "none" else [groups.default_plan(backend)]
-    for index, plan in enumerate(plans):
-        if plan.default and who.rank in plan.members:
-            groups.create_default(plan, store)
-        elif dist.is_initialized():
-            device = who.device if plan.bound else None
-            with new_groups.with_pairs_apart(plan.pairs_apart):
-                torch_private.make_subgroup(plan, dist.PrefixStore(str(index), store), device)
+    groups.create_all(plans, store)
     try:
         return _adopt(group_count, _handles if in_place else {})
     except TorchIncompatible as error:

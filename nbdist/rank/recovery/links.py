@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch.distributed as dist
 
 from nbdist.identity import context
 from nbdist.rank.c10d import torch_private
+from nbdist.rank.image import parcel
 
 _CHUNK = 64 * 2**20
 _TAG = 2**31 - 1  # so that no open isend of the user's is taken for ours
@@ -50,19 +50,15 @@ class Link:
         if carried is not tensor and not self.sends:
             tensor.copy_(carried)
 
-    def carry(self, value: Any, pickler: Any) -> Any:
+    def carry(self, value: Any) -> Any:
         """Gives the source's value. What was on its GPU arrives on the receiver's."""
-        saved = io.BytesIO()
-        if self.sends:
-            torch.save(value, saved, pickler)
-        self.copy(size := torch.tensor([saved.tell()], device="cpu"))
-        data = saved.getbuffer() if self.sends else bytearray(int(size))
-        for chunk in torch.frombuffer(data, dtype=torch.uint8).split(_CHUNK):
+        outline, blocks = parcel.pack(value) if self.sends else (b"", [])
+        self.copy(size := torch.tensor([len(outline)], device="cpu"))
+        data = bytearray(outline if self.sends else int(size))
+        for each in (torch.frombuffer(data, dtype=torch.uint8), *blocks):
+            self._copy_in_chunks(each)
+        return value if self.sends else parcel.unpack(bytes(data), self._copy_in_chunks)
+
+    def _copy_in_chunks(self, data: torch.Tensor) -> None:
+        for chunk in data.split(_CHUNK):
             self.copy(chunk)
-        if self.sends:
-            return value
-        return torch.load(io.BytesIO(data), map_location=_to_own_device, weights_only=False)
-
-
-def _to_own_device(storage: Any, location: str) -> Any:
-    return storage if location in ("cpu", "meta") else storage.to(device=context().device)

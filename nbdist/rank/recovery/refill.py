@@ -6,7 +6,6 @@ import os
 import pickle
 import sys
 import tempfile
-import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,20 +13,22 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DistributedSampler
 
 from nbdist.errors import ClusterError
 from nbdist.identity import RANK_NAMES, context
 from nbdist.protocol.recovery import Rescued
 from nbdist.protocol.replicas import Delivery, Members, Variable
 from nbdist.rank import environment
-from nbdist.rank.c10d import counters, torch_private
+from nbdist.rank.c10d import torch_private
 from nbdist.rank.hangs import nccl_watch
+from nbdist.rank.image import parcel
+from nbdist.rank.image.pickler import LivePickler
+from nbdist.rank.image.python_objects import Unkeepable
 from nbdist.rank.recovery import heal, history, replicas, sharing
 from nbdist.rank.recovery.links import Link
 from nbdist.rank.recovery.variables import is_sharded, is_zero
 from nbdist.rank.shell import interpreter
-from nbdist.transfer.cell_objects import CellPickler
+from nbdist.transfer import storages
 
 _EVERY_RANKS_OWN = {*RANK_NAMES, "_"}
 _PLAIN = frozenset({int, float, str, tuple, list, dict})
@@ -79,16 +80,12 @@ def refill(deliveries: Sequence[Delivery]) -> None:
         link = Link(source, targets)
         if link.sends:
             values = {name: variables[name] for name in names}
-            check = CopyCheck().of(values)
-            # What nbdist knows about them, which a DDP wrapper that is gone would not bring along.
-            shared = [(p, counters.replicated.get(p)) for p in check.parameters.values()]
-            steps = [(each, history.portable_steps(each)) for each in check.optimizers]
-            link.carry((values, shared, steps), PICKLING)
+            optimizers = CopyCheck().of(values).optimizers
+            link.carry((values, [(each, history.portable_steps(each)) for each in optimizers]))
         elif link.involves_me:
-            values, shared, steps = link.carry(None, PICKLING)
+            values, steps = link.carry(None)
             variables.update(values)
             _given.update({name: (source, id(value)) for name, value in values.items()})
-            counters.replicated.update(each for each in shared if each[1])
             for optimizer, taken in steps:
                 history.adopt_steps(optimizer, taken)
 
@@ -104,7 +101,9 @@ def rescue() -> Rescued:
     try:
         os.fchmod(descriptor, 0o600)
         with open(descriptor, "wb") as stream:
-            torch.save(variables, stream, PICKLING)
+            outline, blocks = parcel.pack(variables, _Rescuer)
+            pickle.dump(outline, stream)
+            stream.writelines(storages.bytes_of(each.untyped_storage()) for each in blocks)
     except Exception:
         os.remove(file)
         return Rescued(nccl_watch.sticky_error, lost=(*variables, *refused))
@@ -114,7 +113,12 @@ def rescue() -> Rescued:
 def load_rescued(files: dict[int, str]) -> None:
     file = files[context().rank]
     try:
-        interpreter.current().user_ns.update(torch.load(file, weights_only=False))
+        with open(file, "rb") as stream:
+
+            def fill(data: torch.Tensor) -> None:
+                stream.readinto(storages.bytes_of(data.untyped_storage()))
+
+            interpreter.current().user_ns.update(parcel.unpack(pickle.load(stream), fill))
     finally:
         os.remove(file)
 
@@ -129,28 +133,7 @@ def _chosen(also: Sequence[str]) -> dict[str, Any]:
     }
 
 
-class RefillPickler(CellPickler):
-    """Whatever stands for this rank becomes what stands for the receiving one."""
-
-    brings_globals = False
-
-    def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is dist.ProcessGroup:
-            return _own_group, (value.group_name,)
-        if kind is torch.device and value == context().device:
-            return _own_device, ()
-        if issubclass(kind, DistributedDataParallel):
-            return _revive, (kind, torch_private.ddp_state(value))
-        if issubclass(kind, DistributedSampler) and value.rank == context().rank:
-            return _own_sampler, (kind, vars(value))
-        return super().reducer_override(value)
-
-
-PICKLING = types.SimpleNamespace(__name__="refill", Pickler=RefillPickler)  # for torch.save
-
-
-class CopyCheck(RefillPickler):
+class CopyCheck(LivePickler):
     """Finds what a value holds and whether it can be copied, without reading any tensor."""
 
     def __init__(self) -> None:
@@ -164,6 +147,8 @@ class CopyCheck(RefillPickler):
         try:
             with torch_private.needed_for("copying it"):
                 self.dump(value)
+        except Unkeepable as what:
+            self.refusal = f"it is or holds {what}"
         except Exception as error:
             self.refusal = str(error)
         return self
@@ -210,6 +195,15 @@ class _RescueCheck(CopyCheck):
         return super().persistent_id(value)
 
 
+class _Rescuer(LivePickler):
+    """The groups have been let go of, and come back under the same names."""
+
+    def reduce(self, value: Any) -> Any:
+        if type(value) is dist.ProcessGroup:
+            return _own_group, (value.group_name,)
+        return super().reduce(value)
+
+
 class _NullFile:
     def write(self, data: Any) -> None:
         pass
@@ -217,23 +211,3 @@ class _NullFile:
 
 def _own_group(name: str) -> dist.ProcessGroup:
     return next(group for group in torch_private.groups() if group.group_name == name)
-
-
-def _own_device() -> torch.device:
-    return context().device
-
-
-def _own_sampler(kind: type[Any], state: dict[str, Any]) -> Any:
-    sampler = object.__new__(kind)
-    vars(sampler).update(state, rank=context().rank)
-    return sampler
-
-
-def _revive(kind: type[Any], state: dict[str, Any]) -> Any:
-    model = object.__new__(kind)
-    vars(model).update(state)
-    if model.device_ids:
-        model.output_device = context().device.index
-        model.device_ids = [model.output_device]
-    torch_private.ddp_start_over(model)
-    return model

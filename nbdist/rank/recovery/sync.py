@@ -20,6 +20,7 @@ from nbdist.errors import ClusterError
 from nbdist.identity import context
 from nbdist.protocol.replicas import PICKLED, Part, Routes
 from nbdist.rank.c10d import torch_private
+from nbdist.rank.image.pickler import LivePickler
 from nbdist.rank.recovery import checksums, history, refill
 from nbdist.rank.recovery.links import Link
 from nbdist.rank.recovery.replicas import Models, Piece, fingerprint
@@ -89,7 +90,7 @@ def count_nonfinite(names: Sequence[str]) -> dict[str, int]:
     return counts
 
 
-class _Contents(refill.RefillPickler):
+class _Contents(LivePickler):
     """Finds the numbers anywhere in a value."""
 
     def __init__(self) -> None:
@@ -149,7 +150,7 @@ def sync(plan: Mapping[str, Routes], source: int) -> None:
         elif hasattr(value, "load_state_dict"):
             _sync_state(value, everyone)
         else:
-            interpreter.current().user_ns[name] = everyone.carry(value, refill.PICKLING)
+            interpreter.current().user_ns[name] = everyone.carry(value)
 
 
 def _sync_step_counts(module: torch.nn.Module, found: Models, link: Link) -> None:
@@ -163,7 +164,7 @@ def _sync_step_counts(module: torch.nn.Module, found: Models, link: Link) -> Non
         and ids & set(map(id, parameters_of(each)))
     }
     counts = {name: history.portable_steps(each) for name, each in optimizers.items()}
-    for name, steps in link.carry(counts, refill.PICKLING).items():
+    for name, steps in link.carry(counts).items():
         if name in optimizers:
             history.adopt_steps(optimizers[name], steps)
 
@@ -171,7 +172,7 @@ def _sync_step_counts(module: torch.nn.Module, found: Models, link: Link) -> Non
 def _sync_state(value: Any, link: Link) -> None:
     # A scheduler's state leaves out the rates that it has set.
     groups = value.optimizer.param_groups if isinstance(value, LRScheduler) else []
-    state, rates = link.carry((value.state_dict(), [g["lr"] for g in groups]), refill.PICKLING)
+    state, rates = link.carry((value.state_dict(), [g["lr"] for g in groups]))
     if not link.sends:
         value.load_state_dict(state)
         for group, rate in zip(groups, rates, strict=True):
@@ -189,7 +190,7 @@ def _sync_optimizer(
     own = optimizer.state_dict()
     outlines = {i: {key: outline(v) for key, v in each.items()} for i, each in own["state"].items()}
     sent = {**own, "state": outlines}, history.portable_steps(optimizer)
-    theirs, steps = everyone.carry(sent, refill.PICKLING)
+    theirs, steps = everyone.carry(sent)
     state = dict(own["state"])
     for index, (piece, parameter) in enumerate(zip(pieces, parameters_of(optimizer), strict=True)):
         if (link := links.get(piece.label)) is None:

@@ -66,6 +66,14 @@ def is_marked(module: object) -> bool:
     return any(module in tear.modules for tear in _tears.values())
 
 
+def refusal(value: object) -> str:
+    """What a model or an optimizer is, if a copy of it would be wrong and would not raise."""
+    for tear in (*_tears.values(), *_condemned):
+        if value in tear.optimizers or (value in tear.modules and not tear.is_whole):
+            return "torn by a failed cell"
+    return ""
+
+
 def tears_of(optimizer: Optimizer) -> dict[str, Tear]:
     return {key: tear for key, tear in _tears.items() if optimizer in tear.optimizers}
 
@@ -199,6 +207,13 @@ def _note_load(owner: Module | Optimizer, *_: object) -> None:
         elif isinstance(owner, Optimizer) and owner in tear.optimizers:
             tear.reloaded.add(owner)
             tear.owed.clear()
+
+
+def note_filled(owner: Module | Optimizer) -> None:
+    """All of it has been written in place, perhaps with the values that it had."""
+    for tear in _tears.values():
+        tear.load_problems = ()
+    _note_load(owner)
 
 
 def _install(tear: Tear) -> Tear:

@@ -4,6 +4,8 @@ import io
 import pdb
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -61,7 +63,8 @@ def _set_trace(*, header: str | None = None, **_: Any) -> None:
 
 
 def post_mortem() -> None:
-    frames = interpreter.current().failed_frames
+    shell = interpreter.current()
+    frames = shell.failed_frames
     if frames is None:
         raise ClusterError(
             "There is no error to debug.\n"
@@ -70,4 +73,21 @@ def post_mortem() -> None:
         )
     debugger = _Debugger()
     debugger.reset()
-    debugger.interaction(None, frames)
+    with _seeing(shell.user_ns, shell.failed_variables):
+        debugger.interaction(None, frames)
+
+
+@contextmanager
+def _seeing(namespace: dict[str, Any], failed: dict[str, Any] | None) -> Iterator[None]:
+    """The frames' globals are the namespace itself, which a rollback has changed."""
+    if failed is None:
+        yield
+        return
+    current = dict(namespace)
+    try:
+        namespace.update(failed)
+        yield
+    finally:
+        for name in namespace.keys() - current.keys():
+            del namespace[name]
+        namespace.update(current)

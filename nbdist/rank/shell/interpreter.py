@@ -14,7 +14,7 @@ from collections.abc import Coroutine, Mapping
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import Any, ClassVar
 
 from ipykernel.displayhook import ZMQShellDisplayHook
 from ipykernel.zmqshell import ZMQDisplayPublisher, ZMQInteractiveShell
@@ -89,17 +89,25 @@ class RankShell(ZMQInteractiveShell):
     serving_engine = False
     _source = ""  # of the running cell
     failed_frames: TracebackType | None = None  # of the last cell, for a post-mortem
+    failed_variables: dict[str, Any] | None = None  # as it left them, if they were rolled back
+    origins: ClassVar[dict[str, str]] = {}  # the cell that last bound each variable
     _depth = 0
+
+    def forget_failure(self) -> None:
+        self.failed_frames = self.failed_variables = None
 
     def run_numbered_cell(self, code: str, number: int) -> BaseException | None:
         """Run a cell, and give the exception that ended it."""
         compiler: Any = self.compile
         compiler.cell, compiler.pieces = number, 0
         self._source = code
-        self.failed_frames = None
+        self.forget_failure()
+        before = {name: id(value) for name, value in list(self.user_ns.items())}
         try:
             result = self.run_cell(code)
         finally:
+            bound = (n for n, value in list(self.user_ns.items()) if before.get(n) != id(value))
+            self.origins.update(dict.fromkeys(bound, cell_name(number)))
             if isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb):
                 sys.settrace(None)  # the user stepped to the cell's end
         self.last_execution_result = None  # it would keep the traceback's frames alive

@@ -8,7 +8,7 @@ import pytest
 
 import nbdist
 
-WAYS = Path(__file__).parents[3] / "benchmarks" / "ways_of_training.py"
+WAYS = Path(__file__).parents[2] / "benchmarks" / "ways_of_training.py"
 PRELOAD = ["torch._dynamo", *(f"torch.distributed.{e}" for e in ("fsdp", "pipelining", "optim"))]
 
 

@@ -1,0 +1,128 @@
+"""A cell under --atomic happens on all ranks or on none."""
+
+import re
+import time
+
+import pytest
+
+import nbdist
+
+BUILD = """
+import os, time
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.device_mesh import init_device_mesh
+torch.manual_seed(0)
+layers = torch.nn.Linear(5, 7), torch.nn.Dropout(), torch.nn.Linear(7, 5)
+model, mesh = torch.nn.Sequential(*layers).to(device), init_device_mesh(device.type, (world_size,))
+for each in (model[0], model): fully_shard(each, mesh=mesh)
+optimizer, steps = torch.optim.AdamW(model.parameters()), 0
+torch.manual_seed(rank)
+def step():
+    global steps
+    model(torch.randn(4, 5, device=device)).square().sum().backward()
+    optimizer.step(); optimizer.zero_grad(); steps += 1
+step()
+"""
+GO_ON = "step(); step(); print(steps, [each.to_local().tolist() for each in model.parameters()])"
+FAULTS = {
+    "error": ("if rank == 1: raise ValueError('mine')", "ValueError: mine"),
+    "hang": ("if rank: dist.all_reduce(torch.ones(1, device=device))", "will never join"),
+    "death": ("if rank == 1: os.kill(os.getpid(), 9)\nstep()", "Rank 1 was killed"),
+    "all dead": ("os._exit(3)", "Ranks 0-2 were replaced"),
+    "torn": (
+        "model(torch.ones(5).to(device)).sum().backward(); 1 / rank; optimizer.step()",
+        "Zero",
+    ),
+    "timeout": ("while True: step()", "Timed out"),
+    "sticky": (
+        "if rank == 2: torch.ones(1).cuda()[torch.tensor([5]).cuda()].item()",
+        "lost the GPU",
+    ),
+}
+ON_GPUS = [pytest.param("cuda", fault, marks=pytest.mark.gpu) for fault in FAULTS]
+
+
+@pytest.fixture(scope="module")
+def trainer():
+    """Gives a cluster with a model that has taken a step, and what two more make of it."""
+    started = {}
+
+    def on(device):
+        if device not in started:
+            options = {"share_gpus": True, "preload": "torch._dynamo,torch.distributed.fsdp"}
+            cluster = nbdist.start(nproc=3, device=device, **options)
+            cluster.run(BUILD)
+            started[device] = cluster, cluster.run(GO_ON).stdout
+        started[device][0].run(BUILD)
+        return started[device]
+
+    yield on
+    for cluster, _ in started.values():
+        cluster.stop()
+
+
+@pytest.mark.parametrize(("device", "fault"), [*(("cpu", f) for f in [*FAULTS][:-1]), *ON_GPUS])
+def test_a_failed_cell_has_not_happened(trainer, device, fault):
+    (cluster, unbroken), (code, said) = trainer(device), FAULTS[fault]
+    with pytest.raises(nbdist.RankError, match=said) as caught:
+        timeout = {"timeout": 1} if fault == "timeout" else {}
+        cluster.run(f"made = 1; step()\n{code}", atomic=True, **timeout)
+    assert (
+        "The cell was rolled back on all ranks.\nRemoved" in caught.value.report or "all" in fault
+    )
+    assert not re.search("refill|sync|empty|suspect|intact|checkpoint", caught.value.report)
+    assert cluster.run(f"assert 'made' not in dir(); {GO_ON}").stdout == unbroken
+
+
+def test_a_cell_that_passes_stays_and_a_rollback_undoes_it(trainer):
+    cluster, unbroken = trainer("cpu")
+    assert cluster.run(GO_ON, atomic=True, trace=True).stdout == unbroken
+    assert cluster.pull("steps") == [3, 3, 3] and cluster.trace
+    cluster.rollback()
+    assert cluster.pull("steps") == [1, 1, 1]
+
+
+def test_an_interrupted_cell_is_rolled_back(trainer, tmp_path):
+    cluster, unbroken = trainer("cpu")
+    loop = f"while True: step(); open({str(tmp_path / 'began')!r}, 'w').close()"
+    job = cluster.run(loop, atomic=True, background=True)
+    while not (tmp_path / "began").exists():
+        time.sleep(0.01)
+    job.interrupt()
+    with pytest.raises(KeyboardInterrupt, match="rolled back on all ranks"):
+        job.wait()
+    assert cluster.run(GO_ON).stdout == unbroken
+
+
+def test_a_torn_model_is_not_passed_off_as_whole(trainer):
+    cluster, _ = trainer("cpu")
+    with pytest.raises(nbdist.RankError):
+        cluster.run(FAULTS["torn"][0])
+    assert re.search(r"Not in the snapshot.*model \(torn by a failed cell\)", cluster.snapshot())
+    cluster.rollback()
+    with pytest.raises(nbdist.RankError, match="model cannot be used"):
+        cluster.run("step()")
+
+
+def test_a_failed_steps_gradients_stay_out_of_the_step_after_a_rollback(cluster):
+    cluster.run("net = torch.nn.Linear(1, 1); optimizer = torch.optim.SGD(net.parameters())")
+    with pytest.raises(nbdist.RankError):
+        cluster.run("net(torch.ones(1)).backward(); 1 / 0")
+    cluster.snapshot()
+    cluster.rollback()
+    cluster.run("net(torch.ones(1)).backward(); assert net.bias.grad == 1")
+
+
+@pytest.mark.gpu
+def test_a_snapshot_and_a_rollback_take_no_gpu_memory(trainer):
+    cluster, _ = trainer("cuda")
+    cluster.run("""
+net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1024, 1024).to(device))
+for _ in range(2): net(torch.ones(1024, device=device)).sum().backward()
+import gc; gc.collect()
+before = torch.cuda.memory_allocated(); torch.cuda.reset_peak_memory_stats()
+""")
+    cluster.snapshot()
+    cluster.run("assert torch.cuda.max_memory_allocated() == before; del net")
+    cluster.rollback()
+    cluster.run("assert torch.cuda.memory_allocated() < before + 2**20 and net.module.bias.is_cuda")
