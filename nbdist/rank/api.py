@@ -32,6 +32,10 @@ if TYPE_CHECKING:
     import nbdist.rank.recovery.sync
     import nbdist.rank.recovery.torn
     import nbdist.rank.recovery.variables
+    import nbdist.rank.saves.progress
+    import nbdist.rank.saves.reading
+    import nbdist.rank.saves.steps
+    import nbdist.rank.saves.writing
     import nbdist.rank.setup
     import nbdist.rank.shell.debugger
     import nbdist.rank.shell.interpreter

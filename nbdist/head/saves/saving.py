@@ -1,0 +1,206 @@
+"""`%nbdist save`: the ranks write a new save beside the earlier one, which it then replaces."""
+
+import asyncio
+import json
+import shlex
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nbdist.errors import Error, Interrupted
+from nbdist.head.head import Head
+from nbdist.head.operation import Operation
+from nbdist.head.recovery.drift import listed
+from nbdist.head.saves import merging, reports, steps
+from nbdist.head.saves.merging import Offers
+from nbdist.head.snapshots.messages import with_line
+from nbdist.head.snapshots.steps import before_capture
+from nbdist.head.waiting import outcomes_of, wait_for_ranks
+from nbdist.protocol.rpc import bind
+from nbdist.rank.api import on_rank
+from nbdist.saves import folders
+from nbdist.saves.files import SaveError, SaveFiles, cannot_write
+from nbdist.saves.manifest import SaveManifest
+from nbdist.text import units
+from nbdist.text.ranges import name_ranks
+from nbdist.version import __version__
+
+_ESTIMATE_S = 20.0
+_TORN = "torn by a failed cell"
+
+
+@dataclass(frozen=True)
+class Saved:
+    report: str
+    size: int
+    seconds: float
+    left_out: Mapping[str, str]  # by name, why; also what a load can only fill in
+    earlier: str = ""  # where the save that it has replaced is now
+
+
+@dataclass(frozen=True)
+class Summary:
+    saved_at: float
+    world_size: int
+    size: int
+    names: tuple[str, ...]
+
+
+def find(folder: str) -> Summary | None:
+    """None too if its manifest cannot be read."""
+    try:
+        _, manifest = folders.open_save(Path(folder), check=False)
+    except (SaveError, OSError):
+        return None
+    return Summary(manifest.saved_at, manifest.world_size, manifest.size, tuple(manifest.variables))
+
+
+async def estimate(head: Head) -> int | None:
+    """The bytes that a save would write. None unless all ranks are free to say."""
+    if not all(rank.in_reach and not rank.run for rank in head.ranks.all):
+        return None
+    asked = head.ranks.call(head.ranks.all, on_rank.saves.writing.measure)
+    await wait_for_ranks(asked, _ESTIMATE_S, None)
+    if len(answers := outcomes_of(asked)) < len(asked):
+        return None
+    distinct = {pair for sizes, _ in answers.values() for pair in sizes.items()}
+    return sum(size for _, size in distinct) + sum(rest for _, rest in answers.values())
+
+
+async def save(head: Head, operation: Operation, folder: str, names: Sequence[str]) -> str:
+    return (await write(head, operation, folder, names)).report
+
+
+async def write(
+    head: Head,
+    operation: Operation,
+    folder: str,
+    names: Sequence[str] = (),
+    *,
+    only_if_whole: bool = False,
+    keep_earlier: bool = False,
+) -> Saved:
+    """`keep_earlier` leaves the save that it replaces in a numbered folder beside it."""
+    began, interrupts, path = time.monotonic(), operation.interrupts, Path(folder)
+    files, had_save, earlier = None, False, ""
+    try:
+        await asyncio.to_thread(folders.check_usable, path)
+        had_save = await asyncio.to_thread(folders.has_save, path)
+        await before_capture(head, operation)
+        offering = bind(on_rank.saves.writing.offer, names)
+        offers = await steps.take(head, operation, "Looking through the variables", offering)
+        left_out = _review(head, offers, names, had_save and not keep_earlier)
+        if left_out and only_if_whole:
+            raise SaveError(f"A save would leave out {reports.with_reasons(left_out)}.")
+        files = await asyncio.to_thread(folders.begin, path)
+        manifest = await _write_draft(head, operation, files, offers, left_out)
+        if operation.interrupts > interrupts:
+            raise Interrupted("Interrupted.")
+        if had_save and keep_earlier:
+            earlier = str(await asyncio.to_thread(folders.set_aside, path))
+        await asyncio.to_thread(folders.commit, files)
+    except (Error, Interrupted, OSError) as error:
+        raise await asyncio.to_thread(_give_up, path, files, error, had_save) from None
+    finally:
+        head.ranks.call((e for e in head.ranks.all if e.in_reach), on_rank.saves.writing.forget)
+        operation.say("")
+    head.backups.save, seconds = folder, time.monotonic() - began
+    lines = [
+        f"Saved {units.count(len(manifest.variables), 'variable')} of "
+        f"{units.count(len(offers), 'rank')} to {folder}: {units.size(manifest.size)} in "
+        f"{units.duration(seconds)}. %nbdist load {shlex.quote(folder)} brings them back.",
+        *reports.describe_unsaved(manifest),
+        *[f"The earlier save is now in {earlier}."] * bool(earlier),
+    ]
+    return Saved("\n".join(lines), manifest.size, seconds, left_out, earlier)
+
+
+def _review(head: Head, offers: Offers, names: Sequence[str], replaces: bool) -> dict[str, str]:
+    """What a load would not give back. Raises if the save should not be made."""
+    left_out = merging.merge_reasons({rank: each.left_out for rank, each in offers.items()})
+    kept = {name: e for offer in offers.values() for name, e in offer.variables.items()}
+    if unknown := [name for name in names if name not in kept and name not in left_out]:
+        raise SaveError(f"No rank has a variable named {listed(unknown)}.")
+    if refused := {name: left_out[name] for name in names if name not in kept}:
+        raise SaveError(f"Cannot save {reports.with_reasons(refused)}.")
+    holes = {
+        rank: {name: f"it holds {' and '.join(e.holes)}" for name, e in some if e.holes}
+        for rank, some in ((rank, each.variables.items()) for rank, each in offers.items())
+    }
+    left_out = merging.merge_reasons(holes) | left_out
+    harm = (
+        [f"{listed(torn)}: {_TORN}"]
+        if (torn := [n for n, e in left_out.items() if _TORN in e])
+        else []
+    )
+    for name in sorted(kept.keys() - left_out.keys()):
+        lacking = [
+            r.number
+            for r in head.ranks.all
+            if r.replaced and name not in offers[r.number].variables
+        ]
+        if lacking and (names or kept[name].has_models or _is_on_all_others(head, offers, name)):
+            left_out[name] = f"lost on the replaced {name_ranks(lacking)}"
+            harm.append(f"{name}: {left_out[name]}")
+    if replaces and (harm or not kept):
+        raise SaveError(
+            f"This save would replace a better one ({harm[0] if harm else 'the ranks are empty'})."
+            "\nLoad that one, mend the variables, or save to another folder."
+        )
+    return left_out
+
+
+def _is_on_all_others(head: Head, offers: Offers, name: str) -> bool:
+    return all(
+        name in offers[each.number].variables for each in head.ranks.all if not each.replaced
+    )
+
+
+async def _write_draft(
+    head: Head, operation: Operation, files: SaveFiles, offers: Offers, left_out: Mapping[str, str]
+) -> SaveManifest:
+    status = f"Saving to {files.folder}"
+    await steps.require_shared(head, operation, files.folder, files.draft)
+    writers = await asyncio.to_thread(merging.choose_writers, offers)
+    writing = bind(on_rank.saves.writing.write, files, writers)
+    written = (await steps.take(head, operation, status, writing)).values()
+    records = {digest: record for each in written for digest, record in each.records.items()}
+    listed_files = {name: line for each in written for name, line in each.files.items()}
+
+    def write_tables() -> SaveManifest:
+        shared = json.dumps({digest: records[digest] for digest in writers}).encode()
+        keys = merging.merge_keys(offers, records).to_json()
+        for name, content in ((files.shared, shared), (files.keys, keys)):
+            listed_files[name] = files.write(name, content)
+        return SaveManifest(
+            saved_at=time.time(),
+            world_size=len(offers),
+            cells=head.cells,
+            platform=offers[0].platform,
+            variables=merging.merge_variables(offers),
+            holders=merging.merge_holders(offers),
+            left_out=left_out,
+            files=listed_files,
+            nbdist=__version__,
+        )
+
+    manifest = await asyncio.to_thread(write_tables)
+    await steps.take(head, operation, status, bind(on_rank.saves.writing.describe, files))
+    await asyncio.to_thread(folders.prepare, files, manifest)
+    return manifest
+
+
+def _give_up(
+    folder: Path, files: SaveFiles | None, error: Error | Interrupted | OSError, had_save: bool
+) -> BaseException:
+    is_overtaken = files and not isinstance(error, Interrupted) and folders.is_overtaken(files)
+    if files:
+        folders.abandon(files)
+    if is_overtaken:
+        return SaveError(
+            f"Another cluster has begun to save to {folder}, so this save was given up.\n"
+            "Give each cluster a folder of its own."
+        )
+    error = cannot_write(folder, error) if isinstance(error, OSError) else error
+    return with_line(error, "Nothing was saved." + " The earlier save is as it was." * had_save)

@@ -1,0 +1,290 @@
+"""Fills the models, optimizers and the like that exist from a save's keys, however it was sharded.
+
+The values wait in host memory until every rank has read and checked all of its own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from nbdist.protocol.saves import FillOutcome
+from nbdist.rank.c10d import torch_private
+from nbdist.rank.incompatible import TorchIncompatible
+from nbdist.rank.recovery import live, namespace, torn, variables
+from nbdist.rank.saves import holders, states, tiles
+from nbdist.rank.saves.holders import Holdership
+from nbdist.rank.saves.records import RecordReader
+from nbdist.rank.saves.tiles import Tile, Tiled, Unkeyable
+from nbdist.rank.saves.weights import Weight
+from nbdist.saves.keys import NEVER_SHARED, Chunk, KeyEntry, KeyTable, Sizes
+from nbdist.saves.manifest import Holder
+
+# How a step is computed here, and not what it computes.
+_OWN_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+
+
+class _Mismatch(Exception):
+    """Its text says how what exists differs from what was saved."""
+
+
+class KeySource:
+    """One holder's keys, and what is to be done with them."""
+
+    def __init__(self, table: KeyTable, keys: set[str], rank: int | None, reader: RecordReader):
+        self.keys, self.unused = keys, set(keys)
+        self.notes: dict[str, None] = {}
+        self.reads: list[Callable[[], object]] = []
+        self.changes: list[Callable[[], object]] = []
+        self._table, self._rank, self._reader = table, rank, reader
+
+    def entry(self, key: str) -> KeyEntry:
+        if key not in self.keys:
+            raise _Mismatch(f"the save has no {key}")
+        self.unused.discard(key)
+        own = self._table.own.get(key, {})
+        if any(each.rule == NEVER_SHARED for each in own.values()):
+            raise Unkeyable(f"{key} was a partial sum, or no rectangular shard")
+        if self._rank is not None and self._rank in own:
+            return own[self._rank]
+        if key not in self._table.common:
+            raise Unkeyable(f"the ranks had different values of {key}, and not as shards")
+        if own:
+            self.notes[f"its buffers differed between the ranks, and are rank {min(own)}'s"] = None
+        return self._table.common[key]
+
+    def has(self, key: str) -> bool:
+        """A key that only other ranks had is not this one's, if each stands for its own."""
+        own = self._table.own.get(key, {})
+        is_others = self._rank is not None and self._rank not in own
+        return key in self.keys and not (own and is_others and key not in self._table.common)
+
+    def value(self, key: str) -> Any:
+        return self._value(self.entry(key))
+
+    def every_value(self, key: str) -> list[Any]:
+        """Those of all ranks."""
+        self.unused.discard(key)
+        entries = self._table.own[key].values() if key in self._table.own else [self.entry(key)]
+        return list(map(self._value, set(entries)))
+
+    def _value(self, entry: KeyEntry) -> Any:
+        try:
+            return self._reader.value(entry.chunks[0].digest)
+        except (ImportError, AttributeError) as error:
+            raise Unkeyable(f"a part of its state cannot be unpickled here ({error})") from None
+
+    def fill(self, key: str, tiled: Tiled, is_new: bool = False) -> None:
+        """Nothing holds a new tensor yet, so that is filled at once."""
+        entry = self.entry(key)
+        if not entry.is_tensor or entry.shape != tiled.shape:
+            raise _Mismatch(f"{key} has the shape {[*tiled.shape]} here and {[*entry.shape]} there")
+        if tiled.rule == NEVER_SHARED:
+            raise Unkeyable(f"{key} is a partial sum here, or no rectangular shard")
+        if (dtype := getattr(torch, entry.dtype)) != tiled.dtype:
+            self.notes[f"it was converted from {dtype} to {tiled.dtype}"] = None
+        for offset, values in tiled.tiles:
+            into = values
+            if not (is_new and dtype == tiled.dtype):
+                into = torch.empty(values.shape, dtype=dtype, device="cpu")
+                self.changes.append(partial(values.copy_, into))
+            if sum(self._want(each, Tile(offset, into)) for each in entry.chunks) < into.numel():
+                raise Unkeyable(f"the ranks had different values of {key}, in other shards")
+
+    def _want(self, chunk: Chunk, tile: Tile) -> int:
+        """Gives the number of values that they have in common."""
+        along = zip(chunk.offset, chunk.sizes, tile.offset, tile.values.shape, strict=True)
+        common = [(max(a, b), min(a + m, b + n)) for a, m, b, n in along]
+        if any(start >= end for start, end in common):
+            return 0
+
+        def within(offset: Sizes) -> tuple[slice, ...]:
+            return tuple(slice(a - at, b - at) for (a, b), at in zip(common, offset, strict=True))
+
+        into, part = tile.values[within(tile.offset)], within(chunk.offset)
+        self.reads.append(partial(self._reader.want, chunk.digest, into, chunk.sizes, part))
+        return math.prod(end - start for start, end in common)
+
+
+class Filler:
+    def __init__(self, table: KeyTable, rank: int | None, reader: RecordReader, found: Holdership):
+        self._table, self._rank, self._reader, self._found = table, rank, reader, found
+        self._changes: dict[str, list[Callable[[], object]]] = {}
+        self._filled: dict[object, tuple[str, KeyEntry]] = {}  # by weight, from which key
+
+    def prepare(self, saved: Mapping[str, Holder]) -> FillOutcome:
+        keys, outcome = defaultdict(set), FillOutcome()
+        firsts = {key: next(iter(each.values())) for key, each in self._table.own.items()}
+        for key, entry in (firsts | dict(self._table.common)).items():
+            keys[entry.holder].add(key)
+        # The largest first, so that a name for one of its layers finds that filled.
+        for name in sorted(saved, key=lambda each: (-len(self._found.weights_of(each)), each)):
+            source = KeySource(self._table, keys[name], self._rank, self._reader)
+            before = dict(self._filled)
+            try:
+                self._prepare(source, name, saved[name])
+            except (_Mismatch, Unkeyable, TorchIncompatible) as error:
+                refuses = isinstance(error, _Mismatch) and not self._is_minor(name, before)
+                (outcome.mismatches if refuses else outcome.left_out)[name] = str(error)
+                self._filled = before
+                continue
+            for read in source.reads:
+                read()
+            self._changes[name] = source.changes
+            outcome.unused[name] = frozenset(source.unused)
+            if source.notes:
+                outcome.notes[name] = ", and ".join(source.notes)
+        self._reader.read()
+        return outcome
+
+    def _is_minor(self, name: str, filled: Collection[object]) -> bool:
+        """What a loop or a step has left behind must not keep the models from loading."""
+        value, weights = self._found.all[name], self._found.weights_of(name).values()
+        if holders.kind_of(value) == "tensor" and not value.requires_grad:
+            return True
+        own, every = {each.identity for each in weights}, self._found.all
+        others = ({w.identity for w in self._found.weights_of(each).values()} for each in every)
+        return bool(own) and own <= set(filled) and any(own < each for each in others)
+
+    def commit(self, left_out: Collection[str]) -> None:
+        namespace.await_gpu()
+        with torch.no_grad():
+            for name, changes in self._changes.items():
+                while changes and name not in left_out:
+                    changes.pop(0)()
+        namespace.await_gpu()
+
+    def _prepare(self, source: KeySource, name: str, saved: Holder) -> None:
+        value, key = self._found.all[name], holders.key_of(name)
+        if saved.kind in ("optimizer", "scheduler") and states.class_of(value) != saved.class_name:
+            raise _Mismatch(f"it is {states.class_of(value)} here and {saved.class_name} there")
+        if saved.kind == "model":
+            self._prepare_model(source, key, value)
+        elif saved.kind == "tensor":
+            self._prepare_weight(source, key, Weight(value))
+            source.changes.append(partial(setattr, value, "grad", None))
+        elif saved.kind == "optimizer":
+            is_known = saved.over and all(each in self._found.all for each in saved.over)
+            over = saved.over if is_known else self._found.models_under(value)
+            _prepare_optimizer(
+                source, key, value, states.weights_by_group(self._found, value, over)
+            )
+        elif state := {e[len(key) + 1 :]: source.value(e) for e in source.keys if source.has(e)}:
+            source.changes.append(partial(value.load_state_dict, value.state_dict() | state))
+
+    def _prepare_model(self, source: KeySource, key: str, model: Module) -> None:
+        finder = self._found.finder
+        state = finder.state_of(model)
+        wrappers = {id(e): e for layer in model.modules() for e in finder.wrappers[id(layer)]}
+        source.changes += [partial(_reshard, each) for each in wrappers.values()]
+        for name, weight in (state.parameters | state.buffers).items():
+            self._prepare_weight(source, f"{key}.{name}", weight)
+        for name, layer in state.with_extra_state.items():
+            source.changes.append(partial(layer.set_extra_state, source.value(f"{key}.{name}")))
+        source.changes += [partial(Module.zero_grad, model), partial(torn.note_filled, model)]
+
+    def _prepare_weight(self, source: KeySource, key: str, weight: Weight) -> None:
+        entry = source.entry(key)
+        other, its = self._filled.setdefault(weight.identity, (key, entry))
+        if other == key:
+            source.fill(key, weight.tiled())
+        elif its.chunks != entry.chunks:
+            raise _Mismatch(f"{key} and {other} are one tensor here, and were two there")
+
+
+def _reshard(wrapper: Any) -> None:
+    """Or the next forward pass would use the weights that the last one has gathered."""
+    if issubclass(type(wrapper), live.classes(live.FSDP2)):
+        wrapper.reshard()
+    else:
+        torch_private.fsdp1_reshard(wrapper)
+
+
+def _prepare_optimizer(
+    source: KeySource, key: str, optimizer: Optimizer, groups: list[list[dict[str, Weight]]]
+) -> None:
+    parts = defaultdict(list)
+    for each in sorted(filter(source.has, source.keys)):
+        above, _, part = each.rpartition(".")
+        parts[above].append(part)
+    inner, settings, state = variables.inner(optimizer), [], {}
+    own = set(map(id, variables.parameters_of(inner)))
+    for i, members in enumerate(groups):
+        group = f"{key}.param_groups.{i}"
+        saved = {name for names in source.every_value(f"{group}.params") for name in names}
+        if lacking := {name for member in members for name in member} - saved:
+            raise _Mismatch(f"its group {i} has {min(lacking)} here, and did not have it there")
+        source.unused -= {f"{group}.{each}" for each in _OWN_SETTINGS}
+        wanted = (each for each in parts[group] if each not in _OWN_SETTINGS)
+        settings.append({each: source.value(f"{group}.{each}") for each in wanted})
+        for member in members:
+            weights = {f"{key}.state.{name}": each for name, each in member.items()}
+            first = next(iter(weights))
+            if any(parts[each] != parts[first] for each in weights):
+                raise Unkeyable("the parameters that FSDP has flattened into one had unlike states")
+            source.unused -= {f"{each}.{part}" for each in weights for part in parts[each]}
+            weight = weights[first]
+            # Under ZeRO and FSDP1, a rank has no state for what is only on others.
+            if (
+                id(weight.owner) in own
+                and parts[first]
+                and (weight.owner.numel() or not weight.flat)
+            ):
+                before = inner.state.get(weight.owner, {})
+                state[id(weight.owner)] = {
+                    part: _prepare_state(source, weights, part, before.get(part))
+                    for part in parts[first]
+                }
+    source.changes.append(partial(_load_optimizer, optimizer, settings, state))
+
+
+def _prepare_state(source: KeySource, weights: Mapping[str, Weight], part: str, before: Any) -> Any:
+    """Made here, since torch makes a blank state by a step, which counts and needs gradients."""
+    first, weight = next(iter(weights.items()))
+    if not (entry := source.entry(f"{first}.{part}")).is_tensor:
+        return source.value(f"{first}.{part}")
+    dtype, owner = getattr(torch, entry.dtype), weight.owner
+    if part == "step" or entry.shape != weight.shape:
+        if entry.shape and (weight.flat or variables.is_sharded(owner)):
+            raise Unkeyable(
+                f"its {part} is not shaped like its parameter, so its shards are unknown"
+            )
+        value = torch.empty(entry.shape, dtype=dtype, device="cpu")
+        source.fill(f"{first}.{part}", tiles.of_tensor(value), is_new=True)
+        return value
+    # What is on a GPU is used again, since that may have no room for a second state.
+    is_new = not (torch.is_tensor(before) and before.shape == weight.state_shape and before.is_cuda)
+    if not is_new:
+        value = before
+    elif weight.flat:  # with padding
+        value = torch.zeros(weight.state_shape, dtype=dtype, device=weight.flat.shard.device)
+    else:
+        value = torch.empty_like(owner, dtype=dtype)
+    for name, each in weights.items():
+        source.fill(f"{name}.{part}", each.tiled(value), is_new)
+    return value
+
+
+def _load_optimizer(
+    optimizer: Optimizer, settings: list[dict[str, Any]], state: Mapping[int, dict[str, Any]]
+) -> None:
+    inner = variables.inner(optimizer)
+    for each in {optimizer, inner}:
+        for group, saved in zip(each.param_groups, settings, strict=True):
+            for name, value in saved.items():
+                if torch.is_tensor(group.get(name)) and torch.is_tensor(value):
+                    value = value.to(group[name].device)
+                group[name] = value
+    numbers = {id(each): i for i, each in enumerate(variables.parameters_of(inner))}
+    packed = [{**e, "params": [numbers[id(p)] for p in e["params"]]} for e in inner.param_groups]
+    inner.load_state_dict(
+        {"state": {numbers[k]: e for k, e in state.items()}, "param_groups": packed}
+    )
+    torn.note_filled(optimizer)

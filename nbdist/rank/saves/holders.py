@@ -1,0 +1,168 @@
+"""Finds what has state under keys among the variables: models, optimizers, tensors and the like."""
+
+from __future__ import annotations
+
+import re
+import types
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.amp import GradScaler
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from nbdist.rank.incompatible import TorchIncompatible
+from nbdist.rank.recovery import variables
+from nbdist.rank.saves.tiles import Unkeyable
+from nbdist.rank.saves.weights import Weight, WeightFinder
+from nbdist.rank.shell import interpreter
+
+_KINDS = {"model": Module, "optimizer": Optimizer, "scheduler": LRScheduler, "scaler": GradScaler}
+_DEEPEST, _WIDEST = 4, 4096  # of containers whose tensors get keys
+
+
+def kind_of(value: object) -> str:
+    """Empty for what is no holder. A tensor is one if a copy could not take its place."""
+    if issubclass(type(value), torch.Tensor):
+        tensor: Any = value
+        is_live = tensor.is_leaf and (tensor.requires_grad or variables.is_sharded(tensor))
+        return "tensor" if is_live else ""
+    return next((name for name, kind in _KINDS.items() if issubclass(type(value), kind)), "")
+
+
+def variable_of(expression: str) -> str:
+    return re.split(r"[.\[]", expression)[0]
+
+
+def key_of(expression: str) -> str:
+    """`nets['a'][0]` has its keys under `nets.a.0`."""
+    return re.sub(r"\['?(.*?)'?\]", r".\1", expression)
+
+
+def look_up(expression: str) -> Any:
+    """None if there is no such thing. A wrapper of Accelerate's gives the optimizer in it."""
+    try:
+        value = eval(expression, interpreter.current().user_ns)
+    except Exception:
+        return None
+    return _unwrapped(value)
+
+
+def _unwrapped(value: Any) -> Any:
+    while kind_of(value) == "optimizer" and not variables.is_zero(value):
+        if not (held := [each for each in vars(value).values() if kind_of(each) == "optimizer"]):
+            break
+        value = held[0]
+    return value
+
+
+def tensors_in(expression: str, value: Any, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    """Those that a user has put there, and not a library's."""
+    kind, held = type(value), {}
+    if issubclass(kind, torch.Tensor):
+        yield expression, value
+    elif depth == _DEEPEST or kind_of(value):
+        return
+    elif issubclass(kind, list | tuple) and len(value) <= _WIDEST:
+        held = {f"[{i}]": each for i, each in enumerate(value)}
+    elif issubclass(kind, dict) and len(value) <= _WIDEST:
+        held = {f"[{key!r}]": each for key, each in dict.items(value) if type(key) in (int, str)}
+    elif kind is types.SimpleNamespace or kind.__module__ == "__main__":
+        with suppress(AttributeError):
+            held = {f".{k}": e for k, e in object.__getattribute__(value, "__dict__").items()}
+    for step, each in held.items():
+        if type(each) not in (int, float, str):
+            yield from tensors_in(expression + step, each, depth + 1)
+
+
+class Holdership:
+    """The holders that the variables lead to now, and any others that are given."""
+
+    def __init__(self, also: Mapping[str, Any] = types.MappingProxyType({})) -> None:
+        shell = interpreter.current()
+        named = {
+            name: value
+            for name, value in list(shell.user_ns.items())
+            if name.strip("_") and name[:2] != "__" and name not in shell.user_ns_hidden
+        }
+        self.tensors = dict(pair for each in named.items() for pair in tensors_in(*each))
+        found: dict[str, Any] = variables.named_models(also=(GradScaler,)) | self.tensors
+        found |= {name: _unwrapped(value) for name, value in named.items()} | dict(also)
+        self.all = {name: found[name] for name in sorted(found) if kind_of(found[name])}
+        models = {name: e for name, e in self.all.items() if kind_of(e) == "model"}
+        self.finder = WeightFinder(models.values())
+        self._drop_needless(models, also)
+
+    def _drop_needless(self, models: Mapping[str, Module], kept: Mapping[str, Any]) -> None:
+        """A loss has no state. A library's attributes lead to layers that have a better name."""
+        seen: set[int] = set()
+        for name in sorted(models, key=lambda each: (not each.isidentifier(), len(each))):
+            is_needless = id(models[name]) in seen and not name.isidentifier()
+            seen.update(map(id, models[name].modules()))
+            with suppress(Unkeyable, TorchIncompatible):
+                is_needless |= not any(self.finder.state_of(models[name]))
+            if is_needless and name not in kept:
+                del self.all[name]
+
+    def weights_of(self, expression: str) -> dict[str, Weight]:
+        value = self.all[expression]
+        with suppress(Unkeyable, TorchIncompatible):
+            if kind_of(value) == "model":
+                return self.finder.state_of(value).parameters
+        return {"": Weight(value)} if kind_of(value) == "tensor" else {}
+
+    def owners_of(self, expression: str) -> set[int]:
+        """The ids of the parameters that it has or trains."""
+        value = self.all[expression]
+        if kind_of(value) in ("optimizer", "scheduler"):
+            return set(map(id, variables.parameters_of(value)))
+        return {id(each.owner) for each in self.weights_of(expression).values()}
+
+    def models_under(self, optimizer: Optimizer) -> list[str]:
+        """The few holders that have its parameters, the outermost first."""
+        left, chosen = set(map(id, variables.parameters_of(optimizer))), []
+        owners = {e: self.owners_of(e) for e, v in self.all.items() if kind_of(v) == "model"}
+        owners |= {e: {id(v)} for e, v in self.all.items() if kind_of(v) == "tensor"}
+        for name in sorted(owners, key=lambda each: (-len(owners[each]), len(each))):
+            if owners[name] & left:
+                left -= owners[name]
+                chosen.append(name)
+        return chosen
+
+    def names_under(self, over: Sequence[str]) -> dict[int, dict[str, Weight]]:
+        """By the id of each owner, its weights. With one model, they have torch's own names."""
+        found: dict[int, dict[str, Weight]] = defaultdict(dict)
+        seen = set()
+        for model in over:
+            for name, weight in self.weights_of(model).items():
+                if weight.identity not in seen:
+                    seen.add(weight.identity)
+                    whole = f"{key_of(model)}.{name}".rstrip(".")
+                    found[id(weight.owner)][name if name and len(over) == 1 else whole] = weight
+        return found
+
+    def variables_by_holder(self) -> dict[str, set[str]]:
+        """Those that lead to each, by whatever way."""
+        ways = {each: set(map(variable_of, same)) for same in variables.aliases() for each in same}
+        return {each: ways.get(each, set()) | {variable_of(each)} for each in self.all}
+
+    def anchors(self) -> dict[str, frozenset[str]]:
+        """See `Presence`. A name for one layer or weight, as a loop leaves it, is no anchor."""
+        owners = {each: self.owners_of(each) or {id(self.all[each])} for each in self.all}
+        parts = {each for each in owners if kind_of(self.all[each]) in ("model", "tensor")}
+        models = [owners[each] for each in parts if kind_of(self.all[each]) == "model"]
+        main = [e for e in owners if e not in parts or not any(owners[e] < m for m in models)]
+        leading, found = self.variables_by_holder(), defaultdict[str, set[str]](set)
+        using = defaultdict[int, set[str]](set)
+        for each in main:
+            for owner in owners[each]:
+                using[owner] |= leading[each]
+        for each, own in owners.items():
+            held = set().union(*(using[owner] for owner in own))
+            for name in leading[each]:
+                found[name] |= held
+        return {name: frozenset(others - {name}) for name, others in found.items()}

@@ -1,0 +1,122 @@
+"""The state of each kind of holder, under the keys that torch's `get_state_dict` would give it."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from nbdist.rank.recovery import variables
+from nbdist.rank.saves import tiles
+from nbdist.rank.saves.holders import Holdership, kind_of
+from nbdist.rank.saves.tiles import Tiled, Unkeyable
+from nbdist.rank.saves.weights import Weight
+from nbdist.saves.keys import BUILTIN, FIRST_RANKS, OBJECT
+from nbdist.transfer.cell_objects import CellPickler
+
+_ATOMS = (type(None), bool, int, float, complex, str, bytes)
+
+
+class PickledValue(NamedTuple):
+    dtype: str
+    content: bytes
+    rule: str = ""
+
+
+Keyed = Iterator[tuple[str, Tiled | PickledValue]]
+
+
+def of_holder(found: Holdership, expression: str, over: Sequence[str]) -> Keyed:
+    """Each key is to follow the holder's own."""
+    value = found.all[expression]
+    if (kind := kind_of(value)) == "tensor":
+        yield "", tiles.of_tensor(value)
+    elif kind == "model":
+        state = found.finder.state_of(value)
+        yield from ((f".{name}", each.tiled()) for name, each in state.parameters.items())
+        for name, each in state.buffers.items():
+            tiled = each.tiled()
+            yield f".{name}", tiled._replace(rule=tiled.rule or FIRST_RANKS)
+        for name, layer in state.with_extra_state.items():
+            yield f".{name}", pickled(layer.get_extra_state())
+    elif kind == "optimizer":
+        yield from _of_optimizer(value, weights_by_group(found, value, over))
+    else:
+        for name, each in value.state_dict().items():
+            if not (callable(each) or kind_of(each)):  # what is filled has its own
+                yield f".{name}", pickled(each)
+
+
+def class_of(value: Any) -> str:
+    is_optimizer = kind_of(value) == "optimizer"
+    return type(variables.inner(value) if is_optimizer else value).__name__
+
+
+def weights_by_group(
+    found: Holdership, optimizer: Optimizer, over: Sequence[str]
+) -> list[list[dict[str, Weight]]]:
+    """For each parameter of each group, the weights that it stands for. Only FSDP1 has several."""
+    names = found.names_under(over)
+    if not all(id(each) in names for each in variables.parameters_of(optimizer)):
+        raise Unkeyable("it has a parameter that is in no model or variable, and so has no name")
+    return [[names[id(each)] for each in group["params"]] for group in optimizer.param_groups]
+
+
+def _of_optimizer(optimizer: Optimizer, groups: list[list[dict[str, Weight]]]) -> Keyed:
+    states = variables.inner(optimizer).state
+    for i, (group, members) in enumerate(zip(optimizer.param_groups, groups, strict=True)):
+        weights = {name: each for member in members for name, each in member.items()}
+        yield f".param_groups.{i}.params", pickled(list(weights))._replace(rule=FIRST_RANKS)
+        for setting in sorted(group.keys() - {"params", "param_names"}):
+            yield f".param_groups.{i}.{setting}", pickled(group[setting])
+        for name, weight in weights.items():
+            for part, value in states.get(weight.owner, {}).items():
+                yield f".state.{name}.{part}", _of_state(weight, part, value)
+
+
+def _of_state(weight: Weight, part: str, value: Any) -> Tiled | PickledValue:
+    if not torch.is_tensor(value):
+        return pickled(value)
+    if part != "step" and value.shape == weight.state_shape:
+        return weight.tiled(value)
+    if weight.flat and value.dim():
+        raise Unkeyable(f"its {part} belongs to FSDP's flat parameter as a whole")
+    return tiles.of_tensor(value)
+
+
+def is_builtin(value: Any, most: int = 1000, depth: int = 4) -> bool:
+    """Whether it is small, and any Python can unpickle it."""
+    if type(value) in (list, tuple, dict) and depth and len(value) <= most:
+        held = [*value, *value.values()] if type(value) is dict else value
+        return all(is_builtin(each, most // len(value), depth - 1) for each in held)
+    return type(value) in _ATOMS and not (isinstance(value, str | bytes) and len(value) > 2**16)
+
+
+class _StatePickler(CellPickler):
+    brings_globals = False
+
+    def reducer_override(self, value: Any) -> Any:
+        if variables.is_sharded(value) or kind_of(value) in ("model", "optimizer"):
+            raise pickle.PicklingError(f"it holds a {type(value).__name__}")
+        if type(value) is torch.Tensor and not value.is_cpu:  # or no two ranks would agree
+            return value.cpu().__reduce_ex__(2)
+        return super().reducer_override(value)
+
+
+_PICKLING = types.SimpleNamespace(__name__="states", Pickler=_StatePickler)  # for torch.save
+
+
+def pickled(value: Any) -> PickledValue:
+    content = io.BytesIO()
+    is_plain = is_builtin(value, most=2**20)
+    try:
+        torch.save(value, content, pickle if is_plain else _PICKLING)
+    except Exception as error:
+        raise Unkeyable(f"a part of its state cannot be pickled ({error})") from None
+    is_for_scripts = is_plain or type(value) is torch.Tensor
+    return PickledValue(BUILTIN if is_for_scripts else OBJECT, content.getvalue())

@@ -1,0 +1,196 @@
+"""A rank's steps in a save: it offers what it has, and then writes its share."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+
+from nbdist.identity import context
+from nbdist.protocol.saves import SaveOffer, WrittenTensors
+from nbdist.rank.image import ambient
+from nbdist.rank.image.image import Image
+from nbdist.rank.incompatible import TorchIncompatible
+from nbdist.rank.recovery import checksums, namespace
+from nbdist.rank.saves import holders, metadata, progress, records, states, steps, tiles
+from nbdist.rank.saves.blocks import Patch, Patchwork
+from nbdist.rank.saves.holders import Holdership
+from nbdist.rank.saves.records import RecordPool
+from nbdist.rank.saves.states import PickledValue
+from nbdist.rank.saves.tiles import Tiled, Unkeyable
+from nbdist.saves.files import SaveError, SaveFiles, cannot_write, checksum
+from nbdist.saves.keys import Chunk, KeyEntry, KeyTable
+from nbdist.saves.manifest import Holder, SavedVariable
+from nbdist.transfer import cell_objects, storages
+
+_LONGEST_QUOTE = 60
+_SAMPLE = 1024  # bytes
+
+
+@dataclass
+class _Offered:
+    pool: RecordPool
+    part: dict[str, object]  # what the rank's own file will have
+
+
+_offered: _Offered | None = None
+
+
+def measure() -> tuple[dict[str, int], int]:
+    """The bytes of this rank's storages, by a sample of each that replicas share; and the rest."""
+    captured, sizes = namespace.capture(), Counter[str]()
+    for storage in captured.storages:
+        values = storages.as_tensor(storage)
+        sample = checksums.to_bytes(values[:: len(values) // _SAMPLE | 1]) if len(values) else b""
+        sizes[checksum(sample)] += len(values)
+    return sizes, sum(len(each.stream) for each in captured.image.bundles)
+
+
+@steps.step
+def offer(names: Sequence[str]) -> SaveOffer:
+    """It copies nothing: the variables stay as they are until `write` has run."""
+    global _offered
+    state = ambient.read()
+    try:
+        captured, pool = namespace.capture(names), RecordPool()
+        image, patchwork, found = captured.image, Patchwork(pool), Holdership()
+        progress.begin(sum(each.size for each in image.blocks))
+        held, keys = _keys(image, found, patchwork, pool)
+        patches = list(map(patchwork.cover, captured.storages))
+    finally:
+        ambient.restore(state)  # an object may draw numbers as it is pickled
+    # The image is apart, so that a version which cannot read it can still fill models.
+    part = {"image": pickle.dumps(image, 5), "patches": patches, "ambient": state}
+    _offered = _Offered(pool, {**part, "pushed": cell_objects.pushed_names()})
+    with_models = set().union(*found.variables_by_holder().values())
+    return SaveOffer(
+        platform=steps.platform(),
+        variables=_variables(image, with_models),
+        fingerprints=_fingerprints(image, patches),
+        holders=held,
+        keys=keys,
+        records={digest: records.size_of(each) for digest, each in pool.contents.items()},
+        left_out=image.left_out,
+    )
+
+
+def _keys(
+    image: Image, found: Holdership, patchwork: Patchwork, pool: RecordPool
+) -> tuple[dict[str, Holder], dict[str, KeyEntry]]:
+    def entry(holder: str, value: Tiled | PickledValue) -> KeyEntry:
+        if isinstance(value, PickledValue):
+            chunk = Chunk((), (), pool.add(value.content))
+            return KeyEntry(holder, value.dtype, (), (chunk,), value.rule)
+        parts = (part for tile in value.tiles for part in tiles.split(tile))
+        chunks = tuple(Chunk(at, tuple(e.shape), patchwork.add_keyed(e)) for at, e in parts)
+        return KeyEntry(holder, tiles.dtype_name(value.dtype), value.shape, chunks, value.rule)
+
+    held, keys = {}, dict[str, KeyEntry]()
+    for expression, value in found.all.items():
+        if (name := holders.variable_of(expression)) not in image.variables:
+            continue
+        kind, key = holders.kind_of(value), holders.key_of(expression)
+        over = tuple(found.models_under(value)) if kind == "optimizer" else ()
+        held[expression] = Holder(kind, name, states.class_of(value), over)
+        try:
+            own = {key + part: each for part, each in states.of_holder(found, expression, over)}
+            if taken := own.keys() & keys.keys():
+                raise Unkeyable(f"its key {min(taken)} is another's too")
+        except (Unkeyable, TorchIncompatible) as error:
+            held[expression] = replace(held[expression], obstacle=str(error))
+        else:
+            keys |= {key: entry(expression, each) for key, each in own.items()}
+    # The rest is only for scripts.
+    for expression, tensor in found.tensors.items():
+        key = holders.key_of(expression)
+        if holders.variable_of(expression) in image.variables and key not in keys:
+            with suppress(Unkeyable):
+                keys[key] = entry("", tiles.of_tensor(tensor))
+    for name in sorted(image.variables.keys() - keys.keys()):
+        if states.is_builtin(value := holders.look_up(name)):
+            keys[name] = entry("", states.pickled(value))
+    return held, keys
+
+
+def _variables(image: Image, with_models: set[str]) -> dict[str, SavedVariable]:
+    families = {name: {name} for name in image.variables}
+    first_users: dict[int, str] = {}
+    for name, entry in image.variables.items():
+        for other in {first_users.setdefault(image.spans[e].block, name) for e in entry.spans}:
+            families[name] |= families[other]
+            families.update(dict.fromkeys(families[name], families[name]))
+    return {
+        name: SavedVariable(
+            family=min(families[name]),
+            has_models=name in with_models,
+            is_tied=entry.is_tied,
+            has_code=entry.has_code,
+            is_equal=True,
+            holes=entry.holes,
+            cell=_quote(entry.origin, image.cells.get(entry.origin, "")),
+        )
+        for name, entry in image.variables.items()
+    }
+
+
+def _quote(file: str, source: str) -> str:
+    line = next(filter(None, map(str.strip, source.splitlines())), "")
+    line = line if len(line) <= _LONGEST_QUOTE else f"{line[: _LONGEST_QUOTE - 1]}…"
+    return f"{file.strip('<>').partition('.')[0]} (`{line}`)" if line else ""
+
+
+def _fingerprints(image: Image, patches: list[list[Patch]]) -> dict[str, str]:
+    of_blocks = [checksum(repr(each).encode()) for each in patches]
+
+    def of_data(spans: Sequence[int]) -> bytes:
+        return "".join(of_blocks[image.spans[each].block] for each in spans).encode()
+
+    return {name: checksum(e.digest + of_data(e.spans)) for name, e in image.variables.items()}
+
+
+@steps.step
+def write(files: SaveFiles, writers: Mapping[str, int]) -> WrittenTensors:
+    """`writers` has the one rank that writes each record that several have."""
+    assert _offered
+    rank, contents = context().rank, _offered.pool.contents
+    with _explaining(files):
+        own = {digest: e for digest, e in contents.items() if writers.get(digest, rank) == rank}
+        written = records.write(files, rank, own)
+        part = {**_offered.part, "records": {key: tuple(e) for key, e in written.items()}}
+        listed = {
+            files.tensors(rank): (sum(each.length for each in written.values()), ""),
+            files.objects(rank): files.write(files.objects(rank), pickle.dumps(part, 5)),
+        }
+    return WrittenTensors(written, listed)
+
+
+@steps.step
+def describe(files: SaveFiles) -> None:
+    """Rank 0 writes torch's part of `.metadata`, since the head has no torch."""
+    if context().rank:
+        return
+    steps.sees(files.folder / files.keys)
+    try:
+        content = metadata.pickled(files, KeyTable.from_json(files.read(files.keys)))
+    except TorchIncompatible as error:
+        raise SaveError(f"The checkpoint cannot be written: {error}.") from None
+    with _explaining(files), open(files.folder / files.draft, "r+b") as draft:
+        draft.write(content)
+        draft.flush()
+        os.fsync(draft.fileno())
+
+
+def forget() -> None:
+    global _offered
+    _offered = None
+
+
+@contextmanager
+def _explaining(files: SaveFiles) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise cannot_write(files.folder, error) from None

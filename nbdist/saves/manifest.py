@@ -1,0 +1,75 @@
+"""What a save says about itself, in JSON."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Platform:
+    """Live objects can only be rebuilt on the one that they were saved on."""
+
+    torch: str
+    python: str  # major and minor
+    device: str  # its kind
+
+
+@dataclass(frozen=True)
+class Holder:
+    """Something whose state is under keys, so that it can be filled in place."""
+
+    kind: str  # model, optimizer, scheduler, scaler or tensor
+    variable: str  # the one that its expression begins with
+    class_name: str = ""
+    over: Sequence[str] = ()  # the models after which an optimizer's parameters are named
+    obstacle: str = ""  # why its keys do not have all of its state
+
+
+@dataclass(frozen=True)
+class SavedVariable:
+    family: str  # the first name of those that it shares tensors with
+    has_models: bool  # it is a holder, or leads to one
+    is_tied: bool  # to the number of ranks
+    has_code: bool
+    is_equal: bool  # on all ranks
+    holes: Sequence[str]  # what it held that no other process can have
+    cell: str  # the one that built it, as a message names it
+
+
+@dataclass(frozen=True)
+class SaveManifest:
+    saved_at: float
+    world_size: int
+    cells: int  # how many had run
+    platform: Platform
+    variables: Mapping[str, SavedVariable]
+    holders: Mapping[str, Holder]  # by expression
+    left_out: Mapping[str, str]  # by name, why
+    files: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # size, and any checksum
+    nbdist: str = ""
+
+    @property
+    def size(self) -> int:
+        return sum(size for size, _ in self.files.values())
+
+    def to_json(self) -> bytes:
+        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> SaveManifest:
+        return cls(
+            fields["saved_at"],
+            fields["world_size"],
+            fields["cells"],
+            Platform(**fields["platform"]),
+            {name: SavedVariable(**each) for name, each in fields["variables"].items()},
+            {name: Holder(**each) for name, each in fields["holders"].items()},
+            fields["left_out"],
+            {name: tuple(each) for name, each in fields["files"].items()},
+            fields["nbdist"],
+        )
