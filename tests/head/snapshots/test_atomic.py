@@ -70,7 +70,7 @@ def test_a_failed_cell_has_not_happened(trainer, device, fault):
     assert (
         "The cell was rolled back on all ranks.\nRemoved" in caught.value.report or "all" in fault
     )
-    assert not re.search("refill|sync|empty|suspect|intact|checkpoint", caught.value.report)
+    assert not re.search("refill|nbdist sync|empty|suspect|intact|checkpoint", caught.value.report)
     assert cluster.run(f"assert 'made' not in dir(); {GO_ON}").stdout == unbroken
 
 

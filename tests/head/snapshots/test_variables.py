@@ -232,7 +232,7 @@ x = 1
 """)
     cluster.snapshot()
     cluster.run("x = Fatal()")
-    with pytest.raises(nbdist.RankError, match="No snapshot was taken. The earlier one is kept"):
+    with pytest.raises(nbdist.RankError, match=r"No snapshot was taken. The earlier one is kept"):
         cluster.snapshot()
     cluster.rollback()
     assert cluster.pull("x") == [1, 1, 1]
