@@ -211,5 +211,4 @@ async def _settle(
     drift = await advice.on_drift(
         head, operation, settled.cut, monitor.communicated(), monitor.failures()
     )
-    way_back = "" if settled.intact else head.backups.way_back(head.ranks.all)
-    return settled.intact and not drift, "\n".join(filter(None, [settled.text, drift, way_back]))
+    return settled.intact and not drift, "\n".join(filter(None, [settled.text, drift]))

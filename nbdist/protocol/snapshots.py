@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from nbdist.protocol.recovery import GroupPlan
 
+GO_BACK = "go back with %nbdist rollback or %nbdist load DIR"  # where only a checkpoint helps
+
 
 @dataclass(frozen=True)
 class SnapshotPart:

@@ -146,7 +146,7 @@ def unpack(manifest: Manifest, large: list[Any]) -> dict[str, Any]:
     )
 
     @functools.cache  # not before a tensor is met, so that a failure names its variable
-    def placed() -> list[tuple[Any, storages.Span]]:
+    def placed() -> list[tuple[Any, storages.TensorSpan]]:
         return pickle.loads(of_storages, buffers=reversed(rest))  # type: ignore[no-any-return]
 
     unpickler = storages.SpanUnpickler(data, lambda n: storages.view_of(*placed()[n]), rest)

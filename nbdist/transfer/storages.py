@@ -28,7 +28,7 @@ class Block(NamedTuple):
     pinned: bool = False
 
 
-class Span(NamedTuple):
+class TensorSpan(NamedTuple):
     """A tensor's place in a block, in elements."""
 
     block: int
@@ -43,18 +43,18 @@ class StorageTable:
 
     def __init__(self) -> None:
         self.storages: list[Any] = []
-        self.spans: list[Span] = []
+        self.spans: list[TensorSpan] = []
         self._blocks: dict[object, int] = {}
-        self._numbers: dict[Span, int] = {}
+        self._numbers: dict[TensorSpan, int] = {}
 
     def add(self, tensor: Any) -> int:
         """Gives the number of a dense tensor's span."""
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.detach().resolve_conj().resolve_neg()
         layout = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-        return self.place(tensor.untyped_storage(), Span(0, tensor.dtype, *layout))
+        return self.place(tensor.untyped_storage(), TensorSpan(0, tensor.dtype, *layout))
 
-    def place(self, storage: Any, span: Span) -> int:
+    def place(self, storage: Any, span: TensorSpan) -> int:
         # By address, since numpy's memory has a new storage each time. Freed ones have none.
         size = storage.nbytes()
         key = (storage.device, storage.data_ptr(), size) if size else id(storage)
@@ -69,7 +69,7 @@ class StorageTable:
         sparse = self._sparsely_used()
         return sum(sparse.get(i, each.nbytes()) for i, each in enumerate(self.storages))
 
-    def compacted(self) -> list[tuple[Any, Span]]:
+    def compacted(self) -> list[tuple[Any, TensorSpan]]:
         """Each span with its storage. A small view of a large one gets a copy of its own."""
         sparse, placed = self._sparsely_used(), []
         for span in self.spans:
@@ -96,21 +96,21 @@ class StorageTable:
         }
 
 
-def _size(span: Span) -> int:
+def _size(span: TensorSpan) -> int:
     size: int = span.dtype.itemsize
     for length in span.shape:
         size *= length
     return size
 
 
-def _extent(span: Span) -> tuple[int, int]:
+def _extent(span: TensorSpan) -> tuple[int, int]:
     """In bytes."""
     last = sum((length - 1) * step for length, step in zip(span.shape, span.stride, strict=True))
     end = span.offset + last + 1 if _size(span) else span.offset
     return span.offset * span.dtype.itemsize, end * span.dtype.itemsize
 
 
-def _may_overlap(spans: Iterable[Span]) -> bool:
+def _may_overlap(spans: Iterable[TensorSpan]) -> bool:
     return any(start < end for (_, end), (start, _) in pairwise(sorted(map(_extent, spans))))
 
 
@@ -149,7 +149,7 @@ def new_storage(block: Block) -> Any:
     return empty.untyped_storage()
 
 
-def view_of(storage: Any, span: Span) -> Any:
+def view_of(storage: Any, span: TensorSpan) -> Any:
     import torch
 
     size, empty = storage.nbytes(), torch.empty(0, dtype=span.dtype, device=storage.device)

@@ -64,7 +64,7 @@ def test_every_kind_of_tensor_keeps_its_values(cluster):
 
 def test_shared_memory_stays_shared_and_a_small_view_travels_alone(cluster):
     base = torch.zeros(1000)
-    cluster.push(pair=(base, base.view(10, 100)), piece=base[:2])
+    cluster.push(pair=(base, base.view(10, 100)), piece=torch.zeros(1000)[:2])
     cluster.run("pair[0].add_(1); y = pair[1].sum().item(), piece.untyped_storage().nbytes()")
     assert cluster.pull("y", rank=0) == (1000, 8)
 

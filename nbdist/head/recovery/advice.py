@@ -132,18 +132,21 @@ async def on_refill(
 ) -> str:
     """Notes whose replicas the dead ranks were, and gives the line that fills their successors."""
     kept = [rank for rank in head.ranks.all if rank.number not in new]
+    way_back = head.backups.way_back(head.ranks.all)
     if not (new and kept):
-        return ""
+        return way_back if new else ""
     lost = await _bequeath(head, operation, kept, new)
     lacking = [n for n in new if n not in rescued or rescued[n].lost or not rescued[n].kept]
     saved = {number: rescued[number].kept if number in rescued else () for number in new}
     gone = ((n, tuple(e for e in lost[n] if variable_of(e) not in saved[n])) for n in new)
     lines = [
         f"No refill can give {name_ranks(ranks)} {agree(ranks, 'its', 'their')} part of "
-        f"{drift.listed(names)}: build that again on all ranks, and load a checkpoint."
+        f"{drift.listed(names)}: go back on all ranks, or build that again on all of them."
         for names, ranks in fold(gone).items()
         if names
     ]
+    if lines or head.backups.snapshot or head.backups.save:
+        lines.append(way_back)
     return "\n".join([*lines, describe_refill(lacking)] if lacking else lines)
 
 

@@ -7,6 +7,7 @@ from nbdist.head.hangs.messages import bounded, fold
 from nbdist.head.recovery import kinship, replicas
 from nbdist.head.recovery.replicas import Family, Unit
 from nbdist.protocol.replicas import Difference, Holdings, Members
+from nbdist.protocol.snapshots import GO_BACK
 from nbdist.text.ranges import format_ranges, name_ranks
 from nbdist.text.table import group_by
 from nbdist.text.units import count
@@ -93,12 +94,12 @@ def _describe_hopeless(family: Family) -> Iterable[str]:
         elif unit.differs() and not family.usable(unit.copies):
             yield (
                 f"The replicas of {names} on {ranks} differ, and none has finished its optimizer "
-                "step. Only a checkpoint can undo that."
+                f"step. Only a checkpoint can undo that: {GO_BACK}."
             )
     if spoiled:
         yield (
             f"{_describe_spoiled(family, sorted(set(spoiled)))} No rank has a finite replica, so "
-            "only a checkpoint can undo that."
+            f"only a checkpoint can undo that: {GO_BACK}."
         )
 
 

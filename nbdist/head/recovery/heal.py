@@ -48,9 +48,7 @@ async def heal(
     intact = settled.intact and not (suspects or late or drift)
     report = messages.describe_heal(new, survivors, stale, rescued, intact)
     lost_gpus = messages.describe_lost_gpus(rescued, failures)
-    is_damaged = new or suspects or settled.cut or not settled.intact
-    way_back = head.backups.way_back(head.ranks.all) if is_damaged else ""
-    aftermath = operation.aftermath(report, refill, *damage, settled.text, drift, way_back)
+    aftermath = operation.aftermath(report, refill, *damage, settled.text, drift)
     return "\n".join(filter(None, [lost_gpus, aftermath or messages.describe_replaced(new)]))
 
 

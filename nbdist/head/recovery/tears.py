@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from nbdist.head.hangs.messages import fold
 from nbdist.head.recovery.drift import listed
 from nbdist.protocol.recovery import TornModel
+from nbdist.protocol.snapshots import GO_BACK
 from nbdist.protocol.standing import ByRank, Standing, mismatch
 from nbdist.text.ranges import format_ranges, name_ranks
 
@@ -53,7 +54,8 @@ def describe(models: Collection[ByRank]) -> str:
     unnamed = ["a model that no variable leads to"]
     return "\n".join(
         f"{cause.format(listed(list(names) or unnamed))} They cannot be used, and raise, until "
-        f"you mend that, load a checkpoint or build them again.{cure}"
+        f"you mend that, load a checkpoint or build them again. With a snapshot or a save, "
+        f"{GO_BACK}.{cure}"
         for (cause, cure), names in named.items()
     )
 

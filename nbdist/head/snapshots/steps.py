@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from nbdist.errors import ClusterError
 from nbdist.head import cell, mending
+from nbdist.head.cell import call_all as run_on_all  # noqa: F401
 from nbdist.head.head import Head
 from nbdist.head.lineage import Lineage
 from nbdist.head.operation import Operation
@@ -15,16 +16,14 @@ from nbdist.protocol.recovery import GroupPlan
 from nbdist.protocol.rpc import Call, bind
 from nbdist.rank.api import on_rank
 
-run_on_all = cell.call_all
-
 
 async def before_capture(head: Head, operation: Operation) -> None:
     """A DDP model is kept with the buckets that its next step will have."""
     namespace = on_rank.recovery.namespace
-    found = await run_on_all(head, operation, bind(namespace.unsettled_ddp_models))
+    found = await cell.call_all(head, operation, bind(namespace.unsettled_ddp_models))
     holders = Counter(model for each in found.values() for model in each.items())
     if agreed := sorted(model for model, count in holders.items() if count == len(model[1])):
-        await run_on_all(head, operation, bind(namespace.settle_ddp_models, agreed))
+        await cell.call_all(head, operation, bind(namespace.settle_ddp_models, agreed))
 
 
 async def before_restore(head: Head, operation: Operation) -> str:
@@ -60,7 +59,7 @@ async def provide_groups(
     renamed = [(plan, str(next(unused)) if plan.name in taken else plan.name) for plan in ordered]
     head.generation += 1
     making = bind(on_rank.image.groups.make, renamed, next(unused), head.generation)
-    await run_on_all(head, operation, making)
+    await cell.call_all(head, operation, making)
 
 
 async def commit(head: Head, operation: Operation, call: Call[T]) -> dict[int, T]:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from nbdist.errors import ClusterError, Error, Interrupted, RankError
-from nbdist.head import mending
+from nbdist.head import cell, mending
 from nbdist.head.backups import Snapshot
 from nbdist.head.head import Head
 from nbdist.head.operation import Operation
@@ -56,7 +56,7 @@ async def _take(head: Head, operation: Operation) -> Snapshot:
     operation.say("Taking a snapshot")
     await steps.before_capture(head, operation)
     name = f"nbdist-snapshot-{secrets.token_hex(8)}"
-    measured = await steps.run_on_all(head, operation, bind(on_rank.snapshot.measure, name))
+    measured = await cell.call_all(head, operation, bind(on_rank.snapshot.measure, name))
     parts = {number: part for number, (part, _) in measured.items()}
     _spare_lost_work(head, parts)
     _require_memory(head, measured)
@@ -64,7 +64,7 @@ async def _take(head: Head, operation: Operation) -> Snapshot:
     taken = Snapshot(nodes, parts, head.cells, {rank.slot for rank in head.ranks.all})
     operation.say(f"Taking a snapshot of {units.size(taken.size)}")
     addresses = await addresses_of(head, operation, taken)
-    await steps.run_on_all(head, operation, bind(on_rank.snapshot.write, addresses))
+    await cell.call_all(head, operation, bind(on_rank.snapshot.write, addresses))
     return taken
 
 

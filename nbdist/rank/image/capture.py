@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from nbdist.protocol.recovery import GroupPlan
-from nbdist.rank.c10d import new_groups
+from nbdist.rank.c10d import new_groups, torch_private
 from nbdist.rank.image import cells, python_objects, revive
 from nbdist.rank.image.image import Bundle, Entry, Image
 from nbdist.rank.image.pickler import LivePickler
@@ -98,6 +98,9 @@ class _Taker(LivePickler):
 
     def gradient_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         return None if id(tensor) in self.rules.stale else tensor.grad
+
+    def buckets_of(self, model: Any) -> list[list[int]]:
+        return torch_private.ddp_buckets(model)
 
     def objects(self) -> dict[int, Any]:
         """By id, those that another variable may hold too."""

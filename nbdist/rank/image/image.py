@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from nbdist.protocol.recovery import GroupPlan
-from nbdist.transfer.storages import Block, Span
+from nbdist.transfer.storages import Block, TensorSpan
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Bundle:
 class Image:
     variables: dict[str, Entry]
     bundles: list[Bundle]
-    spans: list[Span]
+    spans: list[TensorSpan]
     blocks: list[Block]
     groups: tuple[GroupPlan, ...]
     left_out: dict[str, str]  # by name, what the variable is, as in "an open file"

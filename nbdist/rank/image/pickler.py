@@ -59,6 +59,9 @@ class LivePickler(CellPickler):
     def gradient_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         return None
 
+    def buckets_of(self, model: DistributedDataParallel) -> list[list[int]]:
+        return []
+
     def reduce(self, value: Any) -> Any:
         kind = type(value)
         if kind is types.FunctionType:
@@ -151,8 +154,7 @@ class LivePickler(CellPickler):
         if issubclass(kind, DistributedDataParallel):
             if module.process_group not in torch_private.groups():
                 raise Unkeepable("a DDP model whose process group is no more")
-            buckets = torch_private.ddp_buckets(module)
-            self.last_calls.append(Deferred(revive.start_ddp, module, buckets))
+            self.last_calls.append(Deferred(revive.start_ddp, module, self.buckets_of(module)))
             return by_attributes(module, torch_private.ddp_state(module))
         attributes = dict(vars(module))
         keys = torch_private.composable_keys()

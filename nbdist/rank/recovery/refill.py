@@ -18,6 +18,7 @@ from nbdist.errors import ClusterError
 from nbdist.identity import RANK_NAMES, context
 from nbdist.protocol.recovery import Rescued
 from nbdist.protocol.replicas import Delivery, Members, Variable
+from nbdist.protocol.snapshots import GO_BACK
 from nbdist.rank import environment
 from nbdist.rank.c10d import torch_private
 from nbdist.rank.hangs import nccl_watch
@@ -32,7 +33,7 @@ from nbdist.transfer import storages
 
 _EVERY_RANKS_OWN = {*RANK_NAMES, "_"}
 _PLAIN = frozenset({int, float, str, tuple, list, dict})
-SHARDED = "it is sharded, so it must be built again, and the lost shard needs a checkpoint"
+SHARDED = f"it is sharded, and the lost shard needs a checkpoint: {GO_BACK}"
 
 _given: dict[str, tuple[int, int]] = {}  # by name, the source of a refill and the id of the value
 

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from nbdist.errors import Error
 from nbdist.identity import context
 from nbdist.protocol.recovery import TornModel
+from nbdist.protocol.snapshots import GO_BACK
 from nbdist.protocol.standing import Standing
 from nbdist.rank.c10d import torch_private
 from nbdist.rank.recovery import agreement, gradients, live, standings, stepped, trail, variables
@@ -27,7 +28,8 @@ from nbdist.rank.recovery.tear import Tear, has_gradients, names_of
 _TORN = (
     "{name} cannot be used: a failed cell has left the ranks' parts on different steps, or half "
     "updated.\nDo what that cell's message says, load a checkpoint into the model, its optimizer "
-    "and its scheduler, or build them again. If this cell has done so, train in the next."
+    "and its scheduler, or build them again. If this cell has done so, train in the next. With a "
+    f"snapshot or a save, {GO_BACK}."
 )
 _AS_LEFT = "The optimizer's state is as that cell left it."
 _NOT_BEHIND = (
@@ -36,7 +38,7 @@ _NOT_BEHIND = (
 )
 _GONE = (
     "{name} cannot be used: the gradients of the step that this rank has missed are gone.\n"
-    "Load a checkpoint, or build it again."
+    f"Load a checkpoint, build it again, or {GO_BACK}."
 )
 
 

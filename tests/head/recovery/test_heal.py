@@ -344,7 +344,7 @@ def test_refill_gives_a_replaced_rank_a_model_that_trains_with_the_others(traine
         "train(model, optimizer, range(3))"
     )
     failure(trainer, "import os\nif rank == 0: os._exit(1)\ntrain(model, optimizer, range(1))")
-    assert "Not copied: lines (cannot pickle 'generator' object)." in trainer.refill()
+    assert "Not copied: lines (it is or holds a live iterator)." in trainer.refill()
     trainer.run(
         "calls, old = 0, weights(model); train(model, optimizer, range(3))\n"
         "assert_replicas_equal(model); assert not weights(model).equal(old)\n"

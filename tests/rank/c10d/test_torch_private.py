@@ -140,6 +140,17 @@ def refill(cluster):
     return told
 
 
+def rollback(cluster):
+    cluster.run(
+        MODEL + "from torch.distributed.fsdp import fully_shard\n"
+        "sharded = fully_shard(torch.nn.Linear(16, 2)); loss_of(sharded, 0).sum().backward()"
+    )
+    told = cluster.snapshot() + cluster.rollback()
+    if NOTE not in told:
+        cluster.run("train(model, optimizer, [2]); loss_of(sharded, 1).backward()", timeout=99)
+    return told
+
+
 def sync(cluster):
     cluster.run(MODEL + "next(model.parameters()).data += rank")
     cluster.sync("model", "optimizer")
@@ -170,6 +181,7 @@ FEATURES = {
     hang: "_register_backend",
     sharded_hang: "_is_root",
     refill: "_comm_hooks",
+    rollback: "_dim_group_names",
     sync: "pg_group_ranks",
     check: "_schema",
     trace: "_schema",
@@ -182,7 +194,8 @@ DISPENSABLE = {
     *("_dynamo", "_disable_dynamo", "_FrameAction", "_FrameExecStrategy"),  # only for torch.compile
     # Models that cannot be compared get a new reducer.
     *("_check_reducer_finalized", "_get_zeros_like_grad_buckets", "_has_rebuilt_buckets"),
-    *("_static_graph_delay_allreduce_enqueued", "_version"),
+    *("_static_graph_delay_allreduce_enqueued", "_version", "_python_dispatch"),
+    *("_compiled_call_impl", "_torchdynamo_orig_callable"),  # only what was compiled has them
     "_unsharded_param",  # a parameter that has never been gathered lacks it too
     "_fsdp_param_group",  # only older torch has it
     *("_partial_reduce_output", "_training_state"),  # a model that cannot be looked at is reset
