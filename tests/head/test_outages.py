@@ -231,6 +231,20 @@ def test_a_silent_node_misses_a_push_and_a_resize_need_not_wait_for_it(tmp_path,
         cluster.run(SUM)
 
 
+def test_an_atomic_cell_that_an_outage_cuts_short_is_rolled_back_before_the_next(tmp_path):
+    with joined(tmp_path) as joining:
+        cluster = joining.cluster
+        cell = begin(cluster, tmp_path, "kept = None\nwhile True: step()", atomic=True)
+        with paused(agent_of(cluster, 1)), pytest.raises(nbdist.Error, match="before the next"):
+            cell.wait()
+        wait_for_recovery(cluster)
+        assert_whole(cluster)
+        agent_of(cluster, 1).kill()
+        wait_until(lambda: cluster.status().outage)
+        with pytest.raises(nbdist.ClusterError, match="has ended with the agent"):
+            cluster.rollback()
+
+
 def test_a_resize_names_replicas_that_the_loss_has_left_on_different_steps(tmp_path):
     with joined(tmp_path, nproc=2) as joining:
         cluster = joining.cluster

@@ -719,6 +719,17 @@ def set_composable_state(module: Any, attributes: Sequence[Any], state: Any) -> 
         sys.modules["torch.distributed._composable_state"]._insert_module_state(module, state)
 
 
+def finished_work() -> Any:
+    future = torch.futures.Future[None]()
+    future.set_result(None)
+    return _C._distributed_c10d._create_work_from_future(future)
+
+
+def without_workers(loader: Any) -> dict[str, Any]:
+    """A DataLoader's attributes. Its persistent workers would go on with the old sampler."""
+    return {**vars(loader), "_iterator": None}
+
+
 def compiled_parts(function: Any) -> tuple[Any, Any] | None:
     """If torch.compile or its `disable` has made this function: what did so, and of what."""
     inner = vars(function).get("_torchdynamo_orig_callable")

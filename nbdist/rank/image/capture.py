@@ -7,12 +7,13 @@ import hashlib
 import io
 import re
 import types
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from nbdist.protocol.recovery import GroupPlan
 from nbdist.rank.c10d import new_groups, torch_private
@@ -43,6 +44,7 @@ class Rules:
     refusal: Callable[[Any], str] = lambda value: ""  # what a model or optimizer that must stay is
     stale: Collection[int] = ()  # the ids of parameters whose gradients are left behind
     notes: Callable[[Any], Deferred | None] = lambda optimizer: None  # to go with it
+    staying: Collection[int] = ()  # the ids of parameters that must not be copied
 
 
 @dataclass
@@ -69,6 +71,8 @@ class _Taker(LivePickler):
         kind = type(value)
         if kind is types.CodeType:
             self.code_files.add(value.co_filename)
+        elif id(value) in self.rules.staying:
+            raise Unkeepable("a parameter of a model that cannot be kept")
         elif issubclass(kind, torch.nn.Parameter):
             self.has_parameters = True
         elif issubclass(kind, torch.nn.Module | torch.optim.Optimizer):
@@ -78,6 +82,9 @@ class _Taker(LivePickler):
                 self.last_calls.append(note)
         elif self.careful and self._is_a_resource(value, kind):
             raise Unkeepable(python_objects.describe(value))
+        elif reduced := python_objects.reduce_class_state(value):
+            self.is_tied = True
+            return reduced
         if (reduced := super().reduce(value)) is NotImplemented:
             self.importable.add(id(value))
         return reduced
@@ -115,6 +122,10 @@ class _Taker(LivePickler):
 def capture(values: Mapping[str, Any], rules: Rules, origins: Mapping[str, str]) -> Captured:
     """It copies no tensor, and takes no memory on a GPU."""
     alone, left_out = _take_each(values, rules)
+    unkept = [*map(values.get, left_out), *(e for taker in alone.values() for e in taker.held)]
+    if staying := _parameters_in(unkept):  # or a copy of their optimizer would train nothing
+        rules = replace(rules, staying=staying)
+        alone, left_out = _take_each(values, rules)
     table, held = storages.StorageTable(), list[Any]()
     entries, bundles = {}, list[Bundle]()
     for names in _bundles(values, alone):
@@ -169,6 +180,13 @@ def _take_each(values: Mapping[str, Any], rules: Rules) -> tuple[dict[str, _Take
             else:
                 alone[name] = taker
     return alone, left_out
+
+
+def _parameters_in(values: Iterable[Any]) -> set[int]:
+    """Not those of a DDP wrapper, which is left out only when it cannot be used."""
+    models = (each for each in values if issubclass(type(each), torch.nn.Module))
+    usable = (each for each in models if not isinstance(each, DistributedDataParallel))
+    return {id(parameter) for model in usable for parameter in model.parameters()}
 
 
 def _bundles(values: Mapping[str, Any], alone: Mapping[str, _Taker]) -> list[list[str]]:

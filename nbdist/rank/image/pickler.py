@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler
 
 from nbdist.identity import context
 from nbdist.rank.c10d import counters, torch_private
@@ -127,6 +127,14 @@ class LivePickler(CellPickler):
             return revive.stream, (None if is_default else getattr(value, "priority", 0),)
         if issubclass(kind, torch.Event):
             return revive.event, ()
+        if issubclass(kind, dist.Work):
+            if not value.is_completed():
+                raise Unkeepable("a call that has not finished")
+            return revive.finished_work, ()
+        if kind.__module__ == type(torch.ops).__module__ and callable(value):
+            return revive.named, (f"torch:ops.{value}",)
+        if issubclass(kind, DataLoader) and vars(value).get("persistent_workers"):
+            return by_attributes(value, torch_private.without_workers(value))
         if torch_private.is_dtensor_spec(kind):
             return by_attributes(value, torch_private.without_hash(value))
         if reduced := self._reduce_tied(value, kind):
@@ -156,6 +164,8 @@ class LivePickler(CellPickler):
                 raise Unkeepable("a DDP model whose process group is no more")
             self.last_calls.append(Deferred(revive.start_ddp, module, self.buckets_of(module)))
             return by_attributes(module, torch_private.ddp_state(module))
+        if issubclass(kind, torch.jit.ScriptModule):
+            raise Unkeepable("a TorchScript module")
         attributes = dict(vars(module))
         keys = torch_private.composable_keys()
         if keys and keys[0] in attributes:  # and `fully_shard` has changed its class's `__new__`

@@ -13,6 +13,7 @@ import threading
 import types
 import weakref
 from collections.abc import Iterator
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from nbdist.transfer import storages
 Reduced = tuple[Any, ...]
 
 _FUNCTION_SLOTS = ("name", "qualname", "module", "doc", "defaults", "kwdefaults", "annotations")
-_OWN_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
+_CACHED_FUNCTION = type(functools.cache(int))
 _WEAK_TABLES = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 _STEADY_MARSHAL = 2  # later versions give other bytes as reference counts change
 _LARGE_ARRAY = 2**16  # bytes, from which one is kept beside the pickle
@@ -89,6 +90,8 @@ def reduce_other(value: Any) -> Reduced | None:
         return with_state(kind, (), revive.update, list(value.items()))
     if kind is functools.cached_property:
         return with_state(kind, (value.func,), revive.set_slots, {"attrname": value.attrname})
+    if kind is _CACHED_FUNCTION and (value.__module__ == "__main__" or "<" in value.__qualname__):
+        return revive.cached, (value.__wrapped__, value.cache_parameters())
     if (numpy := sys.modules.get("numpy")) and kind in (numpy.ndarray, numpy.memmap):
         return _reduce_array(value, numpy)
     return _reduce_resource(value, kind)
@@ -113,9 +116,7 @@ def _reduce_resource(value: Any, kind: type) -> Reduced | None:
     if issubclass(kind, socket.socket):
         raise Unkeepable("a socket")
     # A copy would go on using what the original gives up when it ends.
-    has_own_way = any(name in vars(base) for base in kind.__mro__[:-1] for name in _OWN_PICKLING)
-    cleans_up = hasattr(kind, "__del__") and not (has_own_way or is_users(kind))
-    if cleans_up or kind is weakref.finalize:
+    if issubclass(kind, Connection | weakref.finalize):
         raise Unkeepable(describe(value))
     return None
 
@@ -123,6 +124,8 @@ def _reduce_resource(value: Any, kind: type) -> Reduced | None:
 def mended(value: Any, reduced: Any) -> Any:
     """An object's own way, but for wrappers and attribute dicts, whose state pickle cannot set."""
     kind = type(value)
+    if isinstance(reduced, str) and getattr(value, "__module__", "") == "__main__":
+        raise Unkeepable(describe(value))  # it is pickled as the variable that it is
     if isinstance(reduced, str) or not 2 < len(reduced) < 6 or hasattr(kind, "__setstate__"):
         return reduced
     make, arguments, state, entries, items = (*reduced, None, None)[:5]
@@ -176,3 +179,19 @@ def reduce_module_variable(value: Any, name: str) -> Reduced:
     if is_users(type(value)) and type(getattr(value, "__dict__", None)) is dict:
         return with_state(revive.named, (name,), revive.set_attributes, vars(value))
     return revive.named, (name,)
+
+
+def reduce_class_state(value: Any) -> Reduced | None:
+    """For one whose attributes are a table of its class, as Accelerate's state is.
+
+    It takes along its module's other such tables, which no variable need lead to.
+    """
+    kind = type(value)
+    if kind.__dictoffset__ and not issubclass(kind, type):
+        own = object.__getattribute__(value, "__dict__")
+        for name in (name for name, each in vars(kind).items() if each is own):
+            beside = getattr(sys.modules.get(kind.__module__), "__dict__", {}).values()
+            classes = [kind, *(e for e in beside if issubclass(type(e), type) and name in vars(e))]
+            tables = {each: dict(vars(each)[name]) for each in classes}
+            return by_attributes(value, (name, tables), revive.set_class_state)
+    return None

@@ -5,6 +5,7 @@ Saves hold those pickles. So no function here may be renamed, moved or given oth
 
 from __future__ import annotations
 
+import functools
 import importlib
 import io
 import marshal
@@ -72,6 +73,18 @@ def function(its_code: types.CodeType, module: str, closure: Any) -> Any:
 def set_slots(value: Any, slots: dict[str, Any]) -> None:
     for name, each in slots.items():
         setattr(value, name, each)
+
+
+def set_class_state(value: Any, state: tuple[str, dict[type, dict[str, Any]]]) -> None:
+    name, tables = state
+    for kind, attributes in tables.items():
+        getattr(kind, name).clear()
+        getattr(kind, name).update(attributes)
+    object.__setattr__(value, "__dict__", getattr(type(value), name))
+
+
+def cached(its_function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(its_function)
 
 
 def cell() -> types.CellType:
@@ -196,6 +209,10 @@ def stream(priority: int | None) -> Any:
 def event() -> Any:
     """One that nothing has to wait for, and that refuses to give a time."""
     return torch.cuda.Event(enable_timing=True)
+
+
+def finished_work() -> Any:
+    return torch_private.finished_work()
 
 
 def compiled(compiler: Any, inner: Any) -> Any:

@@ -126,3 +126,16 @@ before = torch.cuda.memory_allocated(); torch.cuda.reset_peak_memory_stats()
     cluster.run("assert torch.cuda.max_memory_allocated() < before + 2**20; del net")
     cluster.rollback()
     cluster.run("assert torch.cuda.memory_allocated() < before + 2**20 and net.module.bias.is_cuda")
+
+
+def test_the_post_mortem_sees_the_variables_of_the_cell_that_was_rolled_back(kernel):
+    kernel.run("%%distributed\nkept = 'before'")
+    code = "kept, made = 'during', 7\ndef f(inner): return 1 / (2 - rank)\nf(40 + rank)"
+    failed = kernel.fail(f"%%distributed --atomic\n{code}")
+    assert "ZeroDivisionError" in failed.error and "rolled back" in failed.error
+    cell = kernel.begin("%nbdist debug")
+    kernel.answer("p inner, kept, made")
+    kernel.answer("quit")
+    assert kernel.finish(cell).status == "ok", cell.text
+    assert "(42, 'during', 7)" in cell.stdout
+    assert kernel.run("%%distributed\nkept, 'made' in dir()").text.endswith("('before', False)\n")
