@@ -125,7 +125,8 @@ def capture(values: Mapping[str, Any], rules: Rules, origins: Mapping[str, str])
     unkept = [*map(values.get, left_out), *(e for taker in alone.values() for e in taker.held)]
     if staying := _parameters_in(unkept):  # or a copy of their optimizer would train nothing
         rules = replace(rules, staying=staying)
-        alone, left_out = _take_each(values, rules)
+        alone, more = _take_each({name: values[name] for name in alone}, rules)
+        left_out |= more
     table, held = storages.StorageTable(), list[Any]()
     entries, bundles = {}, list[Bundle]()
     for names in _bundles(values, alone):

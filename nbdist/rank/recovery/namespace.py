@@ -15,7 +15,7 @@ from nbdist.rank.image import capture as capturing
 from nbdist.rank.image import rebuild as rebuilding
 from nbdist.rank.image.image import Image
 from nbdist.rank.recovery import gradients, history, sharing, torn, variables
-from nbdist.rank.shell import interpreter
+from nbdist.rank.shell import interpreter, output
 from nbdist.transfer.cell_objects import Deferred
 
 
@@ -46,6 +46,8 @@ def capture(names: Sequence[str] = ()) -> capturing.Captured:
     """All of the user's variables, or those of the named ones that this rank has."""
     every = interpreter.current().user_ns
     values = {name: every[name] for name in names if name in every} if names else users()
+    if gradients.is_training_in_background():
+        output.warn("A thread is training, so its model may be kept in the middle of a step.")
     await_gpu()
     rules = capturing.Rules(torn.refusal, gradients.stale_ids(), _steps_of)
     return capturing.capture(values, rules, origins())

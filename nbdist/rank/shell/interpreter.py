@@ -8,6 +8,7 @@ import asyncio
 import atexit
 import bdb
 import contextlib
+import gc
 import re
 import sys
 from collections.abc import Coroutine, Mapping
@@ -94,7 +95,10 @@ class RankShell(ZMQInteractiveShell):
     _depth = 0
 
     def forget_failure(self) -> None:
+        was_rolled_back = self.failed_variables is not None
         self.failed_frames = self.failed_variables = None
+        if was_rolled_back:
+            gc.collect()  # the models from before it hold gradients and buffers, in cycles
 
     def run_numbered_cell(self, code: str, number: int) -> BaseException | None:
         """Run a cell, and give the exception that ended it."""

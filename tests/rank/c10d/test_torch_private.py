@@ -181,7 +181,7 @@ FEATURES = {
     hang: "_register_backend",
     sharded_hang: "_is_root",
     refill: "_comm_hooks",
-    rollback: "_dim_group_names",
+    rollback: "_module_state_mapping",
     sync: "pg_group_ranks",
     check: "_schema",
     trace: "_schema",
@@ -200,6 +200,7 @@ DISPENSABLE = {
     "_fsdp_param_group",  # only older torch has it
     *("_partial_reduce_output", "_training_state"),  # a model that cannot be looked at is reset
     *("_base", "_fsdp_flattened", "_local_tensor"),  # its gradients count as the failed cell's
+    *("_dim_group_names", "_pg_registry", "_hash"),  # a mesh then comes back as it is
     "_destroy",  # the collector does it
     "_source_rank",  # the trace counts the sender as unknown
 }
