@@ -171,7 +171,7 @@ def _take_each(values: Mapping[str, Any], rules: Rules) -> tuple[dict[str, _Take
         except MemoryError:
             raise
         except TorchIncompatible as error:
-            left_out[name] = str(error)
+            left_out[name] = f"{python_objects.describe(value)}: {error}"
         except Exception as error:
             reason = str(error).partition("\n")[0][:200].rstrip(".")
             left_out[name] = f"{python_objects.describe(value)}: {reason}"

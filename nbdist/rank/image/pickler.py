@@ -9,6 +9,7 @@ import enum
 import functools
 import sys
 import types
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -46,7 +47,7 @@ class LivePickler(CellPickler):
         self.dump(calls)
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is Deferred:
+        if type(value) is Deferred or type(value) is OrderedDict:  # a module has a dozen of these
             return NotImplemented
         try:
             return self.reduce(value)

@@ -187,7 +187,7 @@ def reduce_class_state(value: Any) -> Reduced | None:
     It takes along its module's other such tables, which no variable need lead to.
     """
     kind = type(value)
-    if kind.__dictoffset__ and not issubclass(kind, type):
+    if kind.__dictoffset__ and not issubclass(kind, type | torch.Tensor):
         own = object.__getattribute__(value, "__dict__")
         for name in (name for name, each in vars(kind).items() if each is own):
             beside = getattr(sys.modules.get(kind.__module__), "__dict__", {}).values()

@@ -257,7 +257,7 @@ def test_a_missing_name_costs_a_feature_with_a_note_and_never_the_ranks(ranks, n
         print(f"Without {name}")
         told, used = ranks.try_out(feature, gone=name)
         assert name in used, "nothing asked for it"
-        if name in DISPENSABLE:
+        if name in DISPENSABLE and (feature, name) != (rollback, "_local_tensor"):
             assert NOTE not in told, told
         else:
             assert NOTE in told and f"{name}_gone" in told, told
