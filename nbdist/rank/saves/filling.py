@@ -219,8 +219,10 @@ def _prepare_optimizer(
     for i, members in enumerate(groups):
         group = f"{key}.param_groups.{i}"
         saved = {name for names in source.every_value(f"{group}.params") for name in names}
-        if lacking := {name for member in members for name in member} - saved:
-            raise _Mismatch(f"its group {i} has {min(lacking)} here, and did not have it there")
+        here = {name for member in members for name in member}
+        if surplus := here - saved:
+            raise _Mismatch(f"its group {i} has {min(surplus)} here, and did not have it there")
+        source.unused |= {f"{each} in its group {i}" for each in saved - here}
         source.unused -= {f"{group}.{each}" for each in _OWN_SETTINGS}
         wanted = (each for each in parts[group] if each not in _OWN_SETTINGS)
         settings.append({each: source.value(f"{group}.{each}") for each in wanted})

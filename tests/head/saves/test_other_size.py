@@ -1,0 +1,265 @@
+"""A save, loaded where its live objects cannot be rebuilt."""
+
+from pathlib import Path
+
+import pytest
+
+import nbdist
+
+WAYS = Path(__file__).parents[3] / "benchmarks" / "ways_of_training.py"
+PRELOAD = ["torch._dynamo", *(f"torch.distributed.{e}" for e in ("fsdp", "pipelining", "checkpoint"))]
+
+# Every weight and every number of the optimizer, whole, by its name in the plain model.
+LOOKING = """
+def whole():
+    from torch.distributed.checkpoint import state_dict as dcp
+    options = dcp.StateDictOptions(full_state_dict=True)
+    weights = dcp.get_model_state_dict(model, options=options)
+    if way == "zero":
+        optimizer.consolidate_state_dict()
+        state = optimizer.state_dict()["state"] if rank == 0 else {}
+        state = {list(weights)[i]: each for i, each in state.items()}
+    else:
+        state = dcp.get_optimizer_state_dict(model, optimizer, options=options)["state"]
+    numbers = {f"{name}.{k}": v for name, each in state.items() for k, v in each.items()}
+    rates = {"lr": optimizer.param_groups[0]["lr"], "epoch": scheduler.last_epoch}
+    return {name: each.tolist() for name, each in (weights | numbers).items()} | rates
+
+def one_step():
+    loss_of(model(batch(9, of=0))).backward()
+    optimizer.step(), scheduler.step(), optimizer.zero_grad()
+
+def by_tensors():
+    net, line = blocks(), mesh(world_size)
+    for block in net:
+        styles = {"up": parallel.ColwiseParallel(), "down": parallel.RowwiseParallel()}
+        parallel.parallelize_module(block, line, styles)
+    return net
+
+def checkpointed():
+    from torch.distributed.algorithms._checkpoint import checkpoint_wrapper
+    checkpoint_wrapper.apply_activation_checkpointing(
+        net := blocks(), check_fn=lambda each: isinstance(each, Block)
+    )
+    return shard(net, mesh=mesh(world_size))
+
+WAYS["fsdp2"] = lambda: (shard(blocks(), mesh=mesh(world_size)), whole_batch)
+WAYS["fsdp2, checkpointed"] = lambda: (checkpointed(), whole_batch)
+WAYS["fsdp1, original"] = lambda: (fsdp1(use_orig_params=True), whole_batch)
+WAYS["by tensors"] = lambda: (by_tensors(), whole_batch)
+"""
+
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def ranks(request):
+    """Gives a function that makes so many new ones, with a model built in some way."""
+    with nbdist.start(nproc=4, device=request.param, share_gpus=True, preload=PRELOAD) as cluster:
+
+        def make(count, way=None, **options):
+            cluster.restart(nproc=count, **{"device": request.param, **options})
+            if way:
+                cluster.run(f"{WAYS.read_text()}\n{LOOKING}\nrecording = []")
+                cluster.run(f"build({way!r})")
+            return cluster
+
+        yield make
+
+
+def on_first(cluster, expression):
+    cluster.run(f"_ = {expression}")
+    return cluster.pull("_", rank=0)
+
+
+@pytest.mark.parametrize(
+    ("saved", "count", "loaded"),
+    [
+        ("fsdp2", 2, "fsdp2"),
+        ("ddp, compiled", 3, "fsdp2, checkpointed"),
+        ("hsdp, accumulating", 2, "zero"),
+        ("zero", 3, "fsdp1, original"),
+        ("tensor parallel", 3, "fsdp1"),
+        ("fsdp1", 2, "by tensors"),
+        ("fsdp1, original", 1, "ddp"),
+    ],
+)
+def test_models_and_unstepped_optimizers_are_filled_however_they_were_sharded(
+    ranks, tmp_path, saved, count, loaded
+):
+    cluster = ranks(4, saved)
+    cluster.run("one_step(); one_step()")
+    cluster.save(tmp_path, "model", "optimizer", "scheduler")
+    expected = on_first(cluster, "whole()")
+    cluster.run("one_step()")
+    next_weights = on_first(cluster, "whole()")["1.up.weight"]
+    cluster = ranks(count, loaded)
+    cluster.run("with torch.no_grad(): model(batch(0))  # FSDP keeps what it has gathered")
+    assert "Filled in place: model, optimizer and scheduler." in cluster.load(tmp_path)
+    assert on_first(cluster, "whole()") == expected
+    assert expected["1.up.weight.step"] == 2
+    cluster.run("one_step()")
+    found = on_first(cluster, "whole()")["1.up.weight"]
+    assert found == [pytest.approx(row, abs=1e-5) for row in next_weights]
+
+
+def test_empty_ranks_get_the_equal_values_and_are_told_what_to_run(ranks, tmp_path):
+    cluster = ranks(3)
+    cluster.run("class Net(torch.nn.Linear):\n    def __init__(self): super(Net, self).__init__(3, 5)")
+    cells = [
+        "# The model\nmodel = torch.nn.parallel.DistributedDataParallel(Net().to(device))",
+        "opt = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)",
+    ]
+    for each in cells:
+        cluster.run(each)
+    cluster.run(
+        "model(torch.ones(3, device=device)).sum().backward(); opt.step()\n"
+        "epoch, table, own = 7, torch.arange(5, device=device), torch.full([2], rank)\n"
+        "if rank == 0: first = 1"
+    )
+    cluster.save(tmp_path)
+    weight = on_first(cluster, "model.module.weight.tolist()")
+    report = ranks(2).load(tmp_path)
+    for part in (
+        "it is of 3 ranks, and these are 2",
+        "Brought back: Net, epoch and table.",
+        "Left out: own and first (it differed between the ranks",
+        "(`# The model`) built. Run that cell",
+        "Missing: opt, which cell",
+        "random states were left out",
+    ):
+        assert part in report
+    cluster.run(
+        "assert (epoch, world_size, table.device) == (7, 2, device) and table[4] == 4\n"
+        "assert not {'opt', 'model', 'own', 'first'} & set(globals())"
+    )
+    for each in cells:
+        cluster.run(each)
+    cluster.run("model(torch.ones(3, device=device)).sum().backward()")
+    assert "Missing" not in cluster.load(tmp_path)
+    assert on_first(cluster, "model.module.weight.tolist()") == weight
+    cluster.run(
+        "assert isinstance(model.module, Net) and model.module.weight.grad is None\n"
+        "assert opt.state[model.module.bias]['momentum_buffer'].tolist() == [1] * 5"
+    )
+
+
+SMALL = """
+torch.manual_seed({seed})
+a = torch.nn.Linear(2, 2).to(device)
+b = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)).to(device)
+opt, number = torch.optim.Adam(b.parameters()), {seed}
+"""
+
+
+def test_what_does_not_fit_is_refused_before_anything_changes(ranks, tmp_path):
+    cluster = ranks(2)
+    cluster.run(SMALL.format(seed=0))
+    cluster.save(tmp_path)
+    cluster = ranks(1)
+    for change, message in {
+        "b[1] = torch.nn.Linear(2, 3)": r"b.1.weight has the shape \[3, 2\] here and \[2, 2\] there",
+        "b.append(torch.nn.Linear(2, 2))": "the save has no b.2.weight",
+        "del b[1], opt": "no place for b.1.bias",
+        "opt = torch.optim.SGD(b.parameters())": "it is SGD here and Adam there",
+        "opt = torch.optim.Adam(b[0].parameters())": "no place for 1.bias in its group 0",
+        "b[1].weight = b[0].weight; del opt": "one tensor here, and were two there",
+    }.items():
+        cluster.run(f"{SMALL.format(seed=1)}{change}\nbefore = a.weight.clone()")
+        with pytest.raises(nbdist.Error, match=message):
+            cluster.load(tmp_path)
+        cluster.run("assert number == 1 and torch.equal(before, a.weight)")
+    cluster.run(f"{SMALL.format(seed=1)}before = a.weight.clone()")
+    file = max(tmp_path.glob("tensors/*.distcp"))
+    file.write_bytes(file.read_bytes()[:-1] + b"!")
+    with pytest.raises(nbdist.Error, match="does not match its checksum"):
+        cluster.load(tmp_path)
+    cluster.run("assert number == 1 and torch.equal(before, a.weight)")
+
+
+MIXED = """
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
+line = init_device_mesh(device.type, (world_size,))
+torch.manual_seed({seed})
+spread = distribute_tensor(torch.arange(10.0).view(2, 5) + {seed}, line, [Shard(1)])
+terms = DTensor.from_local(torch.ones(2, device=device) + {seed}, line, [Partial()])
+norm = torch.nn.BatchNorm1d(2); norm.running_mean += rank + {seed}
+drifted = torch.nn.Linear(1, 1); drifted.weight.data.fill_(rank + {seed})
+stages = torch.nn.ModuleDict({{str(i): torch.nn.Linear(1, 1) for i in range(6)}})
+for i in range(6):
+    stages[str(i)].bias.data.fill_(i + {seed})
+    if i * world_size // 6 != rank: del stages[str(i)]
+opt = torch.optim.Adam(stages.parameters(), lr=1 + {seed})
+bare = torch.full([2], {seed}.0, requires_grad=True); its = torch.optim.SGD([bare], 1 + {seed})
+scaler = torch.amp.GradScaler(device.type, init_scale=4 + {seed})
+"""
+
+
+def test_values_are_merged_only_where_they_are_parts_of_one_whole(ranks, tmp_path):
+    cluster = ranks(3)
+    cluster.run(MIXED.format(seed=0))
+    cluster.save(tmp_path)
+    cluster = ranks(2)
+    cluster.run(MIXED.format(seed=100))
+    report = cluster.load(tmp_path)
+    assert "drifted (the ranks had different values of drifted.weight" in report
+    assert "terms (terms was a partial sum" in report
+    assert "norm (its buffers differed between the ranks, and are rank 0's)" in report
+    cluster.run(
+        "assert spread.full_tensor().flatten().tolist() == list(range(10))\n"
+        "assert terms.to_local()[0] == 101 and drifted.weight == 100 + rank\n"
+        "assert not norm.running_mean.any() and scaler.get_scale() == 4\n"
+        "assert len(stages) == 3 and all(e.bias == int(i) for i, e in stages.items())\n"
+        "assert opt.param_groups[0]['lr'] == its.param_groups[0]['lr'] == 1\n"
+        "assert its.param_groups[0]['params'][0] is bare and not bare.any()"
+    )
+
+
+def test_on_another_torch_each_rank_is_filled_with_its_own(ranks, tmp_path):
+    cluster = ranks(4, "1F1B")
+    cluster.run("train(2); own = rank; torch.__version__ = '1.0.0'")
+    cluster.save(tmp_path)
+    look = "_ = [(p.tolist(), e['exp_avg'].tolist()) for p, e in optimizer.state.items()]"
+    cluster.run(f"train(1); {look}")
+    expected = cluster.pull("_")
+    report = ranks(4, "1F1B").load(tmp_path)
+    assert "it was made on torch 1.0.0" in report and "Not filled" not in report
+    cluster.run(f"assert own == rank; train(1); {look}")
+    assert cluster.pull("_") == expected
+    assert "different values of model.0." in ranks(2, "1F1B").load(tmp_path)
+
+
+def test_a_torn_model_replaces_no_save_and_a_fill_mends_it(ranks, tmp_path):
+    cluster = ranks(3, "fsdp2")
+    cluster.run("train(1)")
+    cluster.save(tmp_path)
+    cluster = ranks(2, "fsdp2")
+    cluster.load(tmp_path)
+    expected = on_first(cluster, "whole()")
+    with pytest.raises(nbdist.Error, match="cannot be used"):
+        cluster.run("whole_batch(0); assert rank; optimizer.step()")
+    with pytest.raises(nbdist.Error, match=r"replace a better one .*torn"):
+        cluster.save(tmp_path)
+    cluster.load(tmp_path)
+    assert on_first(cluster, "whole()") == expected
+    cluster.run("train(1)")
+
+
+@pytest.mark.parametrize("way", ["fsdp2", "tensor parallel"])
+def test_as_many_empty_ranks_go_on_bit_for_bit(ranks, tmp_path, way):
+    cluster = ranks(4, way)
+    cluster.run("train(2)")
+    cluster.save(tmp_path)
+    expected = on_first(cluster, "train(2), whole()")
+    assert "and the random states" in ranks(4).load(tmp_path)
+    assert on_first(cluster, "train(2), whole()") == expected
+
+
+@pytest.mark.gpu
+def test_a_save_from_gpus_fills_a_model_on_the_cpu(ranks, tmp_path):
+    cluster = ranks(2, "fsdp2", device="cuda")
+    cluster.run("train(2)")
+    cluster.save(tmp_path)
+    expected = on_first(cluster, "whole()")
+    assert "made on cuda, and this is cpu" in ranks(2, "fsdp2", device="cpu").load(tmp_path)
+    assert on_first(cluster, "whole()") == expected
