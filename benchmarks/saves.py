@@ -33,7 +33,7 @@ torch.manual_seed(0)
 net = torch.nn.Sequential(*(torch.nn.Linear({width}, {width}) for _ in range({layers}))).to(device)
 model = {wrapper}
 opt = torch.optim.AdamW(model.parameters())
-for _ in range(2):
+for _ in range({steps}):
     model(torch.randn(2, {width}, device=device)).square().mean().backward()
     opt.step(), opt.zero_grad()
 
@@ -84,26 +84,29 @@ def growth(cluster, action):
     return max(*samples, held()) - samples[0]
 
 
-def compare(cluster, label, ours, bare, rounds, tidy=lambda: None):
+def compare(cluster, label, ours, bare, rounds, prepare=lambda action: None):
     seconds = {ours: [], bare: []}
     for turn in range(rounds + 1):
         for action in (ours, bare)[:: 1 if turn % 2 else -1]:
+            prepare(action)
             seconds[action].append(timed(action))
-            tidy()
     own, other = (statistics.median(seconds[each][1:]) for each in (ours, bare))
+    prepare(ours)
     copies = growth(cluster, ours) / sum(cluster.pull("held"))
-    tidy()
     print(f"{label:<40}{own:>8.2f} s{other:>8.2f} s{own / other:>8.2f}×{copies:>8.2f}", flush=True)
 
 
 def measure(cluster, name, asked, folder):
     width = int((asked.mib * 2**20 / (3 * 4 * LAYERS)) ** 0.5)
-    build = BUILD.format(width=width, layers=LAYERS, wrapper=WRAPPERS[name])
+    build, unstepped = (
+        BUILD.format(width=width, layers=LAYERS, wrapper=WRAPPERS[name], steps=each)
+        for each in (2, 0)
+    )
     ours, bare = folder / name, str(folder / f"{name}-bare")
     cluster.restart(nproc=asked.nproc)
     cluster.run(build)
 
-    def tidy():
+    def tidy(_):
         cluster.snapshot(drop=True)
         cluster.run("copies = None")
 
@@ -119,9 +122,17 @@ def measure(cluster, name, asked, folder):
     def bare_load():
         cluster.run(f"bare_load({bare!r})")
 
+    def empty(action):
+        """torch can only load into a model, and the time to build that is not counted."""
+        cluster.restart()
+        if action is bare_load:
+            cluster.run(unstepped)
+
     compare(cluster, f"{name}: snapshot", cluster.snapshot, copy, asked.rounds, tidy)
+    tidy(None)
     compare(cluster, f"{name}: save", lambda: cluster.save(ours), bare_save, asked.rounds)
     compare(cluster, f"{name}: load", load, bare_load, asked.rounds)
+    compare(cluster, f"{name}: load into new ranks", load, bare_load, asked.rounds, empty)
     cluster.restart(nproc=asked.nproc + 1)
     cluster.run(build)
     compare(cluster, f"{name}: load into {asked.nproc + 1} ranks", load, bare_load, asked.rounds)
@@ -140,7 +151,9 @@ def main():
         tempfile.TemporaryDirectory(dir=asked.folder) as folder,
         nbdist.start(nproc=asked.nproc, preload=PRELOAD, **where) as cluster,
     ):
-        print(f"{f'{asked.mib} MiB on {asked.nproc} ranks':<40}    nbdist      bare    ratio  memory")
+        print(
+            f"{f'{asked.mib} MiB on {asked.nproc} ranks':<40}    nbdist      bare    ratio  memory"
+        )
         for name in WRAPPERS:
             measure(cluster, name, asked, Path(folder))
 

@@ -66,6 +66,8 @@ def check_usable(folder: Path) -> None:
     if formats.read_seal(folder):
         return
     others = _names(folder) - _NOBODYS
+    if (folder / "tensors").is_dir() and not _names(folder / "tensors"):
+        others.discard("tensors")
     if any(map(_HOME.fullmatch, others)):  # unless a script has put its own checkpoint there since
         others = {e for e in _names(folder / "tensors") if e.endswith(".distcp")}
         others = {f"tensors/{each}" for each in others if not _IN_TENSORS.fullmatch(each)}
@@ -122,13 +124,9 @@ def abandon(files: SaveFiles) -> None:
     """Does nothing to one that has been committed."""
     with suppress(OSError, SaveError):
         (files.folder / files.draft).unlink(missing_ok=True)
-        if _names(files.folder) == {files.home, "tensors"}:
-            with suppress(OSError):  # first, or a kill would leave what looks like a user's folder
-                for name in _files_of(files.folder, {files.id}):
-                    if name.startswith("tensors/") and not (files.folder / METADATA).exists():
-                        (files.folder / name).unlink()
-                (files.folder / "tensors").rmdir()
         _sweep(files.folder, {files.id})
+        if not _ids(files.folder):
+            (files.folder / "tensors").rmdir()
 
 
 def set_aside(folder: Path) -> Path:

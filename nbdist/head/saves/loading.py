@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nbdist.errors import Error, Interrupted
+from nbdist.head.cell import call_all
 from nbdist.head.head import Head
 from nbdist.head.operation import Operation
 from nbdist.head.recovery import settling
@@ -70,7 +71,11 @@ async def read(
     difference, routing = routes.difference(manifest, ready.ranks), ready.routing
     with_ambient = not (names or difference)
     committing = bind(on_rank.saves.reading.commit, list(ready.unfilled), with_ambient)
-    await restoring.commit(head, operation, committing)
+    if broken := merging.merge_reasons(await restoring.commit(head, operation, committing)):
+        raise SaveError(
+            f"The save was loaded, but for {reports.with_reasons(broken)}, which may be half "
+            "filled.\nMend or delete that, and load again."
+        )
     exact = not (difference or routing.others)
     await settling.review_torn(head, operation)
     await restoring.after_restore(
@@ -135,7 +140,7 @@ async def _get_ready(
     wanted = list(names or manifest.variables)
     await steps.require_shared(head, operation, files.folder, files.manifest)
     surveying = bind(reading.survey, wanted, manifest.holders, import_path)
-    ranks = await restoring.run_on_all(head, operation, surveying)
+    ranks = await call_all(head, operation, surveying)
     routing = routes.plan_load(manifest, wanted, ranks, {})
     call = bind(reading.read, files, manifest.world_size, routing.rebuilt)
     parts = await steps.take(head, operation, status, call)

@@ -4,7 +4,7 @@ import asyncio
 import json
 import shlex
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -90,7 +90,11 @@ async def write(
         await before_capture(head, operation)
         offering = bind(on_rank.saves.writing.offer, names)
         offers = await steps.take(head, operation, "Looking through the variables", offering)
-        left_out = _review(head, offers, names, had_save and not keep_earlier)
+        summary = await asyncio.to_thread(find, folder)
+        lost = _lost(head, offers, summary.names if summary else ())
+        left_out = _gaps(offers, names) | lost
+        if summary and not keep_earlier:
+            _protect(summary.names, offers, left_out, lost)
         if left_out and only_if_whole:
             raise SaveError(f"A save would leave out {reports.with_reasons(left_out)}.")
         files = await asyncio.to_thread(folders.begin, path)
@@ -116,10 +120,10 @@ async def write(
     return Saved("\n".join(lines), manifest.size, seconds, left_out, earlier)
 
 
-def _review(head: Head, offers: Offers, names: Sequence[str], replaces: bool) -> dict[str, str]:
-    """What a load would not give back. Raises if the save should not be made."""
+def _gaps(offers: Offers, names: Sequence[str]) -> dict[str, str]:
+    """What a load would not give back. Raises if a name has been asked for in vain."""
     left_out = merging.merge_reasons({rank: each.left_out for rank, each in offers.items()})
-    kept = {name: e for offer in offers.values() for name, e in offer.variables.items()}
+    kept = {name for offer in offers.values() for name in offer.variables}
     if unknown := [name for name in names if name not in kept and name not in left_out]:
         raise SaveError(f"No rank has a variable named {listed(unknown)}.")
     if refused := {name: left_out[name] for name in names if name not in kept}:
@@ -128,33 +132,32 @@ def _review(head: Head, offers: Offers, names: Sequence[str], replaces: bool) ->
         rank: {name: f"it holds {' and '.join(e.holes)}" for name, e in some if e.holes}
         for rank, some in ((rank, each.variables.items()) for rank, each in offers.items())
     }
-    left_out = merging.merge_reasons(holes) | left_out
-    harm = (
-        [f"{listed(torn)}: {_TORN}"]
-        if (torn := [n for n, e in left_out.items() if _TORN in e])
-        else []
-    )
-    for name in sorted(kept.keys() - left_out.keys()):
-        lacking = [
-            r.number
-            for r in head.ranks.all
-            if r.replaced and name not in offers[r.number].variables
-        ]
-        if lacking and (names or kept[name].has_models or _is_on_all_others(head, offers, name)):
-            left_out[name] = f"lost on the replaced {name_ranks(lacking)}"
-            harm.append(f"{name}: {left_out[name]}")
-    if replaces and (harm or not kept):
+    return merging.merge_reasons(holes) | left_out
+
+
+def _lost(head: Head, offers: Offers, earlier: Collection[str]) -> dict[str, str]:
+    """What replaced ranks lack, of the models, of the earlier save and of what all others have."""
+    replaced = [rank.number for rank in head.ranks.all if rank.replaced]
+    others = [offer.variables for rank, offer in offers.items() if rank not in replaced]
+    lost = {}
+    for name, each in {name: e for some in others for name, e in some.items()}.items():
+        lacking = [rank for rank in replaced if name not in offers[rank].variables]
+        if lacking and (each.has_models or name in earlier or all(name in e for e in others)):
+            lost[name] = f"lost on the replaced {name_ranks(lacking)}"
+    return lost
+
+
+def _protect(
+    earlier: Collection[str], offers: Offers, left_out: Mapping[str, str], lost: Collection[str]
+) -> None:
+    """Raises if a failure has made this save worse than the one that it would replace."""
+    harm = {n: why for n, why in left_out.items() if _TORN in why or (n in lost and n in earlier)}
+    if harm or not any(each.variables for each in offers.values()):
+        cause = f"it lacks {reports.with_reasons(harm)}" if harm else "the ranks are empty"
         raise SaveError(
-            f"This save would replace a better one ({harm[0] if harm else 'the ranks are empty'})."
-            "\nLoad that one, mend the variables, or save to another folder."
+            f"This save would replace a better one: {cause}.\n"
+            "Load that one, mend the variables, or save to another folder."
         )
-    return left_out
-
-
-def _is_on_all_others(head: Head, offers: Offers, name: str) -> bool:
-    return all(
-        name in offers[each.number].variables for each in head.ranks.all if not each.replaced
-    )
 
 
 async def _write_draft(

@@ -3,10 +3,10 @@
 import asyncio
 from pathlib import Path
 
+from nbdist.head.cell import call_all
 from nbdist.head.hangs.messages import fold
 from nbdist.head.head import Head
 from nbdist.head.operation import Operation
-from nbdist.head.snapshots import steps
 from nbdist.head.waiting import T, outcomes_of, wait_for_ranks
 from nbdist.protocol.rpc import Call, bind
 from nbdist.protocol.saves import Refusal
@@ -25,7 +25,7 @@ async def take(
     operation.say(status)
     showing = asyncio.create_task(_show_progress(head, operation, status))
     try:
-        answers = await steps.run_on_all(head, operation, call)
+        answers = await call_all(head, operation, call)
     finally:
         showing.cancel()
     refusals = fold((rank, e.message) for rank, e in answers.items() if isinstance(e, Refusal))
@@ -53,7 +53,7 @@ async def _show_progress(head: Head, operation: Operation, status: str) -> None:
 
 
 async def require_shared(head: Head, operation: Operation, folder: Path, file: str) -> None:
-    seen = await steps.run_on_all(head, operation, bind(on_rank.saves.steps.sees, folder / file))
+    seen = await call_all(head, operation, bind(on_rank.saves.steps.sees, folder / file))
     if hosts := list(dict.fromkeys(r.node.host for r in head.ranks.all if not seen[r.number])):
         raise SaveError(
             f"{folder} is not the same folder on {', '.join(hosts)} as on the machine that started "

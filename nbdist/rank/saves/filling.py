@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from nbdist.protocol.saves import FillOutcome
 from nbdist.rank.c10d import torch_private
 from nbdist.rank.incompatible import TorchIncompatible
-from nbdist.rank.recovery import live, namespace, torn, variables
+from nbdist.rank.recovery import history, live, namespace, torn, variables
 from nbdist.rank.saves import holders, states, tiles
 from nbdist.rank.saves.holders import Holdership
 from nbdist.rank.saves.records import RecordReader
@@ -153,13 +153,19 @@ class Filler:
         others = ({w.identity for w in self._found.weights_of(each).values()} for each in every)
         return bool(own) and own <= set(filled) and any(own < each for each in others)
 
-    def commit(self, left_out: Collection[str]) -> None:
+    def commit(self, left_out: Collection[str]) -> dict[str, str]:
+        """Gives those whose own way of loading has failed, and why."""
+        failed = {}
         namespace.await_gpu()
-        with torch.no_grad():
-            for name, changes in self._changes.items():
-                while changes and name not in left_out:
-                    changes.pop(0)()
+        for name in [each for each in self._changes if each not in left_out]:
+            try:
+                with torch.no_grad():
+                    for change in self._changes.pop(name):
+                        change()
+            except Exception as error:
+                failed[name] = repr(error)
         namespace.await_gpu()
+        return failed
 
     def _prepare(self, source: KeySource, name: str, saved: Holder) -> None:
         value, key = self._found.all[name], holders.key_of(name)
@@ -214,7 +220,8 @@ def _prepare_optimizer(
     for each in sorted(filter(source.has, source.keys)):
         above, _, part = each.rpartition(".")
         parts[above].append(part)
-    inner, settings, state = variables.inner(optimizer), [], {}
+    inner, settings, general = variables.inner(optimizer), [], f"{key}.{states.GENERAL_STATE}"
+    state: dict[Any, Any] = source.value(general) if source.has(general) else {}
     own = set(map(id, variables.parameters_of(inner)))
     for i, members in enumerate(groups):
         group = f"{key}.param_groups.{i}"
@@ -275,8 +282,9 @@ def _prepare_state(source: KeySource, weights: Mapping[str, Weight], part: str, 
 
 
 def _load_optimizer(
-    optimizer: Optimizer, settings: list[dict[str, Any]], state: Mapping[int, dict[str, Any]]
+    optimizer: Optimizer, settings: list[dict[str, Any]], state: Mapping[Any, Any]
 ) -> None:
+    """`state` goes by the ids of the parameters."""
     inner = variables.inner(optimizer)
     for each in {optimizer, inner}:
         for group, saved in zip(each.param_groups, settings, strict=True):
@@ -285,8 +293,8 @@ def _load_optimizer(
                     value = value.to(group[name].device)
                 group[name] = value
     numbers = {id(each): i for i, each in enumerate(variables.parameters_of(inner))}
-    packed = [{**e, "params": [numbers[id(p)] for p in e["params"]]} for e in inner.param_groups]
-    inner.load_state_dict(
-        {"state": {numbers[k]: e for k, e in state.items()}, "param_groups": packed}
-    )
+    groups = [{**e, "params": [numbers[id(p)] for p in e["params"]]} for e in inner.param_groups]
+    numbered = {numbers.get(key, key): each for key, each in state.items()}
+    inner.load_state_dict({"state": numbered, "param_groups": groups})
+    history.adopt_steps(inner, history.Steps())  # no rank is behind another now
     torn.note_filled(optimizer)

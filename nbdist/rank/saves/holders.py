@@ -31,7 +31,9 @@ def kind_of(value: object) -> str:
         tensor: Any = value
         is_live = tensor.is_leaf and (tensor.requires_grad or variables.is_sharded(tensor))
         return "tensor" if is_live else ""
-    return next((name for name, kind in _KINDS.items() if issubclass(type(value), kind)), "")
+    kind = next((name for name, kind in _KINDS.items() if issubclass(type(value), kind)), "")
+    needed = {"model": "_modules", "scheduler": "optimizer"}.get(kind)
+    return "" if needed and needed not in vars(value) else kind  # its base was never set up
 
 
 def variable_of(expression: str) -> str:
@@ -54,7 +56,8 @@ def look_up(expression: str) -> Any:
 
 def _unwrapped(value: Any) -> Any:
     while kind_of(value) == "optimizer" and not variables.is_zero(value):
-        if not (held := [each for each in vars(value).values() if kind_of(each) == "optimizer"]):
+        held = [each for each in vars(value).values() if kind_of(each) == "optimizer"]
+        if not held or vars(value).get("state", held[0].state) is not held[0].state:
             break
         value = held[0]
     return value
@@ -106,6 +109,10 @@ class Holdership:
             with suppress(Unkeyable, TorchIncompatible):
                 is_needless |= not any(self.finder.state_of(models[name]))
             if is_needless and name not in kept:
+                del self.all[name]
+        named = {id(value) for name, value in self.all.items() if name.isidentifier()}
+        for name in [e for e, value in self.all.items() if id(value) in named and e not in kept]:
+            if not name.isidentifier() and kind_of(self.all[name]) == "optimizer":
                 del self.all[name]
 
     def weights_of(self, expression: str) -> dict[str, Weight]:

@@ -144,12 +144,11 @@ def prepare(rebuilt: Collection[str], filled: Mapping[str, Holder], check_all: b
     return outcome
 
 
-def commit(left_out: Collection[str], with_ambient: bool) -> None:
-    """`left_out` has the holders that some rank cannot fill."""
+def commit(left_out: Collection[str], with_ambient: bool) -> dict[str, str]:
+    """`left_out` has the holders that some rank cannot fill. Gives those that are half filled."""
     assert _loading
     shell, values = interpreter.current(), _loading.values
-    if _loading.filler:
-        _loading.filler.commit(left_out)
+    failed = _loading.filler.commit(left_out) if _loading.filler else {}
     replaced = (shell.user_ns[name] for name in values if name in shell.user_ns)
     had_models = any(map(holders.kind_of, replaced))
     namespace.assign(values)
@@ -160,6 +159,7 @@ def commit(left_out: Collection[str], with_ambient: bool) -> None:
     forget()
     if had_models:
         gc.collect()  # they hold their gradients and buffers in cycles
+    return failed
 
 
 def forget() -> None:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import io
+import mmap
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import groupby
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import torch
@@ -20,6 +22,7 @@ from nbdist.saves.keys import Record, Sizes
 
 _LARGE = 2**14  # bytes; more than any other part of torch's archive has
 _AT_ONCE = 2**19  # bytes that are hashed while they are in the processor's cache
+_MADV_POPULATE_WRITE = 23
 
 Content = torch.Tensor | bytes
 
@@ -106,13 +109,19 @@ def write(files: SaveFiles, rank: int, contents: Mapping[str, Content]) -> dict[
             records[digest] = Record(
                 rank, offset, sink.length, sink.values_at, sink.hashed.hexdigest()
             )
-            if sink.length >= _LARGE:  # the disk begins now, and the page cache does not fill
+            if sink.length >= _LARGE:  # this has the disk begin now, and not at the end
                 os.posix_fadvise(file.fileno(), offset, sink.length, os.POSIX_FADV_DONTNEED)
             offset += sink.length
             progress.add(size_of(content))
         file.flush()
         os.fsync(file.fileno())
     return records
+
+
+def drop_from_cache(file: Path) -> None:
+    """One that is about to be replaced, so that the two do not both count as the job's memory."""
+    with suppress(OSError), open(file, "rb") as opened:
+        os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _save(values: torch.Tensor, sink: Any) -> None:
@@ -203,6 +212,7 @@ class RecordReader:
 
     def _read_tensor(self, file: io.FileIO, record: Record, into: torch.Tensor) -> None:
         if record.values_at:
+            _populate(into)
             self._read(file, record, _memory(into))
         else:
             into.copy_(torch.load(io.BytesIO(self._read(file, record)), weights_only=True))
@@ -223,6 +233,13 @@ class RecordReader:
         if hashed.hexdigest() != record.checksum:
             raise self._files.changed(name)
         return rest
+
+
+def _populate(new: torch.Tensor) -> None:
+    """All of its pages in one call, which is quicker than a fault for each. Old kernels refuse."""
+    start = new.data_ptr() + -new.data_ptr() % mmap.PAGESIZE
+    span = ctypes.c_void_p(start), ctypes.c_size_t(max(0, new.data_ptr() + new.nbytes - start))
+    ctypes.CDLL(None).madvise(*span, _MADV_POPULATE_WRITE)
 
 
 def _takes_it_directly(wish: _Wanted) -> bool:

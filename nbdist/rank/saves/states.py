@@ -19,6 +19,7 @@ from nbdist.rank.saves.weights import Weight
 from nbdist.saves.keys import BUILTIN, FIRST_RANKS, OBJECT
 from nbdist.transfer.cell_objects import CellPickler
 
+GENERAL_STATE = "general_state"  # an optimizer's that belongs to no parameter
 _ATOMS = (type(None), bool, int, float, complex, str, bytes)
 
 
@@ -69,6 +70,8 @@ def weights_by_group(
 
 def _of_optimizer(optimizer: Optimizer, groups: list[list[dict[str, Weight]]]) -> Keyed:
     states = variables.inner(optimizer).state
+    if general := {name: each for name, each in states.items() if isinstance(name, str)}:
+        yield f".{GENERAL_STATE}", pickled(general)
     for i, (group, members) in enumerate(zip(optimizer.param_groups, groups, strict=True)):
         weights = {name: each for member in members for name, each in member.items()}
         yield f".param_groups.{i}.params", pickled(list(weights))._replace(rule=FIRST_RANKS)

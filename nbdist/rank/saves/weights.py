@@ -11,6 +11,7 @@ from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
 from nbdist.rank.c10d import torch_private
+from nbdist.rank.incompatible import TorchIncompatible
 from nbdist.rank.recovery import live
 from nbdist.rank.saves import tiles
 from nbdist.rank.saves.tiles import Tiled, Unkeyable
@@ -71,12 +72,16 @@ class WeightFinder:
     def __init__(self, models: Iterable[Module]) -> None:
         self._sharded: dict[int, dict[str, Weight]] = defaultdict(dict)  # by layer
         self._flat: set[int] = set()
+        self._unknown: dict[int, str] = {}  # by layer, why its shards cannot be found
         self._states: dict[int, ModelState] = {}
         self.wrappers: dict[int, list[Any]] = defaultdict(list)  # by the layers that they shard
         for each in {id(each): each for model in models for each in model.modules()}.values():
-            for layer, name, weight in self._sharded_by(each):
-                self._sharded[id(layer)][name] = weight
-                self.wrappers[id(layer)].append(each)
+            try:
+                for layer, name, weight in self._sharded_by(each):
+                    self._sharded[id(layer)][name] = weight
+                    self.wrappers[id(layer)].append(each)
+            except TorchIncompatible as error:
+                self._unknown |= dict.fromkeys(map(id, each.modules()), str(error))
 
     def _sharded_by(self, wrapper: Module) -> Iterator[tuple[Module, str, Weight]]:
         if isinstance(wrapper, live.classes(live.FSDP2)):
@@ -99,10 +104,12 @@ class WeightFinder:
     def _read(self, model: Module) -> ModelState:
         state = ModelState({}, {}, {})
         for prefix, layer in _layers(model):
+            if id(layer) in self._unknown:
+                raise Unkeyable(self._unknown[id(layer)])
             parameters = dict(layer.named_parameters(recurse=False, remove_duplicate=False))
             buffers = dict(layer.named_buffers(recurse=False, remove_duplicate=False))
             sharded = self._sharded.get(id(layer), {})
-            for name, value in torch_private.own_state(layer).items():
+            for name, value in _own_state(layer).items():
                 if name in sharded or id(value) in self._flat:
                     continue
                 if name == EXTRA_STATE:
@@ -115,6 +122,13 @@ class WeightFinder:
                     raise Unkeyable(f"its {prefix}{name} is no plain parameter or buffer")
             state.parameters.update({prefix + name: each for name, each in sharded.items()})
         return state
+
+
+def _own_state(layer: Module) -> dict[str, Any]:
+    try:
+        return torch_private.own_state(layer)
+    except Exception as error:  # the user's code may run in it
+        raise Unkeyable(f"its state cannot be read ({error})") from None
 
 
 def _layers(model: Module) -> Iterator[tuple[str, Module]]:

@@ -21,7 +21,7 @@ from nbdist.rank.saves.holders import Holdership
 from nbdist.rank.saves.records import RecordPool
 from nbdist.rank.saves.states import PickledValue
 from nbdist.rank.saves.tiles import Tiled, Unkeyable
-from nbdist.saves.files import SaveError, SaveFiles, cannot_write, checksum
+from nbdist.saves.files import SaveError, SaveFiles, cannot_write, checksum, read_seal
 from nbdist.saves.keys import Chunk, KeyEntry, KeyTable
 from nbdist.saves.manifest import Holder, SavedVariable
 from nbdist.transfer import cell_objects, storages
@@ -99,8 +99,9 @@ def _keys(
             own = {key + part: each for part, each in states.of_holder(found, expression, over)}
             if taken := own.keys() & keys.keys():
                 raise Unkeyable(f"its key {min(taken)} is another's too")
-        except (Unkeyable, TorchIncompatible) as error:
-            held[expression] = replace(held[expression], obstacle=str(error))
+        except Exception as error:  # a `state_dict` of the user's must not cost the whole save
+            reason = str(error) if isinstance(error, Unkeyable) else repr(error)
+            held[expression] = replace(held[expression], obstacle=reason)
         else:
             keys |= {key: entry(expression, each) for key, each in own.items()}
     # The rest is only for scripts.
@@ -158,6 +159,10 @@ def write(files: SaveFiles, writers: Mapping[str, int]) -> WrittenTensors:
     rank, contents = context().rank, _offered.pool.contents
     with _explaining(files):
         own = {digest: e for digest, e in contents.items() if writers.get(digest, rank) == rank}
+        if earlier := read_seal(files.folder):
+            records.drop_from_cache(
+                files.folder / SaveFiles(files.folder, earlier[1]).tensors(rank)
+            )
         written = records.write(files, rank, own)
         part = {**_offered.part, "records": {key: tuple(e) for key, e in written.items()}}
         listed = {

@@ -7,7 +7,10 @@ import pytest
 import nbdist
 
 WAYS = Path(__file__).parents[3] / "benchmarks" / "ways_of_training.py"
-PRELOAD = ["torch._dynamo", *(f"torch.distributed.{e}" for e in ("fsdp", "pipelining", "checkpoint"))]
+PRELOAD = [
+    "torch._dynamo",
+    *(f"torch.distributed.{e}" for e in ("fsdp", "pipelining", "checkpoint")),
+]
 
 # Every weight and every number of the optimizer, whole, by its name in the plain model.
 LOOKING = """
@@ -48,7 +51,6 @@ WAYS["fsdp2, checkpointed"] = lambda: (checkpointed(), whole_batch)
 WAYS["fsdp1, original"] = lambda: (fsdp1(use_orig_params=True), whole_batch)
 WAYS["by tensors"] = lambda: (by_tensors(), whole_batch)
 """
-
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -104,7 +106,9 @@ def test_models_and_unstepped_optimizers_are_filled_however_they_were_sharded(
 
 def test_empty_ranks_get_the_equal_values_and_are_told_what_to_run(ranks, tmp_path):
     cluster = ranks(3)
-    cluster.run("class Net(torch.nn.Linear):\n    def __init__(self): super(Net, self).__init__(3, 5)")
+    cluster.run(
+        "class Net(torch.nn.Linear):\n    def __init__(self): super(Net, self).__init__(3, 5)"
+    )
     cells = [
         "# The model\nmodel = torch.nn.parallel.DistributedDataParallel(Net().to(device))",
         "opt = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)",
@@ -157,7 +161,7 @@ def test_what_does_not_fit_is_refused_before_anything_changes(ranks, tmp_path):
     cluster.save(tmp_path)
     cluster = ranks(1)
     for change, message in {
-        "b[1] = torch.nn.Linear(2, 3)": r"b.1.weight has the shape \[3, 2\] here and \[2, 2\] there",
+        "b[1] = torch.nn.Linear(2, 3)": r"b.1.weight has the shape .3, 2. here and .2, 2. there",
         "b.append(torch.nn.Linear(2, 2))": "the save has no b.2.weight",
         "del b[1], opt": "no place for b.1.bias",
         "opt = torch.optim.SGD(b.parameters())": "it is SGD here and Adam there",
@@ -238,7 +242,7 @@ def test_a_torn_model_replaces_no_save_and_a_fill_mends_it(ranks, tmp_path):
     expected = on_first(cluster, "whole()")
     with pytest.raises(nbdist.Error, match="cannot be used"):
         cluster.run("whole_batch(0); assert rank; optimizer.step()")
-    with pytest.raises(nbdist.Error, match=r"replace a better one .*torn"):
+    with pytest.raises(nbdist.Error, match=r"replace a better one: .*torn"):
         cluster.save(tmp_path)
     cluster.load(tmp_path)
     assert on_first(cluster, "whole()") == expected
@@ -263,3 +267,43 @@ def test_a_save_from_gpus_fills_a_model_on_the_cpu(ranks, tmp_path):
     expected = on_first(cluster, "whole()")
     assert "made on cuda, and this is cpu" in ranks(2, "fsdp2", device="cpu").load(tmp_path)
     assert on_first(cluster, "whole()") == expected
+
+
+UNUSUAL = """
+class Counting(torch.optim.SGD):
+    def step(self):
+        self.state["count"] = self.state.get("count", 0) + 1
+
+class Noting(torch.nn.Linear):
+    note = "new"
+    def get_extra_state(self): return self.note
+    def set_extra_state(self, note): self.note = note
+
+class Hollow(torch.nn.Module):
+    def __init__(self): pass
+
+class Broken(torch.optim.lr_scheduler.StepLR):
+    def state_dict(self): raise RuntimeError("no state")
+
+torch.manual_seed(0)
+nets, hollow = {"a": Noting(2, 2), "b": torch.nn.Linear(2, 2)}, Hollow()
+opt = Counting([{"params": e.parameters()} for e in nets.values()], lr=torch.tensor(0.5))
+broken, lazy = Broken(opt, 1), torch.nn.LazyLinear(2)
+layers = torch.nn.Sequential(torch.nn.Linear(1, 2), torch.nn.Linear(2, 3))
+"""
+
+
+def test_unusual_state_is_filled_or_named(ranks, tmp_path):
+    cluster = ranks(2)
+    cluster.run(f"{UNUSUAL}opt.step(); nets['a'].note = 'old'; opt.param_groups[1]['lr'] = 0.25")
+    cluster.run("layer = layers[0]")
+    assert "Only for as many ranks and this torch: broken (RuntimeError" in cluster.save(tmp_path)
+    cluster = ranks(1)
+    cluster.run(f"{UNUSUAL}layer = layers[1]")
+    report = cluster.load(tmp_path)
+    assert "Filled in place: layers, nets['a'], nets['b'] and opt." in report
+    assert "lazy (it has a lazy tensor" in report and "layer (layer.weight and layers.1" in report
+    cluster.run(
+        "assert opt.state['count'] == 1 and nets['a'].note == 'old' and layer is layers[1]\n"
+        "assert [float(e['lr']) for e in opt.param_groups] == [0.5, 0.25]"
+    )

@@ -75,7 +75,7 @@ def test_a_killed_rank_gets_its_shards_back_and_cannot_spoil_the_save(ranks, tmp
     unbroken = values(ranks, "train(2)")
     with pytest.raises(nbdist.Error):
         ranks.run(f"import os\nif rank == 1: os.kill(os.getpid(), {signal.SIGKILL:d})")
-    with pytest.raises(nbdist.Error, match=r"replace a better one .*lost on the replaced rank 1"):
+    with pytest.raises(nbdist.Error, match=r"replace a better one: .*lost on the replaced rank 1"):
         ranks.save(tmp_path)
     ranks.load(tmp_path)
     assert values(ranks, "train(2)") == unbroken
