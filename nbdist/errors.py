@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+IF_SAVED = "If you have a save, %nbdist load DIR brings it back."
+
 
 class Error(Exception):
     """The base of all of nbdist's errors."""
@@ -33,9 +35,9 @@ class CommAborted(ClusterError):
         super().__init__(message)
 
 
-def fault_error(fault: str) -> ClusterError:
+def fault_error(fault: str, way_back: str = "") -> ClusterError:
     """The error for a cluster that has lost something that all its ranks depend on."""
-    return ClusterError(f"{fault}\nRun %nbdist restart to get new ranks.")
+    return ClusterError(f"{fault}\nRun %nbdist restart to get new ranks.\n{way_back}".rstrip())
 
 
 class TransferError(Error):

@@ -13,7 +13,7 @@ import zmq
 
 from nbdist.cluster.head_process import HeadProcess
 from nbdist.cluster.interrupts import Interrupts
-from nbdist.errors import ClusterError, Interrupted, fault_error
+from nbdist.errors import IF_SAVED, ClusterError, Interrupted, fault_error
 from nbdist.head.api import on_head
 from nbdist.protocol import rpc, transport
 from nbdist.protocol.rpc import Call, P, R
@@ -115,4 +115,5 @@ class HeadConnection:
             raise ClusterError("This cluster has been stopped.\nStart a new one.")
         if not self.process.alive:
             self._close_idle_sockets()  # or they dial whoever gets its port next
-            raise HeadDied(str(fault_error(self.process.death())))
+            way_back = self.process.way_back() or IF_SAVED
+            raise HeadDied(str(fault_error(self.process.death(), way_back)))

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from nbdist.errors import StartError
 from nbdist.protocol.agent_config import Keys
+from nbdist.protocol.status import WAY_BACK_FILE
 from nbdist.system import processes
 
 _STOP_SECONDS = 30.0
@@ -85,6 +86,13 @@ class HeadProcess:
         files = (Path(self.folder, f"{name}.log{end}") for end in (".old", ""))
         return b"".join(f.read_bytes() for f in files if f.exists()).decode(errors="replace")
 
+    def way_back(self) -> str:
+        """How to load the last save that the head knew of, even if it is dead or stuck."""
+        try:
+            return Path(self.folder, WAY_BACK_FILE).read_text("utf-8", "replace")
+        except OSError:
+            return ""
+
     def death(self) -> str:
         status = self.child.returncode if self.child else None
         if status == 0:
@@ -94,7 +102,7 @@ class HeadProcess:
 
     def end(self) -> None:
         """End the head, which ends all else, and wait until it has."""
-        for number in (signal.SIGTERM, signal.SIGKILL):
+        for number in (signal.SIGINT, signal.SIGKILL):  # at SIGTERM, --autosave would save
             if not self.alive:
                 break
             if number == signal.SIGKILL:

@@ -67,6 +67,8 @@ def attach(cluster_id: str | None = None) -> Cluster:
     status = cluster.status()
     cluster.options = status.options
     print(f"Attached to cluster {cluster.id}: {headline(status)}.")
+    if status.released:
+        print(status.released)
     if loser:
         print(f"The kernel that drove it (process {loser}) no longer can.", file=sys.stderr)
     for operation in unseen:
@@ -163,6 +165,7 @@ def _refuse_differences(cluster: Cluster, given: Mapping[str, Any]) -> None:
         has.append(spell_options({name: value}) if value else f"no {flag_of(name)}")
     raise OptionError(
         f"The running cluster has {' and '.join(has)}, but this asks for {spell_options(asked)}.\n"
-        "Nothing was run, and its variables are kept. Leave the option out, or get new, empty "
-        f"ranks with:\n%nbdist restart {spell_options(asked)}"
+        "Nothing was run, and its variables are kept. %nbdist save DIR and %nbdist load DIR can "
+        "take them along to other ranks. Leave the option out, or get new, empty ranks with:\n"
+        f"%nbdist restart {spell_options(asked)}"
     )

@@ -124,7 +124,7 @@ class _Transfer:
 
     def choose_all(self, warning: str) -> tuple[int, ...] | None:
         """None for all ranks. During an outage, those in reach, with a warning of the others."""
-        if not self._connection.request(on_head.requests.has_outage):
+        if not self._connection.request(on_head.requests.begin_transfer):
             return None
         if not (found := operations.perform(self._connection, _RANKS_IN_REACH, self._view)):
             return None

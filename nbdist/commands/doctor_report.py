@@ -83,6 +83,11 @@ def _examine_in_child(options: ClusterOptions) -> NodeFacts:
 
 def diagnose_cluster(cluster: Cluster) -> Diagnosis:
     status = cluster.status()
+    if status.released:
+        fact = f"{status.released} Only this machine was checked."
+        local = diagnose_this_machine({})
+        released = Finding("cluster", "warning", fact, "Run a cell first, to check its nodes.")
+        return replace(local, findings=(released, *local.findings))
     living = [rank for rank in status.ranks if rank.state not in ("dead", "silent")]
     living *= not status.fault
     diagnosis = _examine_nodes(cluster, status, living) if living else diagnose_this_machine({})
@@ -95,9 +100,10 @@ def diagnose_cluster(cluster: Cluster) -> Diagnosis:
         or f"The cluster has lost {name_ranks(dead)}."
     )
     fact += "" if living else " Only this machine was checked."
-    fix = "%nbdist heal replaces dead ranks, and the others keep their variables."
+    fix = "%nbdist heal replaces dead ranks, and the others keep their variables. "
+    fix += status.way_back
     if status.fault:
-        fix = "%nbdist restart gives new, empty ranks."
+        fix = f"%nbdist restart gives new, empty ranks. {status.way_back}"
     elif status.outage:
         fix = "%nbdist status says how to go on."
     broken = Finding("cluster", "problem", fact, fix)

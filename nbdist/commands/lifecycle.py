@@ -20,19 +20,19 @@ def start(call: Invocation) -> None:
     verb = "Already running:" if call.current else "Started"
     status = session.ensure(call.given).status()
     if status.fault:
-        raise fault_error(status.fault)
-    print(f"{verb} {headline(status)}.")
+        raise fault_error(status.fault, status.way_back)
+    print(f"{verb} {headline(status)}.\n{status.released}".rstrip())
 
 
 @command("restart", CLUSTER_OPTIONS)
 def restart(call: Invocation) -> None:
     """Replace the ranks with empty ones. Cluster options that are not given stay as they were."""
-    from nbdist.display.status import headline
+    from nbdist.display.status import describe_restart
 
     if cluster := call.current:
         cluster.restart_with(call.given)
         if not call.given.get("dry_run"):
-            print(f"Restarted {headline(cluster.status())}.")
+            print(describe_restart(cluster.status()))
     else:
         start(call)
 
@@ -74,8 +74,10 @@ def stop(call: Invocation) -> None:
         cluster.stop()
         print(f"Another kernel drives cluster {cluster.id}, so it was left running.")
     else:
+        by_itself = cluster.options.autosave or cluster.options.release_idle
+        way_back = cluster.connection.process.way_back() if by_itself else ""
         cluster.stop()
-        print("Stopped.")
+        print(f"Stopped.\n{way_back}".rstrip())
 
 
 @command("list", [JSON], where=Where.BOTH)

@@ -84,11 +84,14 @@ def _options_left_out(
         spelled = spell_options({name: value})
         if name == "nnodes" and options.elastic and for_job:
             yield f"{where}: With {spelled}, the job keeps the nodes that it starts with."
+        elif name in ("autosave", "release_idle") and value is None:
+            continue
         elif name not in carried and spelled and (name, value) != ("launcher", "local"):
             why = (
                 "goes only into a job script, by --sbatch" if name in job.CARRIED else "is left out"
             )
-            yield f"{where}: {spelled} {why}."
+            cost = " The script saves nothing at the job's end." * (name == "autosave")
+            yield f"{where}: {spelled} {why}.{cost}"
 
 
 def _check_targets(notebook: Path, targets: list[Path]) -> None:

@@ -24,6 +24,14 @@ _REACHES_THE_RANKS = {
     r"os\.chdir\(|'cd', |sys\.path\.": "Ranks would take over its working folder or sys.path. "
     "Change those in a distributed cell.",
 }
+# What it means for the script that a command or a cell's option is left out.
+_WITHOUT = {
+    "save": "The script saves nothing there. Use torch.distributed.checkpoint in a cell.",
+    "load": "The script lacks those variables, so its results may differ. "
+    "torch.distributed.checkpoint reads the tensors, from the save's folder tensors/.",
+    "rollback": "The script goes on with the variables as they are, so its results may differ.",
+    "atomic": "If the cell fails, the script ends.",
+}
 
 UNKNOWN = "\ue000"  # stands for a value that only a run could tell
 
@@ -122,7 +130,8 @@ class Program:
             return
         self._step.code, self._step.ranks = magic.body, own.pop("ranks", None)
         for name in own:
-            self._note(f"{flag_of(name)} has no counterpart in a script, and is left out.")
+            cost = f" {_WITHOUT[name]}" if name in _WITHOUT else ""
+            self._note(f"{flag_of(name)} has no counterpart in a script, and is left out.{cost}")
 
     def _take_command(self, magic: Magic) -> None:
         name, *argv = self._split(magic.line) or ["help"]
@@ -136,7 +145,8 @@ class Program:
             for each in argv:
                 self._push(each)
         else:
-            self._note(f"{spell(magic)} needs the notebook, and is left out.")
+            cost = f" {_WITHOUT[name]}" if name in _WITHOUT else ""
+            self._note(f"{spell(magic)} needs the notebook, and is left out.{cost}")
 
     def _push(self, name: str) -> None:
         if (source := self._literals.source_of(name)) is not None:

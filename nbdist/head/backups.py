@@ -5,9 +5,11 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from nbdist.errors import IF_SAVED
 from nbdist.head.nodes.agents import AgentHandle
 from nbdist.head.ranks import Rank
 from nbdist.protocol.snapshots import SnapshotPart
+from nbdist.protocol.status import SaveStatus
 from nbdist.text import units
 
 
@@ -40,6 +42,13 @@ class Backups:
     snapshot: Snapshot | None = None
     owed_rollback: bool = False  # an outage has cut an atomic cell short
     save: str = ""  # the folder that was last saved to or loaded, or that --autosave has found
+    summary: SaveStatus | None = None  # of that save, so that a status reads no file
+
+    def load_hint(self) -> str:
+        """For ranks on other nodes, of which a snapshot knows nothing."""
+        if not self.save:
+            return IF_SAVED
+        return f"%nbdist load {shlex.quote(self.save)} takes all ranks back to that save."
 
     def way_back(self, ranks: Sequence[Rank]) -> str:
         """The commands that give these ranks their variables back. Pass none for other nodes."""
@@ -48,8 +57,8 @@ class Backups:
             age = units.age(snapshot.age)
             ways.append(f"%nbdist rollback takes all ranks back to the snapshot of {age} ago.")
         if self.save:
-            ways.append(f"%nbdist load {shlex.quote(self.save)} takes all ranks back to that save.")
+            ways.append(self.load_hint())
         return " ".join(ways) or (
-            "No snapshot or save is known. If you have a save, %nbdist load DIR brings it back. "
+            f"No snapshot or save is known. {IF_SAVED} "
             "Next time, keep your work with %nbdist snapshot or %nbdist save DIR."
         )

@@ -22,6 +22,7 @@ from nbdist.head.outage import Outage
 from nbdist.head.ownership import Ownership
 from nbdist.head.ranks import Ranks
 from nbdist.head.state import HeadState, StateMachine, log
+from nbdist.head.vigil import Vigil
 from nbdist.options.cluster import ClusterOptions
 from nbdist.protocol.agent_config import ForkserverConfig
 from nbdist.protocol.events import DEBUGGING, READING_INPUT, Exited
@@ -66,6 +67,7 @@ class Head(StateMachine):
         self.ranks = Ranks(folder)
         self.lineage = Lineage()
         self.backups = Backups()
+        self.vigil = Vigil()
         self.nodes = self.ranks.nodes = NodePool(cluster_id, folder, self.ranks.on_event, self)
         self._mend = mend
         self._numbers = itertools.count(1)
@@ -81,7 +83,7 @@ class Head(StateMachine):
 
     @property
     def has_ranks(self) -> bool:
-        return not self.has_failed and self.state is not HeadState.STARTING
+        return not self.has_failed and self.state not in (HeadState.STARTING, HeadState.RELEASED)
 
     def enter(self, state: HeadState, reason: str) -> None:
         super().enter(state, reason)
@@ -107,26 +109,34 @@ class Head(StateMachine):
         self.tasks.start(self._mend(self))
 
     def describe_outage(self) -> str:
-        return self.outage.describe(self.nodes, self.ranks.all) if self.outage else ""
+        return self.outage.describe(self.nodes, self.ranks.all, self.backups) if self.outage else ""
 
     def report_fault(self, reason: str, root_cause: bool = False) -> None:
         """No rank is in reach, or can come back. A root cause replaces earlier reasons."""
         if root_cause or not self.has_failed:
             self.enter(HeadState.FAILED, reason)
-        self.end_calls(fault_error(self.reason))
+        self.end_calls(fault_error(self.reason, self.way_back()))
+
+    def way_back(self) -> str:
+        """For ranks that are empty, or will be after a restart."""
+        ways = self.backups.way_back(() if self.has_failed else self.ranks.all)
+        return " ".join(filter(None, [ways, self.vigil.caveat(self.backups.save)]))
 
     def require_no_fault(self) -> None:
         if self.has_failed:
-            raise fault_error(self.reason)
+            raise fault_error(self.reason, self.way_back())
+        if self.state is HeadState.RELEASED:
+            raise ClusterError(self.reason)
 
     def require_healthy(self) -> None:
         self.require_no_fault()
         if self.is_degraded:
             raise ClusterError(self.describe_outage())
 
-    def new_operation(self) -> Operation:
-        operation = Operation(next(self._numbers))
-        self.operations[operation.number] = operation
+    def new_operation(self, unattended: bool = False) -> Operation:
+        operation = Operation(next(self._numbers), unattended)
+        if not unattended:
+            self.operations[operation.number] = operation
         return operation
 
     @contextlib.asynccontextmanager
@@ -150,6 +160,8 @@ class Head(StateMachine):
         if self.outage and (self.running is None or self.running.unattended):
             status = "Waiting for the cluster to recover"
             left = " The cluster goes on recovering; %nbdist interrupt stops that."
+        elif self.running and self.running.unattended:
+            status = "Waiting for an automatic save"
         operation.say(status)
         self.queued += not operation.unattended
         try:
@@ -163,7 +175,8 @@ class Head(StateMachine):
         """A cell that has stopped at a prompt is not running."""
         states = (rank.run.operation.state(rank.number) for rank in self.ranks.all if rank.run)
         at_a_prompt = any(state in (DEBUGGING, READING_INPUT) for state in states)
-        return not at_a_prompt and any(not each.done for each in self.operations.values())
+        working = any(not each.done for each in self.operations.values())
+        return self.vigil.is_saving or (working and not at_a_prompt)
 
     def end_calls(self, error: ClusterError, spare_those_in_reach: bool = False) -> None:
         """Fail all that waits for a rank, and count the ranks of lost nodes as dead."""
@@ -205,7 +218,12 @@ class Head(StateMachine):
             needs_resize = self.outage and self.outage.needs_resize(self.nodes)
             fix = f"%nbdist {'resize' if needs_resize else 'heal'} starts a new one"
             empty = ", and empty ranks in place of those that ended with it" * (process != "store")
-            self.degrade(fact, f"{fix}{empty}.")
+            then = f" {self.way_back()}" * bool(empty)
+            self.degrade(fact, f"{fix}{empty}.{then}")
+
+    def signalled(self, who: str, number: int) -> None:
+        if self.options.autosave or self.state is HeadState.STARTING:
+            self.vigil.ask_for_save(f"{who} has had {signal.Signals(number).name}", by_signal=True)
 
     def announce(self, text: str, warning: bool = False, now_or_never: bool = False) -> None:
         log.log(logging.WARNING if warning else logging.INFO, "%s", text)

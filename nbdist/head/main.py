@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from nbdist.head import mending, requests
+from nbdist.head.automatic import autosave
 from nbdist.head.head import Head
 from nbdist.head.ownership import Ownership
 from nbdist.head.server import Server
@@ -61,7 +62,8 @@ async def _live(
         head.enter(HeadState.STOPPED, "The cluster was stopped.")
         head.drop_ranks()
         await head.nodes.release()
-    _exit(0, folder)
+    # After a signal, the kernel has yet to read there where the save is. It removes the folder.
+    _exit(0, None if head.vigil.ends_head and ownership.is_driven else folder)
 
 
 def _exit(status: int, remove: Path | None = None) -> NoReturn:
@@ -78,15 +80,32 @@ def _exit(status: int, remove: Path | None = None) -> NoReturn:
 async def _serve(head: Head, server: Server) -> None:
     """Until a signal comes, or the cluster is no longer wanted."""
     leaving = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+    for number in (signal.SIGHUP, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, leaving.set)
+    for warning in processes.WARNINGS:
+        asyncio.get_running_loop().add_signal_handler(warning, _warned, head, warning, leaving)
     on_failure(lambda fact: head.announce(f"In the head: {fact}. {_PLEASE_REPORT}", warning=True))
     address = {"port": server.listen("127.0.0.1"), "keys": asdict(server.keys)}
     with contextlib.suppress(BrokenPipeError):  # the kernel has died already
         print(json.dumps(address), flush=True)
     os.dup2(2, 1)
-    unwanted = head.ownership.until_unwanted(head.is_busy)
-    await first_of(leaving.wait(), unwanted, _receive(head, server))
+    await first_of(_until_over(head, leaving), _receive(head, server))
+
+
+async def _until_over(head: Head, leaving: asyncio.Event) -> None:
+    await first_of(leaving.wait(), head.ownership.until_unwanted(head.is_busy))
+    await autosave.before_the_end(head)
+
+
+def _warned(head: Head, number: int, leaving: asyncio.Event) -> None:
+    if head.options.autosave:
+        head.signalled("The cluster's head", number)
+        head.vigil.ends_head |= number == signal.SIGTERM
+    elif number != signal.SIGTERM:
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+    if number == signal.SIGTERM:
+        leaving.set()
 
 
 async def _receive(head: Head, server: Server) -> None:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from nbdist.head.backups import Backups
 from nbdist.head.nodes.agents import AgentHandle
 from nbdist.head.nodes.membership import Stage
 from nbdist.head.nodes.pool import NodePool
@@ -50,7 +51,7 @@ class Outage:
         headlines = [loss.partition("\n")[0] for loss in self.losses]
         return [*headlines, *[f"The link to {back} was lost, and is back."] * bool(back)]
 
-    def describe(self, nodes: NodePool, ranks: Sequence[Rank]) -> str:
+    def describe(self, nodes: NodePool, ranks: Sequence[Rank], backups: Backups) -> str:
         lines = [*self.losses, *self.history()[len(self.losses) :]]
         if nodes.silent:
             lines += self._silence(nodes, ranks)
@@ -69,7 +70,7 @@ class Outage:
                 "which offers to replace a rank that will not stop."
             )
         if nodes.silent or not self.ends_by_itself(nodes):
-            lines += _meanwhile(ranks)
+            lines += _meanwhile(ranks, backups.load_hint())
         return "\n".join(lines)
 
     def _silence(self, nodes: NodePool, ranks: Sequence[Rank]) -> list[str]:
@@ -111,8 +112,8 @@ def _prospect(nodes: NodePool) -> str:
     )
 
 
-def _meanwhile(ranks: Sequence[Rank]) -> list[str]:
-    restart = "%nbdist restart gives new, empty ranks."
+def _meanwhile(ranks: Sequence[Rank], way_back: str) -> list[str]:
+    restart = f"%nbdist restart gives new, empty ranks. {way_back}"
     if not (kept := [rank.number for rank in ranks if rank.serves_in_outage]):
         return [] if any(rank.node.silent for rank in ranks) else [restart]
     return [

@@ -21,7 +21,16 @@ from nbdist.output.transcript import Output, Transcript
 from nbdist.placement.layout import Observed
 from nbdist.placement.plan import RankPlacement
 from nbdist.protocol import rpc
-from nbdist.protocol.events import RUNNING, Answer, Began, Exited, RankEvent, State, ToRanks
+from nbdist.protocol.events import (
+    RUNNING,
+    Answer,
+    Began,
+    Exited,
+    RankEvent,
+    Signalled,
+    State,
+    ToRanks,
+)
 from nbdist.protocol.recovery import ReleasedGroups
 from nbdist.protocol.rpc import Call, P, R
 from nbdist.protocol.run import Outcome, RunRequest
@@ -222,7 +231,7 @@ class Ranks:
                 rank.run.operation.set_state(rank.number, event.name)
         elif isinstance(event, Text) and (rank.crash_dump or _CRASH in event.text):
             self._hold_crash_dump(rank, event)
-        else:
+        elif not isinstance(event, Signalled):  # the pool has seen to that
             self._take_output(rank, event)
 
     def _take_output(self, rank: Rank, event: Text | Display | Clear) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from nbdist.errors import ClusterError, Error, Interrupted
 from nbdist.head import signatures
+from nbdist.head.automatic import turns
 from nbdist.head.head import Head
 from nbdist.head.operation import Operation
 from nbdist.head.state import log
@@ -15,6 +16,7 @@ from nbdist.protocol import cluster_record
 from nbdist.protocol.cluster_record import ClusterRecord
 from nbdist.protocol.rpc import Call, R, internal_error, name_of
 from nbdist.protocol.status import Progress
+from nbdist.rank.api import on_rank
 from nbdist.system.processes import birth_of
 
 
@@ -43,7 +45,7 @@ async def _perform(head: Head, operation: Operation, call: Call[Any]) -> None:
         signatures.check(call, head, operation)
         async with head.turn_of(operation):
             log.info("Operation %d begins: %s", operation.number, call.function)
-            value = await call.run(head, operation)
+            value = await turns.run(head, operation, call)
     except (Error, Interrupted) as error:
         failure = error
     except (Exception, KeyboardInterrupt, SystemExit) as error:
@@ -83,10 +85,20 @@ async def has_outage(head: Head) -> bool:
     return head.outage is not None
 
 
+async def begin_transfer(head: Head) -> bool:
+    """Whether a push or a pull must first wait for its turn, to have ranks to talk to."""
+    head.vigil.note_use()
+    return bool(head.outage or head.vigil.release or head.vigil.is_saving)
+
+
 async def ask_ranks(
     head: Head, call: Call[R], ranks: Sequence[int] | None, seconds: float
 ) -> list[R]:
     """Call a function on the ranks' side threads, which answer during a cell too."""
+    if release := head.vigil.release:
+        raise ClusterError(release.describe())
+    if call.function in (name_of(on_rank.transfer.fetch), name_of(on_rank.transfer.receive)):
+        head.vigil.note_use()  # a large push or pull is all such calls
     chosen = head.ranks.all if ranks is None else [head.ranks.all[number] for number in ranks]
     if head.has_failed or not all(rank.in_reach for rank in chosen):
         head.require_healthy()
@@ -119,9 +131,10 @@ async def attach(head: Head, token: str, pid: int) -> tuple[int | None, list[int
 async def describe(head: Head) -> dict[str, object]:
     owner, busy = head.ownership, head.is_busy()
     waiting = owner.idle_limit is not None and not owner.is_driven and not busy
+    at_rest = "released" if head.vigil.release else "idle"
     return {
         "ranks": len(head.ranks.all),
-        "state": "broken" if head.has_failed else "running" if busy else "idle",
+        "state": "broken" if head.has_failed else "running" if busy else at_rest,
         "kernel_pid": owner.pid if owner.is_driven else None,
         "ends_in_s": round(owner.idle_seconds_left) if waiting else None,
     }

@@ -199,6 +199,7 @@ def _report(head: Head, before: dict[Rank, int], holders: set[str]) -> str:
         numbers = [rank.number for rank in new]
         lines.append(f"New and empty: {name_ranks(numbers)} on {hosts}.")
         lines += [advice.describe_refill(numbers)] * bool(kept)
+        lines.append(head.way_back())
     lines.append(f"{REBUILD}{' (here: ' + ', '.join(sorted(holders)) + ')' if holders else ''}.")
     if head.backend == "none":
         lines.append("Call init_process_group again.")

@@ -12,6 +12,7 @@ class HeadState(enum.Enum):
     DEGRADED = enum.auto()  # an outage: the ranks that live answer, but have no process groups
     HEALING = enum.auto()  # to end an outage
     RESIZING = enum.auto()
+    RELEASED = enum.auto()  # the variables are in a save, and the nodes given back
     FAILED = enum.auto()  # no rank is in reach or can come back, until a restart
     STOPPED = enum.auto()
 
@@ -19,11 +20,12 @@ class HeadState(enum.Enum):
 _ALWAYS = {HeadState.STARTING, HeadState.FAILED, HeadState.STOPPED}
 _MOVES = {
     HeadState.STARTING: {*_ALWAYS, HeadState.READY},
-    HeadState.READY: {*_ALWAYS, HeadState.DEGRADED, HeadState.RESIZING},
+    HeadState.READY: {*_ALWAYS, HeadState.DEGRADED, HeadState.RESIZING, HeadState.RELEASED},
     HeadState.DEGRADED: {*_ALWAYS, HeadState.DEGRADED, HeadState.HEALING, HeadState.RESIZING},
     HeadState.HEALING: {*_ALWAYS, HeadState.READY, HeadState.DEGRADED},
-    HeadState.RESIZING: set(HeadState),
-    HeadState.FAILED: _ALWAYS,
+    HeadState.RESIZING: set(HeadState) - {HeadState.RELEASED},
+    HeadState.RELEASED: {HeadState.STARTING, HeadState.STOPPED},
+    HeadState.FAILED: {*_ALWAYS, HeadState.RELEASED},
     HeadState.STOPPED: set(),
 }
 

@@ -15,7 +15,14 @@ from nbdist.options.launching import rendezvous_of
 from nbdist.options.parser import flag_of
 from nbdist.placement.machine import Gpu
 from nbdist.protocol.events import RUNNING
-from nbdist.protocol.status import ClusterStatus, Listening, NodeStatus, RankStatus, Usage
+from nbdist.protocol.status import (
+    ClusterStatus,
+    Listening,
+    NodeStatus,
+    RankStatus,
+    SnapshotStatus,
+    Usage,
+)
 from nbdist.system.network import OpenPort, open_ports
 
 _ANSWER_SECONDS = 3.0
@@ -29,7 +36,8 @@ async def status(head: Head, detailed: bool = False) -> ClusterStatus:
     listening = await _listening(head) if detailed else ()
     jobs = await launcher.jobs(fresh=detailed) if launcher else ()
     waiting = nodes.group(nodes.membership.waiting) if nodes.membership.started else []
-    return ClusterStatus(
+    kept, release = head.backups.snapshot, head.vigil.release
+    found = ClusterStatus(
         id=head.id,
         options=head.options,
         backend=head.backend,
@@ -57,7 +65,17 @@ async def status(head: Head, detailed: bool = False) -> ClusterStatus:
         news=tuple(note.text for note in head.news),
         listening=listening,
         holds_nodes=bool(launcher and launcher.holds_nodes),
+        snapshot=SnapshotStatus(kept.age, kept.size, kept.is_lost) if kept else None,
+        save=head.backups.summary,
+        way_back=head.way_back(),
+        automatic=head.vigil.describe(head.options) if head.has_ranks else (),
     )
+    if release is None:
+        return found
+    if not head.has_ranks:  # a cell is checked against their number before it wakes them
+        ranks = (dataclasses.replace(rank, pid=0, state="released") for rank in release.was.ranks)
+        found = dataclasses.replace(found, ranks=tuple(ranks), nodes=release.was.nodes, fault="")
+    return dataclasses.replace(found, released=release.describe())
 
 
 async def usage(head: Head) -> dict[int, Usage]:

@@ -28,6 +28,7 @@ from nbdist.protocol.events import (
     NodeFault,
     RankEvent,
     Runtime,
+    Signalled,
     ToRanks,
 )
 from nbdist.protocol.handshake import HEAD_UNREACHABLE, WELCOME, LauncherTask
@@ -39,6 +40,7 @@ from nbdist.transfer.shared_memory import BufferAddress, SharedBuffer
 
 _FAREWELL_SECONDS = 1.5  # for the ranks' exit handlers
 _OWN_END_SECONDS = 0.3
+_ANSWER_SECONDS = 0.1  # for a last answer to go out
 
 
 class Agent:
@@ -59,9 +61,11 @@ class Agent:
         self._dispatcher = Dispatcher(lambda call: call.run(self))
         self._head = HeadLink(config)
         self._welcomed = False
+        self._leaving = asyncio.Event()
+        self._terminated = False  # SIGTERM has come, and waits for the head's save
         self._probe: socket.socket | None = None
 
-    async def prepare(self, wanted: ForkserverConfig) -> tuple[Machine, Runtime]:
+    async def prepare(self, wanted: ForkserverConfig, autosave: bool) -> tuple[Machine, Runtime]:
         """Have a fork server with this config, and describe the node."""
         if wanted != self._forkserver.started.config or not await self._forkserver.is_current():
             await self.clear()
@@ -74,7 +78,16 @@ class Agent:
         finally:
             os.environ.clear()
             os.environ.update(own)
-        return machine, await self._forkserver.runtime()
+        runtime = await self._forkserver.runtime()
+        await self._forkserver.outlast_warnings(autosave)
+        self._outlast_warnings(autosave)
+        return machine, runtime
+
+    async def leave_if_terminated(self) -> bool:
+        """The save that SIGTERM has waited for is made."""
+        if self._terminated:
+            self._loop.call_later(_ANSWER_SECONDS, self._leaving.set)
+        return self._terminated
 
     async def ping(self) -> None:
         pass
@@ -169,7 +182,7 @@ class Agent:
     async def serve(self, task: LauncherTask | None) -> None:
         """Serve until the head or the launcher tells us to leave, or is gone."""
         on_failure(lambda fact: self._post(AgentError(fact)))
-        leaving = asyncio.Event()
+        leaving = self._leaving
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 self._loop.add_signal_handler(number, leaving.set)
@@ -188,6 +201,18 @@ class Agent:
             await self.clear()
             self._forkserver.close()
             await self._head.cancel_abandoned_job()
+
+    def _outlast_warnings(self, wanted: bool) -> None:
+        def tell_head(number: int) -> None:
+            self._terminated |= number == signal.SIGTERM
+            self._post(Signalled(int(number)))
+
+        if wanted:
+            for number in processes.WARNINGS:
+                self._loop.add_signal_handler(number, tell_head, number)
+        else:
+            self._loop.add_signal_handler(signal.SIGTERM, self._leaving.set)
+            self._loop.remove_signal_handler(signal.SIGUSR1)
 
     async def _take_part(self, task: LauncherTask | None) -> None:
         await self._head.join(task)

@@ -22,6 +22,7 @@ from nbdist.protocol.events import Runtime
 from nbdist.system import nccl_settings, processes
 
 RANK, STORE, CHECK = b"r", b"s", b"c"
+OUTLAST, SUCCUMB = b"o", b"u"  # what it and its later children do at `processes.WARNINGS`
 
 
 def main() -> None:
@@ -55,6 +56,7 @@ def _serve(
     wake.setblocking(False)
     signal.set_wakeup_fd(wake.fileno(), warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
+    usual = {number: signal.getsignal(number) or signal.SIG_DFL for number in processes.WARNINGS}
     with contextlib.suppress(ConnectionError):
         while True:
             ready = select.select([agent, woken], [], [])[0]
@@ -69,6 +71,11 @@ def _serve(
                 break
             if role == CHECK:
                 transport.send(agent, files == _module_times())
+                continue
+            if role in (OUTLAST, SUCCUMB):  # the agent's death still shows, as its socket's end
+                for number, handler in usual.items():
+                    signal.signal(number, signal.SIG_IGN if role == OUTLAST else handler)
+                transport.send(agent, True)
                 continue
             spawn = bool(runtime.unsafe_to_fork)
             pid = _spawn(role, descriptors) if spawn else os.fork()
@@ -120,8 +127,9 @@ def _become(role: bytes, descriptors: list[int]) -> NoReturn:
     try:
         os.setpgid(0, 0)
         processes.signal_on_parent_death(signal.SIGKILL)
-        for number in (signal.SIGCHLD, signal.SIGTERM):
-            signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         if role == RANK:

@@ -28,7 +28,7 @@ class ForkserverLink:
         self._loop = asyncio.get_running_loop()
         self._runtime: asyncio.Future[Runtime] = self._loop.create_future()
         self._answers = [self._runtime]  # the fork server answers in the order that it is asked
-        self._gone = False
+        self._gone = self._outlasts = False
         self._loop.add_reader(started.connection, self._read)
 
     async def runtime(self) -> Runtime:
@@ -40,6 +40,11 @@ class ForkserverLink:
         if not self._runtime.done():
             return True
         return not self._gone and bool(await self._ask(forkserver.CHECK, []))
+
+    async def outlast_warnings(self, wanted: bool) -> None:
+        if wanted != self._outlasts:
+            self._outlasts = wanted
+            await self._ask(forkserver.OUTLAST if wanted else forkserver.SUCCUMB, [])
 
     def fork(self, role: bytes, descriptors: list[int]) -> asyncio.Future[int]:
         """Ask for a child that owns copies of the descriptors, and get its process id."""

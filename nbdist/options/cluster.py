@@ -49,6 +49,11 @@ def _keep(value: Any, flag: str) -> float | None:
     return values.seconds(value, flag)
 
 
+def _or_off(read: values.Reader) -> values.Reader:
+    """So that a flag can undo a preset, and a restart an earlier flag."""
+    return lambda value, flag: None if value is False or str(value) == "off" else read(value, flag)
+
+
 @dataclass(frozen=True)
 class RankOptions:
     nproc: int | None = option(
@@ -122,6 +127,20 @@ class ClusterOptions(launching.LaunchOptions, RankOptions):  # a later base's op
         "Let the cluster outlive the kernel, until it has been idle this long (1h if left out).",
         bare=True,
     )
+    autosave: str | None = option(
+        None,
+        _or_off(values.folder),
+        "DIR|off",
+        "Save all variables to this folder ahead of the job's time limit, and on SIGTERM or "
+        "SIGUSR1. A running cell is stopped between steps first.",
+    )
+    release_idle: float | None = option(
+        None,
+        _or_off(values.seconds),
+        "TIME|off",
+        "When no cell has run for this long, save and give the job or the GPUs back. The next "
+        "cell starts again and loads. Without --autosave, it saves beside the notebook.",
+    )
     preset: str | None = option(
         None, values.text, "NAME", "Take options from this preset of nbdist.toml."
     )
@@ -134,6 +153,12 @@ class ClusterOptions(launching.LaunchOptions, RankOptions):  # a later base's op
             fact = "--gpus chooses GPUs, but --device cpu uses none."
             raise launching.OptionConflict(f"{fact}\nDrop one of them.", "gpus", "device")
         launching.check(self)
+        if self.release_idle and launching.named_launcher(self) == "external":
+            raise launching.OptionConflict(
+                "--release-idle cannot apply to nodes that you start yourself: nbdist could not "
+                "start them again.\nDrop it, or give --release-idle off. --autosave works there.",
+                *("release_idle", "launcher", "join_file"),
+            )
 
     def given(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.sources}

@@ -220,6 +220,8 @@ def spell_option(found: Option, value: Any) -> str:
     """An option as the user would type it."""
     if not found.metavar or value is True:
         return found.flag if value else ""
+    if value is None and found.metavar.endswith("|off"):
+        return f"{found.flag} off"
     if isinstance(value, Mapping):
         items = [f"{key}={each}" for key, each in value.items()]
     elif isinstance(value, tuple):

@@ -41,6 +41,13 @@ class AgentError:
 
 
 @dataclass(frozen=True)
+class Signalled:
+    """With --autosave: an agent or a rank has had a signal that would have ended it."""
+
+    number: int
+
+
+@dataclass(frozen=True)
 class Runtime:
     """The software that a node's ranks run on."""
 
@@ -91,7 +98,7 @@ class Answer:
     reply: bytes  # which the agent passes on unread
 
 
-RankEvent = Began | Text | Display | Clear | State | Exited | Answer
+RankEvent = Began | Text | Display | Clear | State | Signalled | Exited | Answer
 
 
 def check(event: object) -> RankEvent:
@@ -103,6 +110,7 @@ def check(event: object) -> RankEvent:
             | Display({"text/plain": _}, dict(), str() | None, bool())
             | Clear(bool())
             | State(str())
+            | Signalled(int())
             | Exited(int(), bool())
             | Answer(bytes())
         ):

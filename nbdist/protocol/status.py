@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from nbdist.placement.plan import Plan, RankPlacement
     from nbdist.protocol.events import Runtime
 
+WAY_BACK_FILE = "way-back.txt"  # in the head's folder
+
 
 @dataclass(frozen=True)
 class KernelOrigin:
@@ -98,6 +100,22 @@ class RankStatus:
 
 
 @dataclass(frozen=True)
+class SnapshotStatus:
+    age: float  # in seconds
+    size: int
+    is_lost: bool = False  # with a node
+
+
+@dataclass(frozen=True)
+class SaveStatus:
+    folder: str
+    saved_at: float  # as time.time() counts
+    size: int
+    world_size: int
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class ClusterStatus:
     id: str
     options: ClusterOptions
@@ -113,6 +131,11 @@ class ClusterStatus:
     news: tuple[str, ...] = ()  # what the next cell will be told
     listening: tuple[Listening, ...] = ()  # only in a detailed status
     holds_nodes: bool = False  # whether its launcher has queued for them
+    snapshot: SnapshotStatus | None = None
+    save: SaveStatus | None = None  # the last that was written, loaded or found
+    way_back: str = ""  # the commands that give empty ranks their variables back
+    released: str = ""  # while --release-idle has the variables in a save: how things stand
+    automatic: tuple[str, ...] = ()  # what --autosave and --release-idle have done, or will
 
     @property
     def resolved(self) -> dict[str, Any]:

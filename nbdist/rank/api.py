@@ -10,6 +10,7 @@ from nbdist.protocol.rpc import RemoteName
 __all__ = ["on_rank"]
 
 if TYPE_CHECKING:
+    import nbdist.rank.belongings
     import nbdist.rank.c10d.check
     import nbdist.rank.c10d.groups
     import nbdist.rank.c10d.silence

@@ -6,9 +6,11 @@ handler is called from here.
 
 import _signal  # type: ignore[import-not-found]
 import _thread
+import math
 import os
 import signal
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -16,9 +18,11 @@ from types import FrameType
 from typing import Any
 
 from nbdist.errors import Error
+from nbdist.protocol.events import Signalled
 from nbdist.rank import call_stack
 from nbdist.rank.shell import output
 from nbdist.rank.shell.tracebacks import format_exception
+from nbdist.system.processes import WARNINGS
 
 # Interrupts a cell that has kept SIGINT from itself. Without a handler it does nothing.
 _SPARE = signal.SIGURG
@@ -26,6 +30,8 @@ _TIMERS = (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGXCPU)
 _FAILED_WRITES = (signal.SIGPIPE, signal.SIGXFSZ)  # the write itself reports these
 
 _FAST_TIMER_S = 1.0
+_TOGETHER_S = 0.2  # Slurm signals a job's processes one after the other
+_AFTERMATH_S = 5.0
 
 _set, _get, _mask = _signal.signal, _signal.getsignal, _signal.pthread_sigmask
 
@@ -35,16 +41,21 @@ handled_at: list[call_stack.Position] = []  # where the cell was when its own ha
 _wanted: dict[int, Any] = {}
 _reported: set[int] = set()  # since the last cell
 _forcing = False
+_outlasts = False  # the WARNINGS, for --autosave
+_warned_at = -math.inf
 _interrupt: Callable[..., None]
 _is_in_cell: Callable[[FrameType | None], bool]
 
 
 def install(interrupt: Callable[..., None], is_in_cell: Callable[[FrameType | None], bool]) -> None:
-    global _interrupt, _is_in_cell
+    global _interrupt, _is_in_cell, _outlasts
     _interrupt, _is_in_cell = interrupt, is_in_cell
+    _outlasts = _get(signal.SIGTERM) == signal.SIG_IGN  # as the fork server has left it
     for number in signal.valid_signals():
         if callable(found := _get(number)) or (found == signal.SIG_DFL and number in _TIMERS):
             _ask_for(number, found)
+    for number in WARNINGS if _outlasts else ():
+        _ask_for(number, int(signal.SIG_DFL))
     _signal.signal, _signal.getsignal, _signal.pthread_sigmask = _ask_for, _asked_for, _ask_to_mask
     os.register_at_fork(after_in_child=_step_aside)
     reset()
@@ -101,6 +112,7 @@ def _ask_for(number: int, handler: Any, /) -> Any:
     previous, real = _asked_for(number), handler
     is_default = handler == signal.SIG_DFL
     is_needed = number in (signal.SIGINT, _SPARE) and (is_default or handler == signal.SIG_IGN)
+    is_needed |= is_default and _outlasts and number in WARNINGS
     if callable(handler) or is_needed or (is_default and number in _TIMERS):
         real = _deliver
     elif is_default and number in _FAILED_WRITES:
@@ -125,12 +137,18 @@ def _step_aside() -> None:
         number, handler = _wanted.popitem()
         if _get(number) is _deliver or number in _FAILED_WRITES:
             _set(number, handler)
+    if _outlasts and _get(signal.SIGUSR1) == signal.SIG_DFL:  # the job goes on after that one
+        _set(signal.SIGUSR1, int(signal.SIG_IGN))
 
 
 def _deliver(number: int, frame: FrameType | None) -> None:
-    global _forcing, delivered, handled_at
+    global _forcing, delivered, handled_at, _warned_at
     delivered += 1
     handler = _wanted.get(number)
+    if number in WARNINGS and _outlasts:
+        _warned_at = time.monotonic()
+        if not callable(handler):  # from a thread, since this one may be halfway through an event
+            _thread.start_new_thread(output.send, (Signalled(int(number)),))
     if number == _SPARE and _forcing:
         _forcing = False
         return _interrupt()
@@ -149,11 +167,19 @@ def _deliver(number: int, frame: FrameType | None) -> None:
             )
         return None
     except BaseException as error:
+        if number == signal.SIGCHLD and _was_warned():
+            return None  # a DataLoader would raise inside the step. Its next batch still does.
         if number != signal.SIGINT or not isinstance(error, KeyboardInterrupt):
             if _is_in_cell(frame):
                 raise
             return _report(number, error)
     return _interrupt()  # which knows when to raise it
+
+
+def _was_warned() -> bool:
+    if _outlasts and time.monotonic() - _warned_at > _AFTERMATH_S:
+        time.sleep(_TOGETHER_S)
+    return time.monotonic() - _warned_at < _AFTERMATH_S
 
 
 def _report(number: int, error: BaseException) -> None:

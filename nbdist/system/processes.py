@@ -15,6 +15,9 @@ _PR_SET_TIMERSLACK, _PR_GET_TIMERSLACK = 29, 30
 _PR_SET_CHILD_SUBREAPER = 36
 _KILL_SECONDS = 5.0
 
+# By which a scheduler says that the end is near. With --autosave, our processes outlast them.
+WARNINGS = (signal.SIGTERM, signal.SIGUSR1)
+
 # Loads this very copy of nbdist where it can be seen, so that another Python need not have it,
 # and keeps the working folder off the path, so that a user's queue.py cannot shadow Python's.
 _BOOT = """\

@@ -12,6 +12,8 @@ from nbdist.text.ranges import label
 
 async def of_all(head: Head) -> str:
     """A request from the kernel, answered during a cell too."""
+    if release := head.vigil.release:
+        return release.describe()
     head.require_no_fault()
     ranks = head.ranks.all
     lines = [await gather(head, [rank for rank in ranks if rank.in_reach], 2.0)]

@@ -14,7 +14,15 @@ from nbdist.head.server import Server
 from nbdist.placement.machine import Machine
 from nbdist.placement.plan import Plan
 from nbdist.protocol import handshake, rpc
-from nbdist.protocol.events import AgentError, FromRanks, NodeFault, RankEvent, Runtime, check
+from nbdist.protocol.events import (
+    AgentError,
+    FromRanks,
+    NodeFault,
+    RankEvent,
+    Runtime,
+    Signalled,
+    check,
+)
 from nbdist.protocol.handshake import Handshake
 from nbdist.protocol.rpc import P, R
 from nbdist.protocol.sequence import MessageSequence
@@ -75,6 +83,7 @@ class Handlers:
     back: Callable[[AgentHandle], None]
     warning: Callable[[str], None]
     intruder: Callable[[str], None]  # with its address, if known
+    signal: Callable[[str, int], None]  # who has had it
 
 
 class Agents:
@@ -192,7 +201,12 @@ class Agents:
             case FromRanks(events):
                 for each in events:
                     with reporting(f"An event of a rank on {node.host} was dropped"):
-                        self._handlers.event(each[0], check(each[1]))
+                        if isinstance(event := check(each[1]), Signalled):
+                            self._handlers.signal(f"A rank on {node.host}", event.number)
+                        else:
+                            self._handlers.event(each[0], event)
+            case Signalled(int(number)):
+                self._handlers.signal(f"The node {node.host}", number)
             case bytes():
                 node.calls.deliver(message)
             case NodeFault(str(process), int() | None as status, str(log)):

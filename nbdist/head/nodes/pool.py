@@ -58,6 +58,7 @@ class NodePool:
             lambda node: self.silences.end(node),
             lambda text: listener.announce(text, warning=True),
             self._report_intruder,
+            lambda who, number: listener.signalled(who, number),
         )
         self.agents = agents = Agents(handlers)
         self.call, self.send = agents.call, agents.send
@@ -172,6 +173,12 @@ class NodePool:
         if self.launcher:
             await self.launcher.close()
             self.launcher = None
+
+    async def give_back(self) -> None:
+        """As `release`, but the next start is still with a launcher of this kind."""
+        if old := self.launcher:
+            await self.release()
+            self.launcher = type(old)(old.options, old.origin, self._id, self._folder)
 
     def report_fault(self, reason: str) -> None:
         """From the launcher, which knows more than a lost heartbeat tells."""

@@ -21,3 +21,6 @@ class PoolListener(Protocol):
 
     def process_ended(self, node: AgentHandle, process: str, fact: str) -> None:
         """The store or a fork server."""
+
+    def signalled(self, who: str, number: int) -> None:
+        """A process has outlasted a signal, so that the variables can be saved."""

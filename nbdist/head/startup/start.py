@@ -115,7 +115,7 @@ async def _start(
     await nodes.provide(options, origin, head.forkserver_config, operation.say)
     operation.say(f"Importing {', '.join(['torch', *options.preload])}")
     await asyncio.gather(
-        prepare(head, nodes.all), addresses.choose_addresses(nodes, options, nodes.all)
+        prepare(head, nodes.all, options), addresses.choose_addresses(nodes, options, nodes.all)
     )
     await addresses.put_store_owner_first(nodes, options)
 
@@ -152,9 +152,12 @@ async def _start(
         raise StartError(processes.with_log(fact, str(error))) from None
 
 
-async def prepare(head: Head, nodes: Sequence[AgentHandle]) -> None:
+async def prepare(
+    head: Head, nodes: Sequence[AgentHandle], options: ClusterOptions | None = None
+) -> None:
     """Have these agents import torch, and learn what they have."""
-    asked = (head.nodes.call(node, on_agent.prepare, head.forkserver_config) for node in nodes)
+    wanted = head.forkserver_config, bool((options or head.options).autosave)
+    asked = (head.nodes.call(node, on_agent.prepare, *wanted) for node in nodes)
     for node, (machine, runtime) in zip(nodes, await asyncio.gather(*asked), strict=True):
         node.machine, node.runtime, node.lacks_forkserver = machine, runtime, False
 

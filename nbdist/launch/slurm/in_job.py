@@ -15,6 +15,7 @@ from nbdist.text.units import count
 
 _WARNING_SECONDS = 300
 _REFRESH_SECONDS = 60.0  # a time limit can be changed while the job runs
+_WATCHFUL_SECONDS = 10.0  # with --autosave. A preemption brings the end forward too.
 _FRESH_SECONDS = 2.0
 
 
@@ -37,9 +38,12 @@ class JobLauncher(Launcher):
             return ""
         left, job = min(near)
         minutes = count(int(left // 60) + 1, "minute")
+        fix = "Keep your work with %nbdist save DIR, or pull what you need."
+        if folder := self.options.autosave:
+            fix = f"--autosave saves to {folder} before that, and stops a running cell for it."
         return (
             f"Slurm job {job} reaches its time limit in under {minutes}, and its ranks end with "
-            "it. Save or pull what you need."
+            f"it. {fix}"
         )
 
     async def _watch_time_limits(self) -> None:
@@ -47,7 +51,7 @@ class JobLauncher(Launcher):
         warned = False
         while True:
             await asyncio.sleep(1.0)
-            await self._refresh(_REFRESH_SECONDS)
+            await self._refresh(_WATCHFUL_SECONDS if self.options.autosave else _REFRESH_SECONDS)
             if (text := self.reminder()) and not warned:
                 self.listener.announce(text, warning=True, now_or_never=True)
             warned = bool(text)

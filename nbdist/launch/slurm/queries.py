@@ -5,6 +5,7 @@ import subprocess
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 
 from nbdist.errors import StartError
 from nbdist.launch.slurm.commands import Shape
@@ -55,13 +56,13 @@ class Slurm:
     def __init__(self, environ: Mapping[str, str]) -> None:
         self.environ = clean_environment(environ)
 
-    def run(self, *command: str) -> str:
+    def run(self, *command: str, **variables: str) -> str:
         try:
             done = subprocess.run(
                 command,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
-                env=self.environ,
+                env=self.environ | variables,
                 errors="replace",
                 timeout=_ANSWER_SECONDS,
             )
@@ -77,25 +78,30 @@ class Slurm:
 
     def job(self, job: str) -> JobInfo | None:
         """None for a job that Slurm does not know, or has forgotten."""
-        layout = "--format=%A|%T|%S|%L|%D|%N|%P|%r"
+        layout = "--format=%A|%T|%S|%e|%L|%D|%N|%P|%r"
         try:
-            lines = self.run("squeue", "-h", "--all", "--states=all", f"--jobs={job}", layout)
+            command = ("squeue", "-h", "--all", "--states=all", f"--jobs={job}", layout)
+            lines = self.run(*command, SLURM_TIME_FORMAT="%s")
         except Unanswered as error:
             if "Invalid job id" in str(error):
                 return None
             raise
-        rows = [line.split("|", 7) for line in lines.splitlines()]
+        rows = [line.split("|", 8) for line in lines.splitlines()]
         if not rows:
             return None
         # The id of an array also lists its other tasks.
         row = next((row for row in rows if row[0] == job), rows[0])
-        number, state, start, left, nodes, nodelist, partition, reason = row
+        number, state, start, end, left, nodes, nodelist, partition, reason = row
+        seconds_left = parse_duration(left)
+        # A preemption moves only the end, and the time left counts from the limit's whole minutes.
+        if state == "RUNNING" and end.isdigit() and seconds_left is not None:
+            seconds_left = max(0.0, min(seconds_left, int(end) - time.time()))
         return JobInfo(
             id=number,
             state=state,
             reason="" if reason == "None" else reason,
-            expected_start=start.replace("T", " ") if start[:1].isdigit() else "",
-            seconds_left=parse_duration(left),
+            expected_start=str(datetime.fromtimestamp(int(start))) if start.isdigit() else "",
+            seconds_left=seconds_left,
             nodes=int(re.sub(r"\D.*", "", nodes) or 1),
             nodelist=nodelist,
             partition=partition,

@@ -11,7 +11,7 @@ from typing import Any
 from nbdist.cluster import session
 from nbdist.cluster.dry_run import describe_start
 from nbdist.display.current_view import redirected
-from nbdist.display.status import headline
+from nbdist.display.status import describe_restart, headline
 from nbdist.display.views import View
 from nbdist.errors import Error, Interrupted, OptionError
 from nbdist.notebook.panel.readings import Readings
@@ -104,7 +104,7 @@ def start(given: Mapping[str, Any]) -> str:
 
 def _restart(readings: Readings) -> str:
     readings.cluster.restart()
-    return f"Restarted {headline(readings.cluster.status())}."
+    return describe_restart(readings.cluster.status())
 
 
 def _stop(readings: Readings) -> str:

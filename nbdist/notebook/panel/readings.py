@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from nbdist.cluster.cluster import Cluster
-from nbdist.display.status import headline
+from nbdist.display.status import describe_backups, headline
 from nbdist.display.topology import as_reported
-from nbdist.errors import Error
+from nbdist.errors import Error, fault_error
 from nbdist.head.api import on_head
 from nbdist.output.events import Text
 from nbdist.output.folding import LiveFold
@@ -87,9 +87,11 @@ class Readings:
 
 def _about(status: ClusterStatus) -> dict[str, Any]:
     left = [job.seconds_left for job in status.jobs if job.seconds_left is not None]
+    backups = [status.released, *describe_backups(status), *status.automatic]
     return {
         "headline": headline(status),
-        "fault": status.fault,
+        "fault": status.fault and str(fault_error(status.fault, status.way_back)),
+        "backups": "\n".join(filter(None, backups)),
         "outage": status.outage,
         "secondsLeft": int(min(left)) if left else None,
         "waitingNodes": status.waiting,

@@ -96,6 +96,7 @@ function groupBy(items, keyOf) {
 /** Each kind of state has a shape of its own, as well as a colour. */
 function kindOf(state) {
   if (/^(done|idle|running)$/.test(state)) return state;
+  if (state === "released") return "idle";
   if (/^(failed|died|dead|interrupted|killed)/.test(state)) return "failed";
   return /^(waiting|debugging|input)/.test(state) ? "waiting" : "running";
 }

@@ -8,8 +8,8 @@ const DOING = {
   p2p: "Timing pairs of ranks", collectives: "Timing collectives",
 };
 const QUESTIONS = {
-  restart: "Restart the ranks? Their variables will be lost.",
-  stop: "Stop the cluster? Its variables will be lost.",
+  restart: "Restart the ranks? Their variables will be lost, unless %nbdist snapshot or %nbdist save DIR has kept them.",
+  stop: "Stop the cluster? Its variables will be lost, unless %nbdist save DIR has kept them.",
 };
 
 function disable(control, reason) {
@@ -126,15 +126,16 @@ function panelView(store) {
   const dismiss = button("Dismiss", () => act("dismiss"));
   const report = el(".report", {}, reportText, dismiss);
   const fault = el(".error", { role: "alert" });
+  const backups = el(".quiet.backups");
   const form = formView(store);
   const running = clusterView(store, act);
   const node = el(".panel", {},
     el(".bar", {}, el("b", {}, "nbdist"), title, left, el("span.spring"), el(".bar", {}, ...Object.values(controls), close)),
-    dialog, fault, form.node, progress, report, running.node);
+    dialog, fault, backups, form.node, progress, report, running.node);
 
   function draw() {
     const { busy, cluster, ranks, task } = store.state;
-    const working = ranks.some(({ state }) => !["idle", "dead"].includes(state));
+    const working = ranks.some(({ state }) => !["idle", "dead", "released"].includes(state));
     const silence = store.silent && "No news from the kernel. These figures are old.";
     const unreachable = silence || (busy && "The kernel is running a cell.");
     const tasked = unreachable || (task?.running && `${DOING[task.name]} is under way.`);
@@ -176,6 +177,8 @@ function panelView(store) {
     setText(reportText, report.hidden ? "" : task.text);
     setText(fault, silence || cluster?.fault || cluster?.outage || "");
     fault.hidden = !fault.textContent;
+    setText(backups, cluster?.backups ?? "");
+    backups.hidden = !backups.textContent;
 
     form.node.hidden = Boolean(cluster);
     running.node.hidden = !cluster;

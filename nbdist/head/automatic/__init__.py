@@ -1,0 +1,1 @@
+"""What the head does by itself to keep work: --autosave and --release-idle."""

@@ -1,0 +1,74 @@
+"""What --autosave and --release-idle do before and after each operation, within its turn."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from nbdist.errors import ClusterError, Error, Interrupted, RankError
+from nbdist.head.automatic import autosave, release, starting, writing
+from nbdist.head.head import Head
+from nbdist.head.operation import Operation
+from nbdist.head.recovery import heal
+from nbdist.head.resize import resize
+from nbdist.head.saves import loading, saving
+from nbdist.head.snapshots import rollback, taking
+from nbdist.head.startup import start
+from nbdist.protocol.rpc import Call, name_of
+
+_CHANGE_NOTHING = (saving.save, taking.snapshot, taking.drop)
+# They end by themselves, and a save is better for having waited.
+_SEEN_THROUGH = (*_CHANGE_NOTHING, loading.load, rollback.rollback, heal.heal_on_demand, resize)
+
+
+async def run(head: Head, operation: Operation, call: Call[Any]) -> Any:
+    vigil = head.vigil
+    try:
+        if _is_among(call, start.start):
+            given, begin = _arguments(call), partial(call.run, head, operation)
+            return await starting.start(head, operation, given["options"], given["origin"], begin)
+        if vigil.release and not _is_among(call, taking.drop):
+            await release.wake(head, operation, vigil.release)
+        if said := await autosave.save_if_due(head, operation):  # this one was first in the queue
+            operation.note(said, warning=True)
+        vigil.changed |= not _is_among(call, *_CHANGE_NOTHING)
+        if not _is_among(call, *_SEEN_THROUGH):
+            return await _run_stoppably(head, operation, call)
+        value = await call.run(head, operation)
+        if _is_among(call, saving.save, loading.load):
+            await writing.note_save(head, is_whole=not _arguments(call)["names"])
+        return value
+    finally:
+        vigil.note_use()
+
+
+async def _run_stoppably(head: Head, operation: Operation, call: Call[Any]) -> Any:
+    """One that is stopped for a save ends after that, so that it can say how it went."""
+    vigil = head.vigil
+    vigil.stoppable, vigil.pace = operation, 0.0
+    try:
+        try:
+            return await call.run(head, operation)
+        finally:
+            vigil.stoppable = None
+    except (Error, Interrupted) as error:
+        if vigil.stopped is not operation:
+            raise
+        is_ours = vigil.has_interrupted and operation.interrupts == 1
+        cause = vigil.due
+        said = await autosave.save_if_due(head, operation) or f"{cause}. There was nothing to save."
+        if isinstance(error, RankError):
+            raise RankError(f"{error}\n{said}", error.failures, f"{error.report}\n{said}") from None
+        # `except Exception` should catch a stop that the user has not asked for, as for --timeout.
+        kind = ClusterError if isinstance(error, Error) else RankError if is_ours else Interrupted
+        raise kind(f"{error}\n{said}") from None
+
+
+def _is_among(call: Call[Any], *functions: Callable[..., Any]) -> bool:
+    return call.function in map(name_of, functions)
+
+
+def _arguments(call: Call[Any]) -> dict[str, Any]:
+    signature = inspect.signature(pkgutil.resolve_name(call.function))
+    return signature.bind(None, None, *call.args, **call.kwargs).arguments

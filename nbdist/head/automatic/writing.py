@@ -1,0 +1,117 @@
+"""An automatic save, which never costs an earlier one that has more, and the head's note of it."""
+
+import asyncio
+import contextlib
+import shutil
+import time
+from functools import partial
+
+from nbdist.errors import Error
+from nbdist.head.automatic.margin import rate_of
+from nbdist.head.head import Head
+from nbdist.head.operation import Operation
+from nbdist.head.saves import reports, saving
+from nbdist.head.snapshots import rollback
+from nbdist.head.vigil import load_command
+from nbdist.head.waiting import gather_ranks
+from nbdist.protocol.belongings import Belongings
+from nbdist.protocol.status import WAY_BACK_FILE, SaveStatus
+from nbdist.rank.api import on_rank
+from nbdist.system.tasks import BackgroundTasks
+from nbdist.text import units
+
+_ANSWER_S = 30.0
+_RELAY_S = 0.1
+
+
+async def survey(head: Head) -> dict[int, Belongings]:
+    ranks = [rank for rank in head.ranks.all if rank.in_reach]
+    found = await gather_ranks(head.ranks.ask(ranks, on_rank.belongings.survey), _ANSWER_S, None)
+    return {rank.number: each for rank, each in zip(ranks, found, strict=True)}
+
+
+async def look(folder: str) -> SaveStatus | None:
+    if not (found := await asyncio.to_thread(saving.find, folder)):
+        return None
+    return SaveStatus(folder, found.saved_at, found.size, found.world_size, found.names)
+
+
+async def note_save(head: Head, is_whole: bool) -> None:
+    """After a save or a load. `is_whole`: it was of all variables."""
+    vigil, found = head.vigil, await look(head.backups.save)
+    head.backups.summary = found
+    if found and is_whole and found.folder == vigil.folder:
+        is_same_world = found.world_size == len(head.ranks.all)
+        vigil.ancestor = found.saved_at if is_same_world else None
+        vigil.changed, vigil.failed, vigil.cause = not is_same_world, False, ""
+    leave_word(head)
+
+
+def leave_word(head: Head) -> None:
+    """For the kernel, which cannot ask a head that has ended."""
+    word = head.vigil.outcome if head.vigil.failed else ""
+    if save := head.backups.save:
+        word = f"On new ranks, {load_command(save)} brings back the last save. {word}".rstrip()
+    with contextlib.suppress(OSError):
+        (head.folder / WAY_BACK_FILE).write_text(word, "utf-8", "surrogateescape")
+
+
+async def write(head: Head, shown: Operation | None, only_if_whole: bool = False) -> str:
+    """Within a turn. Gives a report, or nothing if the ranks have no variables."""
+    vigil, relay, turn = head.vigil, BackgroundTasks(), head.running
+    # An operation of its own, since that of the stopped cell has been interrupted.
+    operation = head.running = head.new_operation(unattended=True)
+    if shown:
+        relay.start(_relay(operation, shown))
+    vigil.is_saving = True
+    try:
+        if head.backups.owed_rollback:  # or half of an atomic cell would be saved
+            await rollback.rollback(head, operation)
+        names = {name for each in (await survey(head)).values() for name in each.names}
+        return await _write(head, operation, names, only_if_whole) if names else ""
+    finally:
+        vigil.is_saving, head.running = False, turn
+        relay.cancel()
+
+
+async def _write(head: Head, operation: Operation, names: set[str], only_if_whole: bool) -> str:
+    vigil, earlier = head.vigil, await look(head.vigil.folder)
+    had = set(earlier.names if earlier else ())
+    # Only then is the earlier save an older state of these very variables.
+    goes_on = bool(earlier and earlier.saved_at == vigil.ancestor and had <= names)
+    goes_on &= all(rank.alive and not rank.replaced for rank in head.ranks.all)
+    write = partial(saving.write, head, operation, vigil.folder)
+    saved = None
+    if goes_on and not vigil.left_out:
+        try:
+            saved = await write(only_if_whole=True)
+        except Error:
+            if only_if_whole:
+                raise
+    saved = saved or await write(only_if_whole=only_if_whole, keep_earlier=True)
+    kept = saved.earlier
+    if kept and goes_on and had.intersection(saved.left_out) <= vigil.left_out:
+        await asyncio.to_thread(shutil.rmtree, kept, ignore_errors=True)
+        kept = ""
+    vigil.saved_at, vigil.left_out = time.monotonic(), frozenset(saved.left_out)
+    vigil.rate = rate_of(saved.size, saved.seconds) or vigil.rate
+    await note_save(head, is_whole=True)
+
+    lines = [f"The save has {units.size(saved.size)}, and took {saved.seconds:.1f} s."]
+    lines += [f"Left out: {reports.with_reasons(saved.left_out)}."] * bool(saved.left_out)
+    if kept:
+        vigil.set_aside = f"The save that was in {vigil.folder} is kept: {load_command(kept)}"
+        lines.append(vigil.set_aside)
+    return "\n".join(lines)
+
+
+async def _relay(operation: Operation, shown: Operation) -> None:
+    """Jupyter sends one interrupt before it ends a kernel, so it takes two to give a save up."""
+    before = shown.interrupts
+    while True:
+        asked = shown.interrupts - before
+        hint = " Interrupt again to give it up." * (asked == 1)
+        shown.say(f"{operation.status or 'Saving'}{hint}")
+        if asked > 1 + operation.interrupts:
+            operation.interrupt(shown=0)
+        await asyncio.sleep(_RELAY_S)
