@@ -144,9 +144,9 @@ class Agent:
         return self._buffers[name].address if name in self._buffers else None
 
     async def keep_buffers(self, names: list[str]) -> None:
-        """Free all others, in a thread, since a large one takes long."""
-        for buffer in [self._buffers.pop(name) for name in self._buffers.keys() - set(names)]:
-            await asyncio.to_thread(buffer.close)
+        """Free all others, each in a thread, since a large one takes long."""
+        others = [self._buffers.pop(name) for name in self._buffers.keys() - set(names)]
+        await asyncio.gather(*(asyncio.to_thread(buffer.close) for buffer in others))
 
     async def fork_ranks(self, slots: list[int]) -> list[int]:
         """Start a rank in each slot, and give their process ids."""
