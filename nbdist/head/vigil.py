@@ -46,6 +46,7 @@ class Vigil:
     used_at: float = field(default_factory=time.monotonic)
     changed: bool = False  # since the start, or since all was saved there or loaded from there
     ancestor: float | None = None  # when the save was made that the variables go on from
+    slots: frozenset[int] = frozenset()  # of the ranks that wrote or loaded it
     left_out: frozenset[str] = frozenset()  # of that save, if this head wrote it
     saved_at: float = -math.inf  # by itself, on the monotonic clock
     tried_at: float = -math.inf

@@ -22,6 +22,7 @@ from nbdist.text import units
 from nbdist.text.ranges import name_ranks
 
 _TICK_S = 0.25
+_THEN = "Once that is mended or deleted, it releases them after the next idle time."
 _ANSWER_S = 10.0
 
 
@@ -39,7 +40,7 @@ async def release_when_idle(head: Head, idle: float) -> None:
                 await _release(head, idle)
                 vigil.refusal = ""
             except (Error, Interrupted) as error:
-                _refuse(head, f"--release-idle has not released the idle ranks. {error}")
+                _refuse(head, f"--release-idle has not released the idle ranks. {error}\n{_THEN}")
         tried_at = time.monotonic()
 
 
@@ -77,16 +78,13 @@ async def _release(head: Head, idle: float) -> None:
 
 
 def _obstacle(head: Head, found: Mapping[int, Belongings]) -> str:
-    if empty := [rank.number for rank in head.ranks.all if rank.replaced or not rank.alive]:
-        return (
-            f"A save would lack the variables of {name_ranks(empty)}, which died or came late. "
-            f"%nbdist refill copies what other ranks have too. {head.way_back()}"
-        )
+    if dead := [rank.number for rank in head.ranks.all if not rank.alive]:
+        return f"A save would lack {name_ranks(dead)}, which died. {head.way_back()}"
     if head.controller:
         return "cluster.client is in use, and would lose its engines. A restart ends that."
     if busy := [number for number, each in found.items() if each.at_work]:
         what = found[busy[0]].at_work[0]
-        return f"Your code still runs on {name_ranks(busy)}, as in {what}. Let that end."
+        return f"Your code still runs on {name_ranks(busy)}, as in {what}."
     if head.backend == "none" and any(each.has_group for each in found.values()):
         return "With --backend none, new ranks would lack the process group that you have made."
     return ""

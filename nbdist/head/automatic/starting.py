@@ -90,8 +90,9 @@ async def _tell(head: Head, operation: Operation, folder: str) -> None:
     if not head.options.autosave:
         operation.note(f"--release-idle will save to {folder}. --autosave DIR chooses another.")
     elif found := await writing.look(folder):
-        head.backups.save = folder
-        await writing.note_save(head, is_whole=False)
+        if not head.backups.summary or head.backups.summary.saved_at <= found.saved_at:
+            head.backups.save = folder
+            await writing.note_save(head, is_whole=False)
         ago = units.age(max(0.0, time.time() - found.saved_at))
         operation.note(
             f"There is a save in {folder}: {units.size(found.size)} from "

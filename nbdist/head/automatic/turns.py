@@ -11,6 +11,7 @@ from nbdist.head.automatic import autosave, release, starting, writing
 from nbdist.head.head import Head
 from nbdist.head.operation import Operation
 from nbdist.head.recovery import heal
+from nbdist.head.refill_sync import refill, sync
 from nbdist.head.resize import resize
 from nbdist.head.saves import loading, saving
 from nbdist.head.snapshots import rollback, taking
@@ -19,7 +20,10 @@ from nbdist.protocol.rpc import Call, name_of
 
 _CHANGE_NOTHING = (saving.save, taking.snapshot, taking.drop)
 # They end by themselves, and a save is better for having waited.
-_SEEN_THROUGH = (*_CHANGE_NOTHING, loading.load, rollback.rollback, heal.heal_on_demand, resize)
+_SEEN_THROUGH = (
+    *_CHANGE_NOTHING,
+    *(loading.load, rollback.rollback, heal.heal_on_demand, resize, refill, sync),
+)
 
 
 async def run(head: Head, operation: Operation, call: Call[Any]) -> Any:
