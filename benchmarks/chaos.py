@@ -6,7 +6,8 @@ After a fault, each survivor must be the same process with the same variables. T
 what the error's message says to do, and the gradients of the next two steps must be a clean run's.
 A model that the message calls unusable must raise. The exit status is 1 if anything else happens.
 
---slurm runs on two nodes of tests/slurm-testbed, and also cuts their links.
+--slurm runs on two nodes of tests/slurm-testbed, and also cuts their links. With --atomic each
+cell must have been undone instead, and the weights must be bit for bit those from before it.
 """
 
 import argparse
@@ -60,6 +61,10 @@ def of_all_ranks(value):
     values = [None] * world_size
     dist.all_gather_object(values, value)
     return values
+
+def weights():
+    held = (each.detach() for group in optimizer.param_groups for each in group["params"])
+    return [(each.to_local() if hasattr(each, "to_local") else each).clone() for each in held]
 
 def verify(number):
     global planned, pause
@@ -147,8 +152,9 @@ KINDS = [*PLANNED, *FROM_OUTSIDE]
 
 
 class Chaos:
-    def __init__(self, cluster, seed, folder, longest_cut):
+    def __init__(self, cluster, seed, folder, longest_cut, atomic=False):
         self.cluster, self.folder, self.longest_cut = cluster, folder, longest_cut
+        self.atomic = atomic
         self.random = random.Random(seed)
         self.clock_file = os.path.join(folder, "fault-time")
         self.seconds = defaultdict(list)  # from each fault to the cell's failure, heal included
@@ -174,11 +180,14 @@ class Chaos:
             # Some faults come in a model's very first step.
             if self.cluster.pull("step", rank=0) > 10 or self.random.random() < 0.1:
                 self._build()
+            if self.atomic:
+                self.cluster.run("weights_before = weights()")
+                self.cluster.snapshot()  # for a death that comes before the cell
             message, killed, point = self._inject(kind, victim, before, story)
             story.append(message)
             expected = PLANNED[kind][1] if kind in PLANNED else FROM_OUTSIDE[kind]
             assert expected in message, f"expected {expected!r}"
-            if expected == BETWEEN:
+            if expected == BETWEEN and not self.atomic:
                 assert "are intact" in message
                 self.cluster.run("assert step == steps_taken() == scheduler.last_epoch")
             if kind in ("two SIGKILLs", "cut link"):
@@ -189,7 +198,10 @@ class Chaos:
                 code = "planned = None; os.environ.update(environment)\n"
                 code += "[os.environ.pop(name) for name in set(os.environ) - set(environment)]\n"
                 self.cluster.run(code + "assert keepsakes[rank]", ranks=survivors)
-            self._follow_advice(message, replaced, point, story)
+            if self.atomic:
+                self._require_undone(message)
+            else:
+                self._follow_advice(message, replaced, point, story)
             self.cluster.run(f"verify({number})")
 
     def _inject(self, kind, victim, pids, story):
@@ -223,7 +235,7 @@ class Chaos:
         if idle:
             acting.join()
         try:
-            self.cluster.run(code, **options)
+            self.cluster.run(code, **options, atomic=self.atomic)
         except (nbdist.Error, nbdist.Interrupted) as error:
             self.seconds[kind].append(time.time() - self._fault_time(began, options))
             acting.join()
@@ -317,6 +329,14 @@ class Chaos:
             own = "keepsakes, environment = {rank: f'kept by {rank}'}, dict(os.environ)"
             self.cluster.run(own, ranks=replaced)
 
+    def _require_undone(self, message):
+        if "%nbdist rollback takes" in message:  # a rank has died outside the cell
+            self.advice["%nbdist rollback"] += 1
+            self.cluster.rollback()
+        else:
+            assert re.search("was rolled back on all ranks\\.|A rollback was due", message)
+        self.cluster.run("assert all(map(torch.equal, weights(), weights_before))")
+
     def _require_refusal(self):
         try:
             self.cluster.run(
@@ -369,6 +389,7 @@ def main():
     parser.add_argument("--way", action="append", choices=WAYS, help="only these")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--slurm", action="store_true")
+    parser.add_argument("--atomic", action="store_true")
     parser.add_argument("--longest-cut", type=float, default=60, metavar="SECONDS")
     parser.add_argument("--safe-steps", choices=["on", "off"], default="on")
     arguments = parser.parse_args()
@@ -387,7 +408,7 @@ def main():
         contextlib.redirect_stdout(io.StringIO()),
         nbdist.start(share_gpus=on_gpus, **options) as cluster,
     ):
-        chaos = Chaos(cluster, arguments.seed, folder, arguments.longest_cut)
+        chaos = Chaos(cluster, arguments.seed, folder, arguments.longest_cut, arguments.atomic)
         wrong = 0
         for index, way in enumerate(ways[: len(kinds)]):
             chaos.turn_to(way)
