@@ -42,7 +42,7 @@ class Presence:
 
     platform: Platform
     names: frozenset[str]  # of the save's variables
-    classes: frozenset[str]  # among those
+    classes: frozenset[str]  # among those, the ones that cells have defined
     holders: frozenset[str]  # of the save's, by expression
     # For each variable with a model or the like, the others that would not follow its replacement.
     anchors: Mapping[str, frozenset[str]]

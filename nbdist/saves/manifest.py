@@ -9,6 +9,10 @@ from typing import Any
 
 FORMAT = 1
 
+# The roles of variables that a report treats apart.
+DEFINITION = "definition"  # a module, a function or a class
+LEFTOVER = "leftover"  # a result, or a name for one layer or weight, as a loop leaves it
+
 
 @dataclass(frozen=True)
 class Platform:
@@ -36,9 +40,11 @@ class SavedVariable:
     has_models: bool  # it is a holder, or leads to one
     is_tied: bool  # to the number of ranks
     has_code: bool
+    is_everywhere: bool  # every rank had it
     is_equal: bool  # on all ranks
     holes: Sequence[str]  # what it held that no other process can have
     cell: str  # the one that built it, as a message names it
+    role: str = ""
 
 
 @dataclass(frozen=True)

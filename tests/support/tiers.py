@@ -25,6 +25,7 @@ REAL_PASSES = {
     ],
     "cluster/test_transfer.py": ["test_tensors_of_any_dtype_go_there_and_back"],
     "export/test_export.py": ["test_fsdp2_gives_the_same_losses_in_the_notebook_and_in_its_script"],
+    "head/saves/test_same_size.py": ["test_training_goes_on_bit_for_bit_in_empty_ranks[fsdp2]"],
     "head/test_resize.py": ["test_below_the_minimum_ranks_are_kept_until_a_node_comes"],
     "notebook/test_background.py": ["test_a_background_cell_frees_the_kernel_and_keeps_its_output"],
     "notebook/test_magics.py": [

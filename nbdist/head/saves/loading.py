@@ -98,6 +98,8 @@ async def read(
         if not (names or with_ambient):
             lines.append("The random states were left out, so training will not go on bit for bit.")
     lines += _describe_gaps(manifest, routing, names)
+    if routing.stale:
+        lines.append(f"Make {reports.in_full(routing.stale)} again, for the model that was loaded.")
     return Loaded("\n".join(filter(None, [healed, *lines])), exact)
 
 

@@ -73,9 +73,11 @@ def merge_variables(offers: Offers) -> dict[str, SavedVariable]:
             has_models=any(each.has_models for each in some),
             is_tied=any(each.is_tied for each in some),
             has_code=any(each.has_code for each in some),
+            is_everywhere=len(some) == len(offers),
             is_equal=len({each.fingerprints.get(name) for each in offers.values()}) == 1,
             holes=tuple(dict.fromkeys(hole for each in some for hole in each.holes)),
             cell=some[0].cell,
+            role=some[0].role,
         )
         for name, some in by_name.items()
     }

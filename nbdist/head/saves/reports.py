@@ -4,7 +4,9 @@ from collections.abc import Collection, Iterator, Mapping
 
 from nbdist.head.hangs.messages import fold
 from nbdist.head.saves.routes import KEPT, TIED, Routing
-from nbdist.saves.manifest import SaveManifest
+from nbdist.saves.manifest import DEFINITION, LEFTOVER, SaveManifest
+
+_MOST_DEFINITIONS = 5  # that are named
 
 
 def in_full(names: Collection[str]) -> str:
@@ -43,8 +45,13 @@ def describe_load(
         yield f"Filled in place: {in_full(filled)}."
     if noted := {name: notes[name] for name in filled if name in notes}:
         yield f"Note: {with_reasons(noted)}."
-    if routing.rebuilt:
-        yield f"Brought back: {in_full(routing.rebuilt)}."
+    brought = [each for each in routing.rebuilt if manifest.variables[each].role != DEFINITION]
+    if len(routing.rebuilt) - len(brought) > _MOST_DEFINITIONS:
+        brought.append(f"{len(routing.rebuilt) - len(brought)} imports, functions and classes")
+    else:
+        brought = routing.rebuilt
+    if brought:
+        yield f"Brought back: {in_full(brought)}."
     if unfilled:
         yield f"Not filled, and so not as saved: {with_reasons(unfilled)}."
     missing, kept, left_out = dict[str, str](), list[str](), dict[str, str]()
@@ -52,6 +59,9 @@ def describe_load(
         saved = manifest.variables[name]
         own = [e for e, each in manifest.holders.items() if each.variable == name]
         absent = [each for each in own if each not in routing.filled]
+        if saved.role == LEFTOVER and name not in routing.filled:  # not worth running a cell for
+            left_out[name] = why
+            continue
         missing |= dict.fromkeys(absent, saved.cell)
         if name in own:
             continue
@@ -62,12 +72,14 @@ def describe_load(
         elif why in (KEPT, TIED) and name in existing:
             kept.append(name)
         else:
-            left_out[name] = f"{why}; from {saved.cell}" if saved.cell else why
+            left_out[name] = why
     if kept:
         yield f"Kept as they are here: {in_full(kept)}."
     if left_out:
         yield f"Left out: {with_reasons(left_out)}."
     for cell, numbers in fold(enumerate(missing.values())).items():
         names = in_full([list(missing)[each] for each in numbers])
-        how = f", which {cell} built. Run that cell" if cell else ". Build them"
+        how = (
+            f", which {cell} built. Run that cell and any that it needs" if cell else ". Build that"
+        )
         yield f"Missing: {names}{how}, and load again."

@@ -17,6 +17,7 @@ class Routing:
     rebuilt: list[str] = field(default_factory=list)
     filled: dict[str, Holder] = field(default_factory=dict)  # by expression
     others: dict[str, str] = field(default_factory=dict)  # why each is not rebuilt
+    stale: list[str] = field(default_factory=list)  # they hold a model that is replaced
 
 
 def difference(manifest: SaveManifest, ranks: Mapping[int, Presence]) -> str:
@@ -47,17 +48,19 @@ def plan_load(
     if not is_exact:
         others = dict.fromkeys((each for each in names if each in anchors), KEPT) | others
 
+    def apart_from(name: str) -> set[str]:
+        """What exists, and would not follow a copy of it."""
+        family = (e for e in saved if saved[e].family == saved[name].family and saved[e].has_models)
+        staying = {each for each in family if each in anchors} | anchors.get(name, set())
+        return {each for each in staying - {name} if each not in names or each in others}
+
     def held_back_by(name: str) -> set[str]:
-        """A copy must come apart neither from what exists, nor from what is yet to be built."""
-        family = (each for each in saved if saved[each].family == saved[name].family)
-        staying = {e for e in family if saved[e].has_models and e in anchors}
-        staying |= anchors.get(name, set())
-        absent = {
-            e for e in others if saved[e].family == saved[name].family and saved[e].has_models
-        }
-        return {e for e in staying if e not in names or e in others} | (
-            set() if is_exact else absent
-        )
+        if not is_exact:  # nor would what is yet to be built
+            family = (each for each in others if saved[each].family == saved[name].family)
+            return apart_from(name) | {each for each in family if saved[each].has_models}
+        # A replaced rank has nothing that could be filled.
+        having = {name in each.names for each in ranks.values()}
+        return set() if saved[name].is_everywhere and len(having) > 1 else apart_from(name)
 
     with_models = [each for each in names if saved[each].has_models or each in anchors]
     while held := {e: by for e in with_models if e not in others and (by := held_back_by(e))}:
@@ -68,7 +71,8 @@ def plan_load(
     if any(each.kind != "tensor" for each in filled.values()):
         # `super(Net, self)` and `isinstance` would fail for the objects that stay.
         others |= {name: KEPT for name in names if name in classes}
-    return Routing([each for each in names if each not in others], filled, others)
+    stale = {each for name in with_models if name not in others for each in apart_from(name)}
+    return Routing([each for each in names if each not in others], filled, others, sorted(stale))
 
 
 def _obstacle(manifest: SaveManifest, name: str, ranks: Mapping[int, Presence]) -> str:

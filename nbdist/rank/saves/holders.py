@@ -22,6 +22,7 @@ from nbdist.rank.saves.weights import Weight, WeightFinder
 from nbdist.rank.shell import interpreter
 
 _KINDS = {"model": Module, "optimizer": Optimizer, "scheduler": LRScheduler, "scaler": GradScaler}
+_WITH_WEIGHTS = ("model", "tensor")
 _DEEPEST, _WIDEST = 4, 4096  # of containers whose tensors get keys
 
 
@@ -157,15 +158,18 @@ class Holdership:
         ways = {each: set(map(variable_of, same)) for same in variables.aliases() for each in same}
         return {each: ways.get(each, set()) | {variable_of(each)} for each in self.all}
 
+    def parts(self) -> set[str]:
+        """Those that are only a layer or a weight of a model."""
+        owners = {e: self.owners_of(e) for e, v in self.all.items() if kind_of(v) in _WITH_WEIGHTS}
+        models = [own for each, own in owners.items() if kind_of(self.all[each]) == "model"]
+        return {each for each, own in owners.items() if own and any(own < m for m in models)}
+
     def anchors(self) -> dict[str, frozenset[str]]:
         """See `Presence`. A name for one layer or weight, as a loop leaves it, is no anchor."""
         owners = {each: self.owners_of(each) or {id(self.all[each])} for each in self.all}
-        parts = {each for each in owners if kind_of(self.all[each]) in ("model", "tensor")}
-        models = [owners[each] for each in parts if kind_of(self.all[each]) == "model"]
-        main = [e for e in owners if e not in parts or not any(owners[e] < m for m in models)]
         leading, found = self.variables_by_holder(), defaultdict[str, set[str]](set)
         using = defaultdict[int, set[str]](set)
-        for each in main:
+        for each in owners.keys() - self.parts():
             for owner in owners[each]:
                 using[owner] |= leading[each]
         for each, own in owners.items():

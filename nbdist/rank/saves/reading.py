@@ -62,10 +62,14 @@ def survey(names: Collection[str], saved: Mapping[str, Holder], path: Sequence[s
     return Presence(
         platform=steps.platform(),
         names=frozenset(there),
-        classes=frozenset(name for name in there if issubclass(type(every[name]), type)),
+        classes=frozenset(name for name in there if _is_class_from_a_cell(every[name])),
         holders=frozenset(found),
         anchors=Holdership(found).anchors(),
     )
+
+
+def _is_class_from_a_cell(value: object) -> bool:
+    return issubclass(type(value), type) and value.__module__ == "__main__"
 
 
 def _live(saved: Mapping[str, Holder]) -> dict[str, Any]:

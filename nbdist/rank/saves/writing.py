@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import os
 import pickle
+import types
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+
+import torch
 
 from nbdist.identity import context
 from nbdist.protocol.saves import SaveOffer, WrittenTensors
@@ -23,9 +26,10 @@ from nbdist.rank.saves.states import PickledValue
 from nbdist.rank.saves.tiles import Tiled, Unkeyable
 from nbdist.saves.files import SaveError, SaveFiles, cannot_write, checksum, read_seal
 from nbdist.saves.keys import Chunk, KeyEntry, KeyTable
-from nbdist.saves.manifest import Holder, SavedVariable
+from nbdist.saves.manifest import DEFINITION, LEFTOVER, Holder, SavedVariable
 from nbdist.transfer import cell_objects, storages
 
+_DEFINITIONS = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _LONGEST_QUOTE = 60
 _SAMPLE = 1024  # bytes
 
@@ -65,10 +69,9 @@ def offer(names: Sequence[str]) -> SaveOffer:
     # The image is apart, so that a version which cannot read it can still fill models.
     part = {"image": pickle.dumps(image, 5), "patches": patches, "ambient": state}
     _offered = _Offered(pool, {**part, "pushed": cell_objects.pushed_names()})
-    with_models = set().union(*found.variables_by_holder().values())
     return SaveOffer(
         platform=steps.platform(),
-        variables=_variables(image, with_models),
+        variables=_variables(image, found),
         fingerprints=_fingerprints(image, patches),
         holders=held,
         keys=keys,
@@ -116,7 +119,8 @@ def _keys(
     return held, keys
 
 
-def _variables(image: Image, with_models: set[str]) -> dict[str, SavedVariable]:
+def _variables(image: Image, found: Holdership) -> dict[str, SavedVariable]:
+    with_models, parts = set().union(*found.variables_by_holder().values()), found.parts()
     families = {name: {name} for name in image.variables}
     first_users: dict[int, str] = {}
     for name, entry in image.variables.items():
@@ -129,12 +133,20 @@ def _variables(image: Image, with_models: set[str]) -> dict[str, SavedVariable]:
             has_models=name in with_models,
             is_tied=entry.is_tied,
             has_code=entry.has_code,
+            is_everywhere=True,
             is_equal=True,
             holes=entry.holes,
             cell=_quote(entry.origin, image.cells.get(entry.origin, "")),
+            role=LEFTOVER if name in parts else _role(holders.look_up(name)),
         )
         for name, entry in image.variables.items()
     }
+
+
+def _role(value: object) -> str:
+    if issubclass(type(value), torch.Tensor) and not holders.kind_of(value):
+        return LEFTOVER
+    return DEFINITION if issubclass(type(value), _DEFINITIONS) else ""
 
 
 def _quote(file: str, source: str) -> str:

@@ -118,7 +118,8 @@ def test_empty_ranks_get_the_equal_values_and_are_told_what_to_run(ranks, tmp_pa
     cluster.run(
         "model(torch.ones(3, device=device)).sum().backward(); opt.step()\n"
         "epoch, table, own = 7, torch.arange(5, device=device), torch.full([2], rank)\n"
-        "if rank == 0: first = 1"
+        "if rank == 0: first = 1\n"
+        "for p in model.parameters(): pass"
     )
     cluster.save(tmp_path)
     weight = on_first(cluster, "model.module.weight.tolist()")
@@ -126,7 +127,7 @@ def test_empty_ranks_get_the_equal_values_and_are_told_what_to_run(ranks, tmp_pa
     for part in (
         "it is of 3 ranks, and these are 2",
         "Brought back: Net, epoch and table.",
-        "Left out: own and first (it differed between the ranks",
+        "Left out: own and first (it differed between the ranks); p (",
         "(`# The model`) built. Run that cell",
         "Missing: opt, which cell",
         "random states were left out",
@@ -260,8 +261,9 @@ def test_as_many_empty_ranks_go_on_bit_for_bit(ranks, tmp_path, way):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("ranks", ["cuda"], indirect=True)
 def test_a_save_from_gpus_fills_a_model_on_the_cpu(ranks, tmp_path):
-    cluster = ranks(2, "fsdp2", device="cuda")
+    cluster = ranks(2, "fsdp2")
     cluster.run("train(2)")
     cluster.save(tmp_path)
     expected = on_first(cluster, "whole()")

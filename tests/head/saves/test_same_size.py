@@ -77,7 +77,8 @@ def test_a_killed_rank_gets_its_shards_back_and_cannot_spoil_the_save(ranks, tmp
         ranks.run(f"import os\nif rank == 1: os.kill(os.getpid(), {signal.SIGKILL:d})")
     with pytest.raises(nbdist.Error, match=r"replace a better one: .*lost on the replaced rank 1"):
         ranks.save(tmp_path)
-    ranks.load(tmp_path)
+    ranks.run("spare = torch.optim.SGD(model.parameters())", ranks=[0, 2])
+    assert "Make spare again" in ranks.load(tmp_path)
     assert values(ranks, "train(2)") == unbroken
     ranks.save(tmp_path)
     ranks.restart()
