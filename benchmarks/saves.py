@@ -25,6 +25,8 @@ WRAPPERS = {
     "FSDP2": "[torch.distributed.fsdp.fully_shard(each) for each in (*net, net)][-1]",
     "DDP": "torch.nn.parallel.DistributedDataParallel(net)",
 }
+# Or a copy would go into the pages of the last one, which the allocator has kept.
+GIVE_BACK = "import ctypes, gc; gc.collect(); ctypes.CDLL(None).malloc_trim(0);"
 BUILD = """
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -38,7 +40,7 @@ for _ in range({steps}):
     opt.step(), opt.zero_grad()
 
 def tensors():
-    found = [e for p in model.parameters() for e in (p.detach(), *opt.state[p].values())]
+    found = [e for p in model.parameters() for e in (p.detach(), *opt.state.get(p, {{}}).values())]
     return [each.to_local() if hasattr(each, "to_local") else each for each in found]
 
 def state():
@@ -62,7 +64,7 @@ def timed(action):
 
 def growth(cluster, action):
     """In a run of its own, since watching takes time."""
-    cluster.run("import ctypes, gc; gc.collect(); ctypes.CDLL(None).malloc_trim(0);")
+    cluster.run(GIVE_BACK)
     ranks = [psutil.Process(rank.pid) for rank in cluster.status().ranks]
 
     def held():
@@ -108,7 +110,7 @@ def measure(cluster, name, asked, folder):
 
     def tidy(_):
         cluster.snapshot(drop=True)
-        cluster.run("copies = None")
+        cluster.run(f"copies = None; {GIVE_BACK}")
 
     def copy():
         cluster.run("copies = [each.to('cpu', copy=True) for each in tensors()]")
