@@ -120,7 +120,7 @@ class Head(StateMachine):
     def way_back(self) -> str:
         """For ranks that are empty, or will be after a restart."""
         ways = self.backups.way_back(() if self.has_failed else self.ranks.all)
-        return " ".join(filter(None, [ways, self.vigil.caveat(self.backups.save)]))
+        return " ".join(filter(None, [ways, self.vigil.caveat(self.backups.save, self.cells)]))
 
     def require_no_fault(self) -> None:
         if self.has_failed:

@@ -46,7 +46,8 @@ class Vigil:
     used_at: float = field(default_factory=time.monotonic)
     changed: bool = False  # since the start, or since all was saved there or loaded from there
     ancestor: float | None = None  # when the save was made that the variables go on from
-    slots: frozenset[int] = frozenset()  # of the ranks that wrote or loaded it
+    cells: int = 0  # how many had run then
+    generation: int = 0  # of the process groups then
     left_out: frozenset[str] = frozenset()  # of that save, if this head wrote it
     saved_at: float = -math.inf  # by itself, on the monotonic clock
     tried_at: float = -math.inf
@@ -92,14 +93,14 @@ class Vigil:
         self.due, self.by_signal = self.due or cause, self.by_signal or by_signal
         self.roused.set()
 
-    def caveat(self, save: str) -> str:
-        """What to know before loading that save."""
+    def caveat(self, save: str, cells: int) -> str:
+        """What to know before loading that save, when so many cells have run."""
         if self.failed:
             return self.outcome
         if save != self.folder or self.ancestor is None:
             return ""
         cause = f"{self.cause}, and --autosave made it. " * bool(self.cause)
-        return (cause + "Cells have run since that save." * self.changed).strip()
+        return (cause + "Cells have run since that save." * (cells > self.cells)).strip()
 
     def describe(self, options: ClusterOptions) -> tuple[str, ...]:
         lines = [self.outcome, self.refusal]

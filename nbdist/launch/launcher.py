@@ -55,6 +55,11 @@ class Launcher(abc.ABC):
         return ""
 
     @property
+    def is_spent(self) -> bool:
+        """Whether its nodes are about to go, so that a restart should get others."""
+        return False
+
+    @property
     def python(self) -> str:
         return self.options.python or self.origin.python
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 
 import psutil
@@ -63,6 +64,18 @@ def test_ranks_are_numbered_node_by_node_and_add_up(ranks):
     each = 4 // len(nodes)
     assert told == [[rank // each, rank % each, each] for rank in range(4)]
     assert hosts == [nodes[rank // each] for rank in range(4)]
+
+
+def test_a_warning_to_one_agent_saves_the_variables_of_all_nodes(ranks, tmp_path):
+    try:
+        ranks.restart(autosave=tmp_path / "run")
+        ranks.run("x = rank")
+        psutil.Process(ranks.status().ranks[3].pid).parent().parent().send_signal(signal.SIGUSR1)
+        wait_until(lambda: ranks.status().save, "the save")
+    finally:
+        ranks.restart(autosave="off")
+    ranks.load(tmp_path / "run")
+    assert ranks.pull("x") == [0, 1, 2, 3]
 
 
 def test_output_is_folded_and_an_error_names_its_rank(ranks, capsys):

@@ -43,7 +43,7 @@ async def note_save(head: Head, is_whole: bool) -> None:
     if found and is_whole and found.folder == vigil.folder:
         is_same_world = found.world_size == len(head.ranks.all)
         vigil.ancestor = found.saved_at if is_same_world else None
-        vigil.slots = frozenset(rank.slot for rank in head.ranks.all)
+        vigil.cells, vigil.generation = head.cells, head.generation
         vigil.changed, vigil.failed, vigil.cause = not is_same_world, False, ""
     leave_word(head)
 
@@ -80,7 +80,8 @@ async def _write(head: Head, operation: Operation, names: set[str], only_if_whol
     had = set(earlier.names if earlier else ())
     # Only then is the earlier save an older state of these very variables.
     goes_on = bool(earlier and earlier.saved_at == vigil.ancestor and had <= names)
-    goes_on &= vigil.slots == {rank.slot for rank in head.ranks.all if rank.alive}
+    # A heal may have left an empty rank, or a tensor half reduced.
+    goes_on &= vigil.generation == head.generation and all(rank.alive for rank in head.ranks.all)
     write = partial(saving.write, head, operation, vigil.folder)
     saved = None
     if goes_on and not vigil.left_out:

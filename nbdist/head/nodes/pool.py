@@ -127,7 +127,7 @@ class NodePool:
         )
         progress = BackgroundTasks().start(self._show_progress(launcher, say))
         try:
-            complete = self.membership.can_run and not self.needs_relaunch
+            complete = self.membership.can_run and not (self.needs_relaunch or launcher.is_spent)
             if wanted != self._launched_with or not (complete or launcher.started_by_user):
                 await self._launch(launcher, forkserver)
                 self._launched_with = wanted

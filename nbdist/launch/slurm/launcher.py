@@ -25,6 +25,7 @@ from nbdist.text.units import count
 
 _EXPLAINING_SECONDS = 5.0
 _MOST_FAILED_NODES = 3
+_WORTH_KEEPING_SECONDS = 45.0  # with less, --autosave would stop the first cell at once
 
 
 class SlurmLauncher(JobLauncher):
@@ -53,6 +54,14 @@ class SlurmLauncher(JobLauncher):
     @property
     def queued(self) -> str:
         return next((job.queued for job in self._jobs if job.queued), "")
+
+    @property
+    def is_spent(self) -> bool:
+        return any(map(self._is_ending, self._jobs))
+
+    def _is_ending(self, job: SlurmJob) -> bool:
+        left = job.info.left if job.info and job.ours and self.options.autosave else None
+        return left is not None and left < _WORTH_KEEPING_SECONDS
 
     def agent_settings(self) -> object:
         return super().agent_settings(), self._wanted_job_options()
@@ -177,7 +186,10 @@ class SlurmLauncher(JobLauncher):
         await asyncio.gather(*(job.learn_hosts() for job in self._jobs))
         size, held = self.options.nnodes or NodeCount(1, 1), 0
         for job in list(self._jobs):
-            if job.running and held < size.most:
+            if self._is_ending(job):
+                self.listener.announce(f"Job {job.id} is about to end, and is given back.")
+                await self._give_back(job)
+            elif job.running and held < size.most:
                 held += len(job.hosts)
             else:
                 await self._give_back(job)

@@ -258,6 +258,10 @@ with open_view() as view:
 
 def test_panels_agree_and_cost_nothing_once_closed_or_cleared(notebook):
     first, second = notebook.run("%nbdist panel"), notebook.run("%nbdist panel")
+    notebook.run("%nbdist snapshot")
+    expect(second).to_contain_text(re.compile(r"Snapshot: [\d.]+ \w+, taken \d+ s ago"))
+    notebook.run("%nbdist snapshot --drop")
+    expect(second).not_to_contain_text("Snapshot:")
     button(first, "Restart").click()
     button(first, "Yes, restart").click()
     expect(second).to_contain_text("Restarted 8 ranks")

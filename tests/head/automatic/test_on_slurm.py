@@ -89,6 +89,12 @@ def test_work_outlives_a_warning_a_shortened_limit_and_scancel(slurm, tmp_path):
         cluster.load(folder)
         assert steps_taken(cluster) > steps
 
+        ending = job_of(cluster)
+        slurm.run("scontrol", "update", f"JobId={ending}", "EndTime=now+40seconds")
+        wait_until(lambda: cluster.status(detailed=True).jobs[0].seconds_left < 45)
+        cluster.restart()
+        assert job_of(cluster) != ending
+
 
 def test_a_head_inside_the_job_saves_though_its_kernel_is_gone(slurm, cluster, tmp_path):
     (script := tmp_path / "inside.py").write_text(IN_A_JOB)
