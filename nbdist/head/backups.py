@@ -26,6 +26,10 @@ class Snapshot:
         return sum(part.size for part in self.parts.values())
 
     @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for part in self.parts.values() for name in part.names))
+
+    @property
     def age(self) -> float:
         return time.monotonic() - self.taken_at
 

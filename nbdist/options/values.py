@@ -116,8 +116,13 @@ def path(value: Any, flag: str) -> str:
 
 
 def folder(value: Any, flag: str) -> str:
-    """From the notebook's folder, wherever the head and the ranks are."""
-    return os.path.abspath(path(value, flag))
+    """From the notebook's folder, wherever the ranks are. It may begin with $SCRATCH."""
+    given = path(value, flag)
+    if isinstance(value, str) and (variable := re.match(r"\$(\w+|\{\w+\})", given)):
+        if not (start := os.environ.get(variable[1].strip("{}"))):
+            raise OptionError(f"{flag} names {variable[0]}, which is not set.\nWrite the path out.")
+        given = start + given[variable.end() :]
+    return os.path.abspath(given)
 
 
 def switch(value: Any, flag: str) -> bool:

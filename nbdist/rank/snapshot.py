@@ -54,10 +54,14 @@ def measure(buffer: str) -> tuple[SnapshotPart, int]:
         outline_size=len(outline),
         names=tuple(image.variables),
         left_out=image.left_out,
-        holding={name: " and ".join(e.holes) for name, e in image.variables.items() if e.holes},
+        holding=_holding(image),
         groups=image.groups,
     )
     return part, free_memory()
+
+
+def _holding(image: Image) -> dict[str, str]:
+    return {name: " and ".join(each.holes) for name, each in image.variables.items() if each.holes}
 
 
 def write(addresses: Mapping[int, BufferAddress]) -> None:
@@ -105,7 +109,9 @@ def roll_back(addresses: Mapping[int, BufferAddress], sizes: Mapping[int, int]) 
     if shell.failed_variables is None:
         gc.collect()  # the old models hold their gradients and buffers in cycles
     ambient.restore(state)
-    lost = {name: f"it was {what}" for name, what in image.left_out.items()} | rebuilt.failed
+    lost = {name: f"it was {what}" for name, what in image.left_out.items()}
+    lost |= {name: f"in part: it holds {what}" for name, what in _holding(image).items()}
+    lost |= rebuilt.failed
     return RolledBack(
         removed=tuple(name for name in made_since if name not in shell.user_ns),
         unchanged={name: why for name, why in lost.items() if name in shell.user_ns},

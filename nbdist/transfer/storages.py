@@ -20,7 +20,7 @@ from nbdist import identity
 OWN_GPU = "own"
 
 
-class Block(NamedTuple):
+class StorageBlock(NamedTuple):
     """A storage, without its data."""
 
     size: int
@@ -55,15 +55,17 @@ class StorageTable:
         return self.place(tensor.untyped_storage(), TensorSpan(0, tensor.dtype, *layout))
 
     def place(self, storage: Any, span: TensorSpan) -> int:
-        # By address, since numpy's memory has a new storage each time. Freed ones have none.
-        size = storage.nbytes()
-        key = (storage.device, storage.data_ptr(), size) if size else id(storage)
-        if (block := self._blocks.setdefault(key, len(self.storages))) == len(self.storages):
+        if (block := self._blocks.setdefault(_key(storage), len(self.storages))) == len(
+            self.storages
+        ):
             self.storages.append(storage)
         span = span._replace(block=block)
         if (number := self._numbers.setdefault(span, len(self.spans))) == len(self.spans):
             self.spans.append(span)
         return number
+
+    def find(self, storage: Any, span: TensorSpan) -> int | None:
+        return self._numbers.get(span._replace(block=self._blocks.get(_key(storage), -1)))
 
     def compacted_size(self) -> int:
         sparse = self._sparsely_used()
@@ -94,6 +96,12 @@ class StorageTable:
             for block, size in used.items()
             if 2 * size < self.storages[block].nbytes() and not _may_overlap(by_block[block])
         }
+
+
+def _key(storage: Any) -> object:
+    """By address, since numpy's memory has a new storage each time. Freed ones have none."""
+    size = storage.nbytes()
+    return (storage.device, storage.data_ptr(), size) if size else id(storage)
 
 
 def _size(span: TensorSpan) -> int:
@@ -135,12 +143,12 @@ def bytes_of(storage: Any) -> Any:
     return memory
 
 
-def block_of(storage: Any) -> Block:
+def block_of(storage: Any) -> StorageBlock:
     is_own = storage.device.type != "cpu" and storage.device == identity.context().device
-    return Block(storage.nbytes(), OWN_GPU if is_own else str(storage.device))
+    return StorageBlock(storage.nbytes(), OWN_GPU if is_own else str(storage.device))
 
 
-def new_storage(block: Block) -> Any:
+def new_storage(block: StorageBlock) -> Any:
     import torch
 
     device = identity.context().device if block.device == OWN_GPU else block.device

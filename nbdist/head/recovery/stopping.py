@@ -30,6 +30,7 @@ _FREE_EVERY_S = 0.03
 PATIENCE_S = 1.0  # before a rank that has not stopped is reported
 _DRAIN_S = 2.0  # for kernels that can still finish, before they are aborted too
 _ANSWER_S = 0.5
+_SLOW_S = 30.0  # from an interrupt of a step that cannot be cut
 _KILL_S = 300.0
 FREE_REGARDLESS = bind(on_rank.recovery.abort.free, regardless=True)
 
@@ -75,8 +76,8 @@ async def see_through(
 
     Only an interrupt that the user gives after that report kills a rank. Where none may be
     replaced, or nobody is there to be asked, an interrupt raises GivenUp. With `free`, their waits
-    are ended meanwhile. A step that `is_slow` is reported only after an interrupt. Gives those that
-    were killed.
+    are ended meanwhile. A step that `is_slow` is reported only well after an interrupt. Gives those
+    that were killed.
     """
     began, seen = time.monotonic(), operation.interrupts
     patience = PATIENCE_S if free else 5 * PATIENCE_S  # our own steps take time
@@ -90,8 +91,9 @@ async def see_through(
         answers, _FREE_EVERY_S if waited < PATIENCE_S else 0.2, operation
     ):
         waited = time.monotonic() - began
-        if is_slow and operation.interrupts > seen:
-            patience = 0
+        if patience == math.inf and operation.interrupts > seen:
+            operation.say("Finishing this step first, so that all ranks are alike")
+            patience = waited + _SLOW_S
         if free:
             due = [rank for rank in late if rank not in being_freed or being_freed[rank].done()]
             being_freed.update(head.ranks.send(due, free, side=True))

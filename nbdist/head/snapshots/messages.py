@@ -28,8 +28,8 @@ def with_line(error: Error | Interrupted, line: str) -> BaseException:
 
 
 def describe_taken(snapshot: Snapshot) -> str:
-    names = {name for part in snapshot.parts.values() for name in part.names}
-    what = f"{units.count(len(names), 'variable')} on {units.count(len(snapshot.parts), 'rank')}"
+    names, ranks = len(snapshot.names), len(snapshot.parts)
+    what = f"{units.count(names, 'variable')} on {units.count(ranks, 'rank')}"
     return f"Snapshot of {what}: {units.size(snapshot.size)}. %nbdist rollback goes back to it."
 
 
@@ -38,8 +38,17 @@ def describe_unkept(snapshot: Snapshot) -> list[str]:
     holding = {number: part.holding for number, part in snapshot.parts.items()}
     return [
         *_by_ranks("Not in the snapshot{}, and left as it is by a rollback", left_out),
-        *_by_ranks("Kept around what it holds{}, and so lost if its rank is replaced", holding),
+        *_by_ranks("Kept but for what it holds{}, and lost if its rank is replaced", holding),
     ]
+
+
+def describe_superseded(earlier: Snapshot | None, taken: Snapshot) -> list[str]:
+    """If the earlier one is from before a restart, and these ranks never had all of it."""
+    if not earlier or earlier.is_lost or not earlier.filled.isdisjoint(taken.filled):
+        return []
+    gone = [name for name in earlier.names if name not in taken.names]
+    when = f"the snapshot of {units.age(earlier.age)} ago, from before the restart"
+    return [f"This has replaced {when}, which also had {listed(gone)}."] if gone else []
 
 
 def describe_rollback(outcome: Mapping[int, RolledBack]) -> list[str]:

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 
 from nbdist.errors import ClusterError
 from nbdist.head import cell, mending
-from nbdist.head.cell import call_all as run_on_all  # noqa: F401
 from nbdist.head.head import Head
 from nbdist.head.lineage import Lineage
 from nbdist.head.operation import Operation

@@ -49,6 +49,8 @@ async def take(head: Head, operation: Operation) -> Snapshot:
         operation.say("")
         await _free_others(head, operation)
     head.backups.owed_rollback = False
+    for line in messages.describe_superseded(earlier, taken):
+        operation.note(line, warning=True)
     return taken
 
 

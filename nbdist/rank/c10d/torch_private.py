@@ -661,6 +661,15 @@ def make_subclass(kind: type, data: torch.Tensor, requires_grad: bool) -> Any:
     return torch.Tensor._make_subclass(cast(Any, kind), data, requires_grad)
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return getattr(tensor, "_base", None)
+
+
+def steps_in_backward(parameter: torch.Tensor) -> bool:
+    """Through hooks on its node in the graph, which no copy would have."""
+    return "_in_backward_optimizers" in vars(parameter)
+
+
 def gradient_hooks(tensor: Any) -> tuple[Any, Any]:
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
 

@@ -29,6 +29,7 @@ def read() -> bytes:
         "numpy": numpy and numpy.get_state(legacy=False),
         "torch": torch.get_rng_state().tolist(),
         "cuda": torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None,
+        "grad": torch.is_grad_enabled(),
         "dtype": torch.get_default_dtype(),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
         "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
@@ -64,6 +65,7 @@ def restore(data: bytes) -> None:
 def _restore_switches(state: dict[str, Any]) -> None:
     """Only those that differ, since some warn or import much when they are set."""
     now = pickle.loads(read())
+    torch.set_grad_enabled(state["grad"])
     torch.set_default_dtype(state["dtype"])
     if any(now[key] != state[key] for key in ("deterministic", "warn_only")):
         torch.use_deterministic_algorithms(state["deterministic"], warn_only=state["warn_only"])

@@ -2,176 +2,102 @@
 
 from __future__ import annotations
 
-import enum
 import hashlib
-import io
 import re
+import sys
 import types
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 from nbdist.protocol.recovery import GroupPlan
 from nbdist.rank.c10d import new_groups, torch_private
 from nbdist.rank.image import cells, python_objects, revive
 from nbdist.rank.image.image import Bundle, Entry, Image
-from nbdist.rank.image.pickler import LivePickler
-from nbdist.rank.image.python_objects import Reduced, Unkeepable
-from nbdist.rank.incompatible import TorchIncompatible
+from nbdist.rank.image.taker import Rules, Taker
 from nbdist.transfer import storages
 from nbdist.transfer.cell_objects import Deferred
 
-# Two variables that both hold one of these need not be rebuilt together.
-_UNSHARED = (
-    *(str, bytes, tuple, frozenset, range, complex, enum.Enum, Deferred, types.CodeType),
-    *(types.ModuleType, types.BuiltinFunctionType, types.MethodDescriptorType),
-    *(torch.dtype, torch.device, dist.ProcessGroup),
-)
-# What is taken apart around an object that must stay, whoever has written its class.
-_CONTAINERS = (
-    *(type, dict, list, tuple, types.FunctionType, types.MethodType, types.CellType),
-    *(types.SimpleNamespace, torch.nn.Module, torch.optim.Optimizer, torch.Tensor),
-)
 _CLASS_ID = re.compile(rb"\x8c [0-9a-f]{32}")  # cloudpickle's, which is random
-
-
-@dataclass(frozen=True)
-class Rules:
-    refusal: Callable[[Any], str] = lambda value: ""  # what a model or optimizer that must stay is
-    stale: Collection[int] = ()  # the ids of parameters whose gradients are left behind
-    notes: Callable[[Any], Deferred | None] = lambda optimizer: None  # to go with it
-    staying: Collection[int] = ()  # the ids of parameters that must not be copied
 
 
 @dataclass
 class Captured:
     image: Image
     storages: list[Any]  # the live ones, by block
-    held: list[Any] = field(default_factory=list)  # what cannot leave this process
+    held: list[Any]  # what cannot leave this process
 
 
-class _Taker(LivePickler):
-    """Notes what cannot be kept, and pickles the rest around it."""
+class _Alone(NamedTuple):
+    """A variable that was pickled by itself, so that its failure would cost no other."""
 
-    def __init__(self, table: storages.StorageTable, rules: Rules, held: list[Any]) -> None:
-        self.file = io.BytesIO()
-        super().__init__(self.file, table)
-        self.rules, self.held = rules, held
-        self.careful = False
-        self.holes: dict[int, str] = {}
-        self.code_files: set[str] = set()
-        self.importable: set[int] = set()
-        self.has_parameters = False
-
-    def reduce(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is types.CodeType:
-            self.code_files.add(value.co_filename)
-        elif id(value) in self.rules.staying:
-            raise Unkeepable("a parameter of a model that cannot be kept")
-        elif issubclass(kind, torch.nn.Parameter):
-            self.has_parameters = True
-        elif issubclass(kind, torch.nn.Module | torch.optim.Optimizer):
-            if refusal := self.rules.refusal(value):
-                raise Unkeepable(refusal)
-            if note := self.rules.notes(value):
-                self.last_calls.append(note)
-        elif self.careful and self._is_a_resource(value, kind):
-            raise Unkeepable(python_objects.describe(value))
-        elif reduced := python_objects.reduce_class_state(value):
-            self.is_tied = True
-            return reduced
-        if (reduced := super().reduce(value)) is NotImplemented:
-            self.importable.add(id(value))
-        return reduced
-
-    def _is_a_resource(self, value: Any, kind: type) -> bool:
-        """A library's logger or pool would not work as a copy, around the original's thread."""
-        is_users = python_objects.is_users(kind) and not hasattr(kind, "__del__")
-        if is_users or issubclass(kind, _CONTAINERS):
-            return False
-        probe = _Taker(storages.StorageTable(), self.rules, [])
-        probe.add(value)
-        return bool(probe.holes) and id(value) not in probe.holes and not probe.has_parameters
-
-    def reduce_unkeepable(self, value: Any, what: str) -> Reduced:
-        self.holes[id(value)] = what
-        self.held.append(value)
-        return revive.held, (len(self.held) - 1,)
-
-    def gradient_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        return None if id(tensor) in self.rules.stale else tensor.grad
-
-    def buckets_of(self, model: Any) -> list[list[int]]:
-        return torch_private.ddp_buckets(model)
-
-    def objects(self) -> dict[int, Any]:
-        """By id, those that another variable may hold too."""
-        met = self.memo.copy().items()
-        return {
-            key: value
-            for key, (_, value) in met
-            if not (issubclass(type(value), _UNSHARED) or key in self.importable)
-        }
+    taker: Taker
+    objects: dict[int, Any]
 
 
 def capture(values: Mapping[str, Any], rules: Rules, origins: Mapping[str, str]) -> Captured:
     """It copies no tensor, and takes no memory on a GPU."""
     alone, left_out = _take_each(values, rules)
-    unkept = [*map(values.get, left_out), *(e for taker in alone.values() for e in taker.held)]
-    if staying := _parameters_in(unkept):  # or a copy of their optimizer would train nothing
-        rules = replace(rules, staying=staying)
+    staying = set(_staying(alone, map(values.get, left_out)))
+    if (completions := _completions(alone)) or staying:
+        rules = replace(rules, staying=staying, completions=completions)
         alone, more = _take_each({name: values[name] for name in alone}, rules)
         left_out |= more
     table, held = storages.StorageTable(), list[Any]()
     entries, bundles = {}, list[Bundle]()
-    for names in _bundles(values, alone):
-        first = alone[names[0]]
-        if len(names) == 1 and not first.holes:
-            taker, spans = first, _moved(first, table)
+    order = sorted(alone, key=lambda name: _precedence(name, values[name], alone[name]))
+    for names in _bundles(values, alone, order):
+        taker, added = alone[names[0]].taker, dict[str, list[int]]()
+        if len(names) == 1 and not taker.holes:
+            added[names[0]] = [table.place(*each) for each in _spans_of(taker)]
         else:
-            taker = _Taker(table, rules, held)
+            taker = Taker(table, rules, held)
             for name in names:
-                taker.careful = bool(alone[name].holes)
+                before, taker.careful = len(taker.spans), bool(alone[name].taker.holes)
                 taker.add(values[name])
-            spans = tuple(taker.spans)
+                added[name] = taker.spans[before:]
         for name in names:
-            its = tuple(sorted(set(_moved(alone[name], table))))
-            entries[name] = _entry(alone[name], len(bundles), its, origins.get(name, ""))
-        bundles.append(Bundle(tuple(names), taker.file.getvalue(), spans))
-    files = {file for each in alone.values() for file in each.code_files}
+            # An object may make new tensors each time that it is pickled.
+            shared = (table.find(*each) for each in _spans_of(alone[name].taker))
+            spans = tuple(sorted({*added[name], *(each for each in shared if each is not None)}))
+            entries[name] = _entry(alone[name].taker, len(bundles), spans, origins.get(name, ""))
+        every = tuple(span for name in names for span in added[name])
+        bundles.append(Bundle(tuple(names), taker.file.getvalue(), every))
+    takers = [each.taker for each in alone.values()]
+    files = {file for each in takers for file in each.code_files}
     image = Image(
         variables={name: entries[name] for name in values if name in entries},
         bundles=bundles,
         spans=table.spans,
         blocks=list(map(_block_of, table.storages)),
-        groups=_plans({n: g for each in alone.values() for n, g in each.process_groups.items()}),
+        groups=_plans([group for each in takers for group in each.process_groups.values()]),
         left_out=left_out,
         cells=cells.sources_of(files | {entry.origin for entry in entries.values()}),
         imports=cells.imports(),
         path=cells.users_path(),
+        order=tuple(order),
+        hook_ids=RemovableHandle.next_id,
     )
     return Captured(image, table.storages, held)
 
 
-def _take_each(values: Mapping[str, Any], rules: Rules) -> tuple[dict[str, _Taker], dict[str, str]]:
-    """Each by itself, so that one which fails costs no other."""
+def _take_each(values: Mapping[str, Any], rules: Rules) -> tuple[dict[str, _Alone], dict[str, str]]:
     alone, left_out = {}, {}
     for name, value in values.items():
         try:
-            (taker := _Taker(storages.StorageTable(), rules, [])).add(value)
+            (taker := Taker(storages.StorageTable(), rules, [])).add(value)
             if taker.holes:
-                taker = _Taker(storages.StorageTable(), rules, [])
+                taker = Taker(storages.StorageTable(), rules, [])
                 taker.careful = True
                 taker.add(value)
         except MemoryError:
             raise
-        except TorchIncompatible as error:
-            left_out[name] = f"{python_objects.describe(value)}: {error}"
         except Exception as error:
             reason = str(error).partition("\n")[0][:200].rstrip(".")
             left_out[name] = f"{python_objects.describe(value)}: {reason}"
@@ -179,46 +105,81 @@ def _take_each(values: Mapping[str, Any], rules: Rules) -> tuple[dict[str, _Take
             if id(value) in taker.holes:
                 left_out[name] = taker.holes[id(value)]
             else:
-                alone[name] = taker
+                alone[name] = _Alone(taker, taker.objects())
     return alone, left_out
 
 
-def _parameters_in(values: Iterable[Any]) -> set[int]:
-    """Not those of a DDP wrapper, which is left out only when it cannot be used."""
-    models = (each for each in values if issubclass(type(each), torch.nn.Module))
-    usable = (each for each in models if not isinstance(each, DistributedDataParallel))
-    return {id(parameter) for model in usable for parameter in model.parameters()}
+def _staying(alone: Mapping[str, _Alone], left_out: Iterable[Any]) -> Iterator[int]:
+    """The parameters that something holds which cannot be kept. A copy would not be trained."""
+    for value in (*left_out, *(each for one in alone.values() for each in one.taker.held)):
+        kind = type(value)
+        if kind.__name__ == "AccumulateGrad":
+            yield id(value.variable)
+        elif issubclass(kind, torch.nn.Module) and not _is_dead_wrapper(value):
+            yield from map(id, value.parameters())
+    for one in alone.values():
+        yield from (
+            k for k, e in one.taker.parameters.items() if torch_private.steps_in_backward(e)
+        )
 
 
-def _bundles(values: Mapping[str, Any], alone: Mapping[str, _Taker]) -> list[list[str]]:
-    """Within each, those come first that can be rebuilt in the most places."""
+def _is_dead_wrapper(module: Any) -> bool:
+    is_ddp = issubclass(type(module), DistributedDataParallel)
+    return is_ddp and vars(module).get("process_group") not in torch_private.groups()
+
+
+def _completions(alone: Mapping[str, _Alone]) -> dict[int, list[Deferred]]:
+    """For the tables that a module of the user's holds too, and those of parameters' ids."""
+    completions = defaultdict(list)
+    objects = {key: value for one in alone.values() for key, value in one.objects.items()}
+    for module, name, table in python_objects.users_module_tables():
+        if id(table) in objects:
+            completions[id(table)].append(
+                Deferred(revive.set_in_module, sys.modules[module], {name: table})
+            )
+    parameters = {key: each for one in alone.values() for key, each in one.taker.parameters.items()}
+    for table in objects.values() if parameters else ():
+        first = next(iter(table), None) if type(table) in (dict, defaultdict, list, set) else None
+        if type(first) is int and first in parameters:
+            named = {
+                key: parameters[key] for key in table if type(key) is int and key in parameters
+            }
+            completions[id(table)].append(Deferred(revive.renew_ids, table, named))
+    return completions
+
+
+def _precedence(name: str, value: Any, alone: _Alone) -> tuple[Any, ...]:
+    """Those come first that can be rebuilt in the most places, and that others' code may use."""
+    taker, is_definition = alone.taker, issubclass(type(value), type | types.FunctionType)
+    needs = bool(taker.holes), taker.is_tied, bool(taker.code_files), not is_definition
+    return *needs, len(alone.objects), name
+
+
+def _bundles(
+    values: Mapping[str, Any], alone: Mapping[str, _Alone], order: Sequence[str]
+) -> list[list[str]]:
     together = {name: [name] for name in alone}
     holders: dict[int, str] = {}
-    order = {}
-    for name, taker in alone.items():
-        objects = taker.objects().keys() | {id(values[name])}
-        order[name] = bool(taker.holes), taker.is_tied, bool(taker.code_files), len(objects), name
-        for holder in {holders.setdefault(key, name) for key in objects}:
+    for name, (_, objects) in alone.items():
+        for holder in {holders.setdefault(key, name) for key in (*objects, id(values[name]))}:
             if (theirs := together[holder]) is not (ours := together[name]):
                 theirs += ours
                 together.update(dict.fromkeys(ours, theirs))
     distinct = {id(names): names for names in together.values()}.values()
-    return [sorted(names, key=order.__getitem__) for names in distinct]
+    turns = {name: turn for turn, name in enumerate(order)}
+    return [sorted(names, key=turns.__getitem__) for names in distinct]
 
 
-def _moved(taker: _Taker, table: storages.StorageTable) -> tuple[int, ...]:
-    """The numbers of its spans in the table that all variables share."""
-    own = taker.table
-    spans = (own.spans[number] for number in taker.spans)
-    return tuple(table.place(own.storages[span.block], span) for span in spans)
+def _spans_of(taker: Taker) -> Iterator[tuple[Any, storages.TensorSpan]]:
+    """Each with its storage."""
+    spans = (taker.table.spans[number] for number in taker.spans)
+    return ((taker.table.storages[span.block], span) for span in spans)
 
 
-def _entry(taker: _Taker, bundle: int, spans: tuple[int, ...], origin: str) -> Entry:
-    digest = hashlib.blake2b(
-        _CLASS_ID.sub(b"", taker.file.getvalue()) if taker.code_files else taker.file.getbuffer(),
-        digest_size=16,
-    )
-    digest.update(repr([taker.table.spans[number] for number in taker.spans]).encode())
+def _entry(taker: Taker, bundle: int, spans: tuple[int, ...], origin: str) -> Entry:
+    stream = taker.file.getvalue()
+    digest = hashlib.blake2b(_CLASS_ID.sub(b"", stream), digest_size=16)
+    digest.update(repr([span for _, span in _spans_of(taker)]).encode())
     return Entry(
         bundle=bundle,
         spans=spans,
@@ -231,16 +192,13 @@ def _entry(taker: _Taker, bundle: int, spans: tuple[int, ...], origin: str) -> E
     )
 
 
-def _block_of(storage: Any) -> storages.Block:
+def _block_of(storage: Any) -> storages.StorageBlock:
     block = storages.block_of(storage)
     is_pinned = block.device == "cpu" and torch.cuda.is_initialized() and storage.is_pinned()
     return block._replace(pinned=bool(is_pinned))
 
 
-def _plans(groups: Mapping[str, dist.ProcessGroup]) -> tuple[GroupPlan, ...]:
+def _plans(groups: Sequence[dist.ProcessGroup]) -> tuple[GroupPlan, ...]:
     """The default group comes too, since no other can be made without it."""
-    if not groups:
-        return ()
-    return tuple(
-        sorted({new_groups.plan_of(each) for each in (dist.group.WORLD, *groups.values())})
-    )
+    every = {dist.group.WORLD, *groups} if groups else ()
+    return tuple(sorted(map(new_groups.plan_of, every)))

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from nbdist.protocol.recovery import GroupPlan
-from nbdist.transfer.storages import Block, TensorSpan
+from nbdist.transfer.storages import StorageBlock, TensorSpan
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,14 @@ class Image:
     variables: dict[str, Entry]
     bundles: list[Bundle]
     spans: list[TensorSpan]
-    blocks: list[Block]
+    blocks: list[StorageBlock]
     groups: tuple[GroupPlan, ...]
     left_out: dict[str, str]  # by name, what the variable is, as in "an open file"
     cells: dict[str, str]  # the sources of its functions and origins, by file name
     imports: tuple[str, ...] = ()  # as of `import a.b`, which binds only `a`
     path: tuple[str, ...] = ()  # the user's own folders on sys.path
+    order: tuple[str, ...] = ()  # in which the variables are rebuilt
+    hook_ids: int = 0  # how many were used
 
     def needed_for(self, names: Collection[str]) -> Iterator[tuple[Bundle, tuple[str, ...]]]:
         """The bundles of these variables, each with the names that must be read of it."""

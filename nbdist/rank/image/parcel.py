@@ -8,7 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
+from nbdist.rank.image import revive
 from nbdist.rank.image.pickler import LivePickler
 from nbdist.rank.image.rebuild import read_value
 from nbdist.transfer import storages
@@ -19,13 +21,14 @@ def pack(value: Any, kind: type[LivePickler] = LivePickler) -> tuple[bytes, list
     (pickler := kind(file := io.BytesIO())).add(value)
     table = pickler.table
     spans, blocks = [table.spans[n] for n in pickler.spans], map(storages.block_of, table.storages)
-    outline = pickle.dumps((file.getvalue(), spans, list(blocks)))
+    outline = pickle.dumps((file.getvalue(), spans, list(blocks), RemovableHandle.next_id))
     return outline, list(map(storages.as_tensor, table.storages))
 
 
 def unpack(outline: bytes, fill: Callable[[torch.Tensor], object]) -> Any:
     """`fill` is called for the bytes of each storage in turn."""
-    stream, spans, blocks = pickle.loads(outline)
+    stream, spans, blocks, hook_ids = pickle.loads(outline)
+    revive.use_hook_ids(hook_ids)
     made = list(map(storages.new_storage, blocks))
     for storage in made:
         fill(storages.as_tensor(storage))

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from nbdist.identity import context
 from nbdist.rank.c10d import counters, torch_private
-from nbdist.rank.image import python_objects, revive
+from nbdist.rank.image import python_objects, revive, transformers_private
 from nbdist.rank.image.python_objects import Reduced, Unkeepable, by_attributes, with_state
 from nbdist.transfer import storages
 from nbdist.transfer.cell_objects import CellPickler, Deferred
@@ -40,11 +40,16 @@ class LivePickler(CellPickler):
         self._variables_of = functools.cache(python_objects.module_variables)
 
     def add(self, value: Any) -> None:
-        """Writes two pickles: the value, and the calls that complete it."""
-        self.last_calls = []
+        """Writes the value, then lists of the calls that complete it, and an empty list."""
         self.dump(value)
-        calls, self.last_calls = self.last_calls, []
-        self.dump(calls)
+        self.last_calls += self.calls_after_dump()
+        while calls := self.last_calls:
+            self.last_calls = []
+            self.dump(calls)
+        self.dump(())
+
+    def calls_after_dump(self) -> list[Deferred]:
+        return []
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Deferred or type(value) is OrderedDict:  # a module has a dozen of these
@@ -71,7 +76,7 @@ class LivePickler(CellPickler):
             reduced = python_objects.reduce_function(value)
             return super().reducer_override(value) if reduced is None else reduced
         if issubclass(kind, type):
-            return super().reducer_override(value)
+            return python_objects.with_class_names(value, super().reducer_override(value))
         if issubclass(kind, torch.Tensor):
             return self._reduce_tensor(value, kind)
         if reduced := self._reduce_torch(value, kind) or python_objects.reduce_other(value):
@@ -94,6 +99,8 @@ class LivePickler(CellPickler):
             make, data = revive.dtensor, torch_private.dtensor_parts(tensor)
         elif hasattr(kind, "trigger_wait"):  # the result of a functional collective
             return revive.tensor, (torch.Tensor, tensor.trigger_wait().detach(), False)
+        elif not is_leaf and (base := _parameter_viewed(tensor)) is not None:
+            return revive.view, (base, tensor.shape, tensor.stride(), tensor.storage_offset())
         elif _is_plain(tensor, kind):
             self.spans.append(self.table.add(tensor))
             make, data = revive.tensor, (Deferred(storages.tensor_at, len(self.spans) - 1),)
@@ -136,6 +143,9 @@ class LivePickler(CellPickler):
             return revive.named, (f"torch:ops.{value}",)
         if issubclass(kind, DataLoader) and vars(value).get("persistent_workers"):
             return by_attributes(value, torch_private.without_workers(value))
+        if kind.__module__.endswith("powerSGD_hook") and hasattr(kind, "__slots__"):
+            slots = {name: getattr(value, name) for name in kind.__slots__}
+            return by_attributes(value, slots, revive.set_slots)  # torch's way drops its group
         if torch_private.is_dtensor_spec(kind):
             return by_attributes(value, torch_private.without_hash(value))
         if reduced := self._reduce_tied(value, kind):
@@ -163,10 +173,18 @@ class LivePickler(CellPickler):
         if issubclass(kind, DistributedDataParallel):
             if module.process_group not in torch_private.groups():
                 raise Unkeepable("a DDP model whose process group is no more")
-            self.last_calls.append(Deferred(revive.start_ddp, module, self.buckets_of(module)))
+            if module.mixed_precision is not None:  # it has hooks on nodes of the graph
+                raise Unkeepable("a DDP model with mixed_precision")
+            with_gradients = (each for each in module.parameters() if each.grad is not None)
+            apart = [each for each in with_gradients if torch_private.base_of(each.grad) is None]
+            self.last_calls.append(
+                Deferred(revive.start_ddp, module, self.buckets_of(module), apart)
+            )
             return by_attributes(module, torch_private.ddp_state(module))
         if issubclass(kind, torch.jit.ScriptModule):
             raise Unkeepable("a TorchScript module")
+        if transformers_private.is_model(kind):
+            self.last_calls.append(Deferred(revive.register_model, module))
         attributes = dict(vars(module))
         keys = torch_private.composable_keys()
         if keys and keys[0] in attributes:  # and `fully_shard` has changed its class's `__new__`
@@ -184,6 +202,14 @@ def _is_leaf(tensor: torch.Tensor) -> bool:
         return tensor.is_leaf
     except RuntimeError:  # a view whose base has been written since, as FSDP1's are
         return False
+
+
+def _parameter_viewed(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A view of a parameter must go on training it. FSDP1 makes its own anew for each pass."""
+    base = torch_private.base_of(tensor)
+    if type(base) is not torch.nn.Parameter or vars(base) or base.dtype != tensor.dtype:
+        return None
+    return base if base.untyped_storage() is tensor.untyped_storage() else None
 
 
 def _is_plain(tensor: Any, kind: Any) -> bool:

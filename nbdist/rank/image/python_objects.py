@@ -71,6 +71,13 @@ def reduce_function(function: Any) -> Any:
     )
 
 
+def with_class_names(kind: type, reduced: Any) -> Any:
+    if reduced is NotImplemented or len(reduced) < 6:
+        return reduced
+    make, arguments, state, _, _, setter = reduced
+    return with_state(make, arguments, revive.set_class, (setter, state, list(vars(kind))))
+
+
 def reduce_other(value: Any) -> Reduced | None:
     """None leaves it to its own way of pickling. Raises Unkeepable."""
     kind = type(value)
@@ -92,6 +99,12 @@ def reduce_other(value: Any) -> Reduced | None:
         return with_state(kind, (value.func,), revive.set_slots, {"attrname": value.attrname})
     if kind is _CACHED_FUNCTION and (value.__module__ == "__main__" or "<" in value.__qualname__):
         return revive.cached, (value.__wrapped__, value.cache_parameters())
+    if (
+        issubclass(kind, BaseException)
+        and kind.__reduce__ is BaseException.__reduce__
+        and is_users(kind)
+    ):
+        return with_state(revive.exception, (kind, value.args), revive.set_attributes, vars(value))
     if (numpy := sys.modules.get("numpy")) and kind in (numpy.ndarray, numpy.memmap):
         return _reduce_array(value, numpy)
     return _reduce_resource(value, kind)
@@ -174,10 +187,21 @@ def module_variables(module: str) -> dict[int, str]:
     return {id(value): f"{module}:{name}" for name, value in list(found.items())}
 
 
+def users_module_tables() -> Iterator[tuple[str, str, Any]]:
+    """The dicts, lists and sets of the user's own modules, each with its module and its name."""
+    for module_name, module in list(sys.modules.items()):
+        names = vars(module) if type(module) is types.ModuleType else {}
+        file = names.get("__file__")
+        if isinstance(file, str) and "-packages/" not in file and sources.is_users(file):
+            for name, value in list(names.items()) if module_name != "__main__" else ():
+                if issubclass(type(value), dict | list | set) and not name.startswith("__"):
+                    yield module_name, name, value
+
+
 def reduce_module_variable(value: Any, name: str) -> Reduced:
     """A library's stays as it is. One of the user's, such as a config, gets its attributes back."""
     if is_users(type(value)) and type(getattr(value, "__dict__", None)) is dict:
-        return with_state(revive.named, (name,), revive.set_attributes, vars(value))
+        return with_state(revive.named, (name,), revive.set_in_module, vars(value))
     return revive.named, (name,)
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -19,6 +21,22 @@ class Rebuilt:
     values: dict[str, Any] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)  # by name, why
     origins: dict[str, str] = field(default_factory=dict)
+    touched: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)  # as they were before
+
+    def undo(self) -> None:
+        """If it is not taken over: put back the live classes and modules that it has changed."""
+        while self.touched:
+            owner, before = self.touched.pop()
+            for name in vars(owner).keys() - before.keys():
+                with suppress(AttributeError, TypeError):
+                    delattr(owner, name)
+            for name in (name for name in before if vars(owner).get(name) is not before[name]):
+                with suppress(AttributeError, TypeError):
+                    setattr(owner, name, before[name])
+
+    def noting(self, setter: Callable[[Any, Any], None], owner: Any, state: Any) -> None:
+        self.touched.append((owner, dict(vars(owner))))
+        setter(owner, state)
 
 
 def rebuild(
@@ -26,6 +44,7 @@ def rebuild(
 ) -> Rebuilt:
     """The storages have their data already. `held` is only in the process that made the image."""
     cells.prepare(image.path, image.imports)
+    revive.use_hook_ids(image.hook_ids)
     files, rebuilt = cells.adopt(image.cells), Rebuilt()
     if held is None:
         holes = {name: image.variables[name].holes for name in names}
@@ -36,34 +55,60 @@ def rebuild(
         span = image.spans[bundle.spans[number]]
         return view_of(storages[span.block], span)
 
-    values = {}
+    readers = {}
     for bundle, some in image.needed_for(wanted):
         unpickler = SpanUnpickler(bundle.stream, partial(tensor, bundle))
         unpickler.stand_ins[revive.code] = lambda data: cells.renamed(files, revive.code(data))
         unpickler.stand_ins[revive.held] = (held or ()).__getitem__
-        for at, name in enumerate(some):
-            try:
-                values[name] = read_value(unpickler)
-            except (MemoryError, torch.OutOfMemoryError):
-                raise
-            except Exception as error:
-                reason = f"{type(error).__name__}: {error}".partition("\n")[0][:300].rstrip(".")
-                # A new optimizer beside an old model would train nothing.
-                spans = {span for each in some[at:] for span in image.variables[each].spans}
-                joined = [e for e in some[:at] if spans.intersection(image.variables[e].spans)]
-                sharing = f"it shares objects with {name}: {reason}"
-                failed = dict.fromkeys((*joined, *some[at:]), sharing)
-                failed[name] = reason
-                rebuilt.failed |= {each: why for each, why in failed.items() if each in wanted}
-                break
+        for setter in (revive.set_class, revive.set_in_module):
+            unpickler.stand_ins[setter] = partial(rebuilt.noting, setter)
+        readers.update(dict.fromkeys(some, (unpickler, some)))
+    values, failed = _read_all(image, readers)
+    rebuilt.failed |= {name: why for name, why in failed.items() if name in wanted}
     for name, entry in image.variables.items():
-        if name in wanted and name not in rebuilt.failed:
+        if name in wanted and name not in failed:
             rebuilt.values[name] = values[name]
             rebuilt.origins[name] = files.get(entry.origin, "")
     return rebuilt
 
 
+def _read_all(
+    image: Image, readers: Mapping[str, tuple[SpanUnpickler, tuple[str, ...]]]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Each is a global meanwhile, since a `__setstate__` from a cell may use those before it."""
+    namespace = vars(sys.modules["__main__"])
+    before = {name: namespace[name] for name in readers if name in namespace}
+    values, failed = dict[str, Any](), dict[str, str]()
+    try:
+        for name in (each for each in image.order if each in readers and each not in failed):
+            unpickler, bundled = readers[name]
+            try:
+                namespace[name] = values[name] = read_value(unpickler)
+            except (MemoryError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:
+                reason = f"{type(error).__name__}: {error}".partition("\n")[0][:300].rstrip(".")
+                sharing = f"it shares objects with {name}: {reason}"
+                failed |= dict.fromkeys(_failing_with(name, bundled, image), sharing)
+                failed[name] = reason
+    finally:
+        for name in values.keys() - before.keys():
+            namespace.pop(name, None)
+        namespace.update(before)
+    return values, failed
+
+
+def _failing_with(name: str, bundled: Sequence[str], image: Image) -> list[str]:
+    """The rest of its bundle, and what shares tensors: a new optimizer would train nothing."""
+    at = bundled.index(name)
+    spans = {span for each in bundled[at:] for span in image.variables[each].spans}
+    earlier = (each for each in bundled[:at] if spans.intersection(image.variables[each].spans))
+    return [*earlier, *bundled[at:]]
+
+
 def read_value(unpickler: SpanUnpickler) -> Any:
     """One that `LivePickler.add` has written."""
-    value, _ = unpickler.load(), unpickler.load()
+    value = unpickler.load()
+    while unpickler.load():
+        pass
     return value

@@ -18,9 +18,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils.hooks import RemovableHandle
 
 from nbdist.identity import context
 from nbdist.rank.c10d import counters, torch_private
+from nbdist.rank.image import transformers_private
 
 # The groups that were made in place of those of a name and members.
 stand_in_groups: weakref.WeakValueDictionary[tuple[str, tuple[int, ...]], dist.ProcessGroup]
@@ -50,7 +52,7 @@ def layers_of(function: Any) -> list[Any]:
     """From the innermost out, since another process may have more wrappers around it, or fewer."""
     layers = [function]
     while isinstance(layers[0], types.FunctionType) and "__wrapped__" in vars(layers[0]):
-        layers.insert(0, layers[0].__wrapped__)
+        layers.insert(0, vars(layers[0])["__wrapped__"])
     return layers
 
 
@@ -81,6 +83,37 @@ def set_class_state(value: Any, state: tuple[str, dict[type, dict[str, Any]]]) -
         getattr(kind, name).clear()
         getattr(kind, name).update(attributes)
     object.__setattr__(value, "__dict__", getattr(type(value), name))
+
+
+def set_class(kind: type, state: tuple[Any, Any, list[str]]) -> None:
+    """In the process that has defined it, it is the same class, and may have got more since."""
+    setter, attributes, names = state
+    for name in vars(kind).keys() - set(names):
+        if not name.startswith("__"):
+            delattr(kind, name)
+    setter(kind, attributes)
+
+
+def exception(kind: type[BaseException], arguments: tuple[Any, ...]) -> BaseException:
+    return kind.__new__(kind, *arguments)
+
+
+def set_in_module(value: Any, attributes: dict[str, Any]) -> None:
+    """For a module of the user's, or one of its objects."""
+    vars(value).update(attributes)
+
+
+def register_model(model: Any) -> None:
+    transformers_private.register(model)
+
+
+def renew_ids(table: Any, objects: dict[int, Any]) -> None:
+    """In a dict, a set or a list that holds the ids which these objects had."""
+    new = {old: id(each) for old, each in objects.items()}
+    keys = [new.get(key, key) if type(key) is int else key for key in table]
+    contents = list(zip(keys, table.values(), strict=True)) if isinstance(table, dict) else keys
+    table.clear()
+    (table.extend if isinstance(table, list) else table.update)(contents)
 
 
 def cached(its_function: Any, parameters: dict[str, Any]) -> Any:
@@ -147,6 +180,16 @@ def key_of(its_group: dist.ProcessGroup) -> tuple[str, tuple[int, ...], str]:
     return name, torch_private.members(its_group), str(dist.get_backend(its_group))
 
 
+def use_hook_ids(count: int) -> None:
+    """Or a later hook would take the place of one that came back."""
+    RemovableHandle.next_id = max(RemovableHandle.next_id, count)
+
+
+def view(base: torch.Tensor, shape: Any, stride: Any, offset: int) -> torch.Tensor:
+    with torch.enable_grad():
+        return base.as_strided(shape, stride, offset)
+
+
 def find_group(name: str, members: tuple[int, ...], backend: str) -> dist.ProcessGroup | None:
     if not name:
         world = dist.group.WORLD
@@ -189,14 +232,20 @@ def set_optimizer(optimizer: Any, attributes: dict[str, Any]) -> None:
     torch.optim.Optimizer.__setstate__(optimizer, attributes)
 
 
-def start_ddp(model: Any, buckets: Sequence[Sequence[int]]) -> None:
-    """With the same buckets, its sums are taken in the same order."""
+def start_ddp(model: Any, buckets: Sequence[Sequence[int]], apart: Sequence[Any]) -> None:
+    """With the same buckets, its sums are taken in the same order.
+
+    The gradients of the parameters `apart` stay outside the buckets, where they round differently.
+    """
+    gradients = [(parameter, parameter.grad) for parameter in apart]
     if model.device_ids:
         model.output_device = context().device.index
         model.device_ids = [model.output_device]
     syncs_buffers = model.require_forward_param_sync
     torch_private.ddp_start_over(model, buckets)
     model.require_forward_param_sync = syncs_buffers
+    for parameter, gradient in gradients:
+        parameter.grad = gradient
 
 
 def stream(priority: int | None) -> Any:

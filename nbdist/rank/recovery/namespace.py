@@ -14,6 +14,7 @@ from nbdist.rank.c10d import counters, nccl_queue, torch_private
 from nbdist.rank.image import capture as capturing
 from nbdist.rank.image import rebuild as rebuilding
 from nbdist.rank.image.image import Image
+from nbdist.rank.image.taker import Rules
 from nbdist.rank.recovery import gradients, history, sharing, torn, variables
 from nbdist.rank.shell import interpreter, output
 from nbdist.transfer.cell_objects import Deferred
@@ -49,7 +50,7 @@ def capture(names: Sequence[str] = ()) -> capturing.Captured:
     if gradients.is_training_in_background():
         output.warn("A thread is training, so its model may be kept in the middle of a step.")
     await_gpu()
-    rules = capturing.Rules(torn.refusal, gradients.stale_ids(), _steps_of)
+    rules = Rules(torn.refusal, gradients.stale_ids(), _steps_of)
     return capturing.capture(values, rules, origins())
 
 

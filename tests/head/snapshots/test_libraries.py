@@ -28,7 +28,8 @@ def cached(x): return x
 def go():
     global bar, out
     for (x,) in (bar := tqdm.auto.tqdm(loader)):
-        (out := model(x, labels=x)).loss.backward()
+        (out := model(x, labels=x, output_hidden_states=True)).loss.backward()
+        assert len(out.hidden_states) == 3
         optimizer.step(); scheduler.step(); optimizer.zero_grad()
     work.wait(); assert len(list(lasting)) == cached(4)
     return out.loss.item()

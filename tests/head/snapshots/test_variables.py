@@ -153,6 +153,89 @@ assert next(batches) == 1 and log.tell() == 1 and os.path.isdir(folder.name)
     ]
 
 
+LINKS = """
+import sys, tempfile, pathlib
+sys.path.insert(0, folder)
+from own_module import TABLE, look_up
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
+
+class Odd(Exception):
+    def __init__(self, a, b): super().__init__(a + b)
+
+class Restored:
+    def __setstate__(self, state): vars(self).update(state, checked=is_fine(Restored))
+restored = Restored(); restored.x = 1
+def is_fine(kind): return pathlib.Path(folder).is_dir()
+
+TABLE["key"], odd = 2, Odd(1, 2)
+net = torch.nn.Linear(2, 1, bias=False)
+net.register_forward_hook(lambda *call: call[2] * 0 + 1)
+row, shadows = net.weight[0], {id(each): 5 for each in net.parameters()}
+generator = torch.Generator(); loader = torch.utils.data.DataLoader([1], generator=generator)
+state = PowerSGDState(group := dist.new_group())
+"""
+STILL_LINKED = """
+import own_module
+assert TABLE is own_module.TABLE and look_up() == 2 and odd.args == (3,)
+assert not hasattr(Odd, "more")
+for _ in range(9): net.register_forward_hook(lambda *call: None)
+assert net(torch.ones(2)) == 1 and shadows[id(net.weight)] == 5 and loader.generator is generator
+row.sum().backward(); assert net.weight.grad.tolist() == [[1, 1]]
+assert state.process_group is group and restored.checked
+"""
+
+
+@pytest.mark.parametrize("way", ["rollback", "load"])
+def test_links_that_pickle_would_cut_are_kept(cluster, tmp_path, way):
+    (tmp_path / "own_module.py").write_text("TABLE = {}\ndef look_up(): return TABLE['key']")
+    cluster.run(f"folder = {str(tmp_path)!r}\n{LINKS}")
+    keep, back, *where = {
+        "rollback": (cluster.snapshot, cluster.rollback),
+        "load": (cluster.save, cluster.load, tmp_path / "save"),
+    }[way]
+    assert "\n" not in keep(*where)
+    cluster.run("TABLE['key'] = 3; Odd.more = 1; torch.set_grad_enabled(False);")
+    kill_rank_1(cluster)
+    back(*where)
+    cluster.run(STILL_LINKED)
+
+
+def test_what_a_copy_would_break_stays_and_is_named(cluster):
+    cluster.run("""
+class Scratch:
+    def __del__(self): ended.append(self)
+scratch, ended, net = Scratch(), [], torch.nn.Linear(1, 1)
+nodes = [net.bias.expand(1).grad_fn.next_functions[0][0]]
+nodes[0].register_hook(lambda *_: ended.append("hook"));
+""")
+    report = cluster.snapshot()
+    assert "scratch (a Scratch)" in report and "net (a parameter that cannot be copied)" in report
+    assert "net (in part: it holds a parameter" in cluster.rollback()
+    cluster.run("net(torch.ones(1)).backward(); assert ended == ['hook']")
+
+
+def test_gradients_that_ddp_was_accumulating_are_summed_bit_for_bit(cluster):
+    cluster.run("""
+torch.manual_seed(rank)
+net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(9, 9), gradient_as_bucket_view=True)
+def backward(): net(torch.randn(9)).square().sum().backward()
+for _ in range(3): backward(); net.zero_grad()
+with net.no_sync(): backward()
+""")
+    cluster.snapshot()
+    unbroken = cluster.run(finish := "backward(); print(net.module.weight.grad.tolist())").stdout
+    cluster.rollback()
+    assert cluster.run(finish).stdout == unbroken
+
+
+def test_a_snapshot_says_when_it_replaces_one_from_before_a_restart(cluster, capsys):
+    cluster.run("work = 1")
+    cluster.snapshot()
+    cluster.restart()
+    cluster.snapshot()
+    assert "from before the restart, which also had work." in capsys.readouterr().err
+
+
 def test_a_mapped_file_is_not_copied(cluster, tmp_path):
     file = str(tmp_path / "tokens")
     with open(file, "wb") as tokens:

@@ -201,6 +201,7 @@ DISPENSABLE = {
     *("_partial_reduce_output", "_training_state"),  # a model that cannot be looked at is reset
     *("_base", "_fsdp_flattened", "_local_tensor"),  # its gradients count as the failed cell's
     *("_dim_group_names", "_pg_registry", "_hash"),  # a mesh then comes back as it is
+    "_in_backward_optimizers",  # only such parameters have it
     "_destroy",  # the collector does it
     "_source_rank",  # the trace counts the sender as unknown
 }
