@@ -15,4 +15,4 @@ def is_model(kind: type) -> bool:
 def register(model: Any) -> None:
     """As its constructor does. Without that it gives no hidden states, and no router's logits."""
     if (registry := getattr(_module(), "_CAN_RECORD_REGISTRY", None)) is not None:
-        registry[str(type(model))] = model._can_record_outputs
+        registry[str(type(model)) if type(registry) is dict else model] = model._can_record_outputs
