@@ -100,7 +100,10 @@ async def read(
     lines += _describe_gaps(manifest, routing, names)
     if routing.stale:
         lines.append(f"Make {reports.in_full(routing.stale)} again, for the model that was loaded.")
-    return Loaded("\n".join(filter(None, [healed, *lines])), exact)
+    report = "\n".join(filter(None, [healed, *lines]))
+    if operation.interrupts > interrupts:  # too late, but the kernel will not show the report
+        operation.note(report)
+    return Loaded(report, exact)
 
 
 def _check_names(manifest: SaveManifest, folder: str, names: Sequence[str]) -> None:

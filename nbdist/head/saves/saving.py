@@ -117,6 +117,8 @@ async def write(
         *reports.describe_unsaved(manifest),
         *[f"The earlier save is now in {earlier}."] * bool(earlier),
     ]
+    if operation.interrupts > interrupts:  # too late, but the kernel will not show the report
+        operation.note("\n".join(lines))
     return Saved("\n".join(lines), manifest.size, seconds, left_out, earlier)
 
 
