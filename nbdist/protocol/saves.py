@@ -44,7 +44,7 @@ class Presence:
     names: frozenset[str]  # of the save's variables
     classes: frozenset[str]  # among those, the ones that cells have defined
     holders: frozenset[str]  # of the save's, by expression
-    # For each variable with a model or the like, the others that would not follow its replacement.
+    # For each variable that is or shares a part of a model, those that would not follow a copy.
     anchors: Mapping[str, frozenset[str]]
 
 
@@ -64,3 +64,5 @@ class FillOutcome:
         default_factory=dict
     )  # the keys that it has no use for
     notes: dict[str, str] = field(default_factory=dict)
+    changed: dict[str, str] = field(default_factory=dict)  # small values, as in "2 → 3"
+    partly: set[str] = field(default_factory=set)  # variables whose contents are filled

@@ -48,6 +48,8 @@ def _why_none(folder: Path) -> SaveError:
         return formats.damaged(folder, f"{METADATA} {how}")
     if _ids(folder):
         return SaveError(f"There is no save in {folder}: one was begun, and not finished.")
+    if folder.name == "tensors" and has_save(folder.parent):
+        return SaveError(f"{folder} is only a part of a save.\nName {folder.parent}.")
     cause = "it has other files" if _names(folder) else "it is empty"
     if not folder.is_dir():
         cause = "it is a file" if folder.exists() else "there is no such folder"
@@ -61,6 +63,9 @@ def has_save(folder: Path) -> bool:
 
 
 def check_usable(folder: Path) -> None:
+    if folder.is_symlink() and not folder.exists():
+        target = os.readlink(folder)
+        raise SaveError(f"{folder} is a link to {target}, which does not exist.\nMake that folder.")
     if folder.exists() and not folder.is_dir():
         raise SaveError(f"{folder} is a file, and a save is a folder.\nName another.")
     if formats.read_seal(folder):

@@ -33,6 +33,7 @@ class KeyEntry(NamedTuple):
     shape: Sizes
     chunks: tuple[Chunk, ...]
     rule: str = ""
+    place: str = ""  # its own expression, if it has no holder
 
     @property
     def is_tensor(self) -> bool:
@@ -63,10 +64,10 @@ class KeyTable:
     @classmethod
     def from_json(cls, text: bytes) -> KeyTable:
         def entry(
-            holder: str, dtype: str, shape: Sizes, chunks: list[Chunk], rule: str
+            holder: str, dtype: str, shape: Sizes, chunks: list[Chunk], *rest: str
         ) -> KeyEntry:
             made = (Chunk(tuple(offset), tuple(sizes), digest) for offset, sizes, digest in chunks)
-            return KeyEntry(holder, dtype, tuple(shape), tuple(made), rule)
+            return KeyEntry(holder, dtype, tuple(shape), tuple(made), *rest)
 
         fields = json.loads(text)
         return cls(

@@ -42,6 +42,7 @@ class SavedVariable:
     has_code: bool
     is_everywhere: bool  # every rank had it
     is_equal: bool  # on all ranks
+    is_first_ranks: bool  # no other had it
     holes: Sequence[str]  # what it held that no other process can have
     cell: str  # the one that built it, as a message names it
     role: str = ""

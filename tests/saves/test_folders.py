@@ -154,3 +154,12 @@ def test_a_save_that_is_set_aside_or_copied_loads_from_there(tmp_path, monkeypat
         folders.commit(files)
     shutil.copytree(folder, tmp_path / "copy")
     assert [loaded(tmp_path / each) for each in ("run.1", "run.2", "run", "copy")] == [*"0122"]
+
+
+def test_a_part_of_a_save_and_a_dangling_link_are_named_as_such(tmp_path):
+    save(tmp_path / "run", "old")
+    with pytest.raises(SaveError, match=f"Name {tmp_path}/run"):
+        loaded(tmp_path / "run" / "tensors")
+    (tmp_path / "link").symlink_to("nowhere")
+    with pytest.raises(SaveError, match="is a link to nowhere"):
+        save(tmp_path / "link", "new")

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,6 +39,8 @@ class _Readied:
     failed: Mapping[str, str]  # variables that could not be rebuilt
     unfilled: Mapping[str, str]  # holders that exist, and cannot be filled
     notes: Mapping[str, str]
+    changed: Mapping[str, str]
+    partly: Collection[str]  # variables whose tensors and plain values are filled
 
 
 async def load(
@@ -92,11 +94,15 @@ async def read(
         why = f" Not all of it can be rebuilt: {difference}." if difference else ""
         existing = frozenset().union(*(each.names for each in ready.ranks.values()))
         lines = [f"Loaded {what}.{why}"]
-        lines += reports.describe_load(manifest, routing, existing, ready.unfilled, ready.notes)
-        if ready.failed:
-            lines.append(f"Could not be rebuilt: {reports.with_reasons(ready.failed)}.")
+        lines += reports.describe_brought(manifest, routing, ready.unfilled, ready.partly)
+        if ready.changed and difference:
+            changes = ", ".join(f"{name} {change}" for name, change in ready.changed.items())
+            lines.append(f"Changed: {changes}. Set again what depends on the number of ranks.")
+        lines += reports.describe_rest(manifest, routing, existing, ready.partly, ready.failed)
         if not (names or with_ambient):
             lines.append("The random states were left out, so training will not go on bit for bit.")
+    if notes := {name: e for name, e in ready.notes.items() if name not in ready.unfilled}:
+        lines.append(f"Note: {reports.with_reasons(notes)}.")
     lines += _describe_gaps(manifest, routing, names)
     if routing.stale:
         lines.append(f"Make {reports.in_full(routing.stale)} again, for the model that was loaded.")
@@ -147,7 +153,8 @@ async def _get_ready(
     surveying = bind(reading.survey, wanted, manifest.holders, import_path)
     ranks = await call_all(head, operation, surveying)
     routing = routes.plan_load(manifest, wanted, ranks, {})
-    call = bind(reading.read, files, manifest.world_size, routing.rebuilt)
+    first_ranks = [name for name in wanted if manifest.variables[name].is_first_ranks]
+    call = bind(reading.read, files, manifest.world_size, routing.rebuilt, first_ranks)
     parts = await steps.take(head, operation, status, call)
     await restoring.provide_groups(head, operation, {r: each.groups for r, each in parts.items()})
     broken = await steps.take(head, operation, status, bind(reading.rebuild))
@@ -156,7 +163,8 @@ async def _get_ready(
 
     unfilled = {name: each.obstacle for name, each in routing.filled.items() if each.obstacle}
     fillable = {name: each for name, each in routing.filled.items() if name not in unfilled}
-    preparing = bind(reading.prepare, routing.rebuilt, fillable, not names)
+    staying = routes.with_contents_filled(manifest, routing)
+    preparing = bind(reading.prepare, routing.rebuilt, fillable, staying, not names)
     outcomes = await steps.take(head, operation, status, preparing)
     unfilled |= merging.merge_reasons({rank: each.left_out for rank, each in outcomes.items()})
     if mismatches := _mismatches(outcomes, unfilled):
@@ -170,7 +178,8 @@ async def _get_ready(
             notes[name] = "; ".join(
                 filter(None, [notes.get(name), f"not on {name_ranks(lacking)}"])
             )
-    return _Readied(ranks, routing, failed, unfilled, notes)
+    partly = {name for each in outcomes.values() for name in each.partly}
+    return _Readied(ranks, routing, failed, unfilled, notes, outcomes[0].changed, partly)
 
 
 def _mismatches(outcomes: Mapping[int, FillOutcome], unfilled: Mapping[str, str]) -> dict[str, str]:

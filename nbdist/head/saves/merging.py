@@ -75,6 +75,7 @@ def merge_variables(offers: Offers) -> dict[str, SavedVariable]:
             has_code=any(each.has_code for each in some),
             is_everywhere=len(some) == len(offers),
             is_equal=len({each.fingerprints.get(name) for each in offers.values()}) == 1,
+            is_first_ranks=len(some) == 1 and name in offers[0].variables,
             holes=tuple(dict.fromkeys(hole for each in some for hole in each.holes)),
             cell=some[0].cell,
             role=some[0].role,

@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterator, Mapping
 from nbdist.head.hangs.messages import fold
 from nbdist.head.saves.routes import KEPT, TIED, Routing
 from nbdist.saves.manifest import DEFINITION, LEFTOVER, SaveManifest
+from nbdist.text.units import count
 
-_MOST_DEFINITIONS = 5  # that are named
+_MOST_NAMED = 12  # of the variables that have come back
 
 
 def in_full(names: Collection[str]) -> str:
@@ -32,38 +33,41 @@ def describe_unsaved(manifest: SaveManifest) -> Iterator[str]:
         yield f"Only for as many ranks and this torch: {with_reasons(unkeyed)}."
 
 
-def describe_load(
+def describe_brought(
+    manifest: SaveManifest, routing: Routing, unfilled: Mapping[str, str], partly: Collection[str]
+) -> Iterator[str]:
+    """For a load that has not rebuilt everything."""
+    if filled := [each for each in routing.filled if each not in unfilled]:
+        yield f"Filled in place: {in_full(filled)}."
+    if partly:
+        yield f"Filled in place, but only its tensors and plain values: {in_full(sorted(partly))}."
+    values = [each for each in routing.rebuilt if manifest.variables[each].role != DEFINITION]
+    named = routing.rebuilt if len(routing.rebuilt) <= _MOST_NAMED else values[:_MOST_NAMED]
+    more = [f"{len(routing.rebuilt) - len(named)} more"] * (len(named) < len(routing.rebuilt))
+    if routing.rebuilt:
+        brought = in_full(named + more) if named else count(len(routing.rebuilt), "variable")
+        yield f"Brought back: {brought}."
+    if unfilled:
+        yield f"Not filled, and so not as saved: {with_reasons(unfilled)}."
+
+
+def describe_rest(
     manifest: SaveManifest,
     routing: Routing,
     existing: Collection[str],
-    unfilled: Mapping[str, str],
-    notes: Mapping[str, str],
+    partly: Collection[str],
+    failed: Mapping[str, str],
 ) -> Iterator[str]:
-    """For one that has not rebuilt everything. `existing` are the variables that the ranks had."""
-    filled = [each for each in routing.filled if each not in unfilled]
-    if filled:
-        yield f"Filled in place: {in_full(filled)}."
-    if noted := {name: notes[name] for name in filled if name in notes}:
-        yield f"Note: {with_reasons(noted)}."
-    brought = [each for each in routing.rebuilt if manifest.variables[each].role != DEFINITION]
-    if len(routing.rebuilt) - len(brought) > _MOST_DEFINITIONS:
-        brought.append(f"{len(routing.rebuilt) - len(brought)} imports, functions and classes")
-    else:
-        brought = routing.rebuilt
-    if brought:
-        yield f"Brought back: {in_full(brought)}."
-    if unfilled:
-        yield f"Not filled, and so not as saved: {with_reasons(unfilled)}."
+    """`existing` are the variables that the ranks had."""
     missing, kept, left_out = dict[str, str](), list[str](), dict[str, str]()
     for name, why in routing.others.items():
         saved = manifest.variables[name]
         own = [e for e, each in manifest.holders.items() if each.variable == name]
-        absent = [each for each in own if each not in routing.filled]
-        if saved.role == LEFTOVER and name not in routing.filled:  # not worth running a cell for
-            left_out[name] = why
+        if saved.role == LEFTOVER and name not in routing.filled and name not in partly:
+            left_out[name] = why  # it is not worth running a cell for
             continue
-        missing |= dict.fromkeys(absent, saved.cell)
-        if name in own:
+        missing |= {each: saved.cell for each in own if each not in routing.filled}
+        if name in own or name in partly or (saved.role == DEFINITION and why == KEPT):
             continue
         if name not in existing and (saved.has_models or saved.is_tied):
             missing |= {} if own else {name: saved.cell}
@@ -74,9 +78,11 @@ def describe_load(
         else:
             left_out[name] = why
     if kept:
-        yield f"Kept as they are here: {in_full(kept)}."
+        yield f"Left as they are here, and so not as saved: {in_full(kept)}."
     if left_out:
         yield f"Left out: {with_reasons(left_out)}."
+    if unsaid := {name: why for name, why in failed.items() if name not in left_out}:
+        yield f"Could not be rebuilt: {with_reasons(unsaid)}."
     for cell, numbers in fold(enumerate(missing.values())).items():
         names = in_full([list(missing)[each] for each in numbers])
         how = (

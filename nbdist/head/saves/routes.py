@@ -9,7 +9,8 @@ from nbdist.saves.manifest import Holder, SaveManifest
 from nbdist.text import units
 
 TIED = "it belongs to the ranks that were saved"
-KEPT = "its models exist already"
+UNEQUAL = "it differed between the ranks", "only some ranks had it"
+KEPT = "it belongs to a model that exists"
 
 
 @dataclass
@@ -75,6 +76,15 @@ def plan_load(
     return Routing([each for each in names if each not in others], filled, others, sorted(stale))
 
 
+def with_contents_filled(manifest: SaveManifest, routing: Routing) -> list[str]:
+    """Not what only describes the saved ranks, as an object with groups and their sizes does."""
+    return [
+        name
+        for name, why in routing.others.items()
+        if manifest.variables[name].has_models or why not in (TIED, *UNEQUAL)
+    ]
+
+
 def _obstacle(manifest: SaveManifest, name: str, ranks: Mapping[int, Presence]) -> str:
     saved, pythons = manifest.variables[name], {each.platform.python for each in ranks.values()}
     if saved.holes:
@@ -83,6 +93,6 @@ def _obstacle(manifest: SaveManifest, name: str, ranks: Mapping[int, Presence]) 
         return TIED
     if saved.has_code and pythons != {manifest.platform.python}:
         return f"it has code of Python {manifest.platform.python}"
-    if not saved.is_equal and len(ranks) != manifest.world_size:
-        return "it differed between the ranks"
+    if not (saved.is_equal or saved.is_first_ranks) and len(ranks) != manifest.world_size:
+        return UNEQUAL[not saved.is_everywhere]
     return ""

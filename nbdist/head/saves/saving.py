@@ -21,7 +21,7 @@ from nbdist.protocol.rpc import bind
 from nbdist.rank.api import on_rank
 from nbdist.saves import folders
 from nbdist.saves.files import SaveError, SaveFiles, cannot_write
-from nbdist.saves.manifest import SaveManifest
+from nbdist.saves.manifest import LEFTOVER, SaveManifest
 from nbdist.text import units
 from nbdist.text.ranges import name_ranks
 from nbdist.version import __version__
@@ -45,6 +45,7 @@ class Summary:
     world_size: int
     size: int
     names: tuple[str, ...]
+    models: tuple[str, ...] = ()  # those of them with models or optimizers
 
 
 def find(folder: str) -> Summary | None:
@@ -53,7 +54,9 @@ def find(folder: str) -> Summary | None:
         _, manifest = folders.open_save(Path(folder), check=False)
     except (SaveError, OSError):
         return None
-    return Summary(manifest.saved_at, manifest.world_size, manifest.size, tuple(manifest.variables))
+    saved = manifest.variables
+    models = tuple(name for name, e in saved.items() if e.has_models and e.role != LEFTOVER)
+    return Summary(manifest.saved_at, manifest.world_size, manifest.size, tuple(saved), models)
 
 
 async def estimate(head: Head) -> int | None:
@@ -101,7 +104,8 @@ async def write(
         manifest = await _write_draft(head, operation, files, offers, left_out)
         if operation.interrupts > interrupts:
             raise Interrupted("Interrupted.")
-        if had_save and keep_earlier:
+        gone = [e for e in summary.names if e not in manifest.variables] if summary else []
+        if (had_save and keep_earlier) or (summary and set(gone) & set(summary.models)):
             earlier = str(await asyncio.to_thread(folders.set_aside, path))
         await asyncio.to_thread(folders.commit, files)
     except (Error, Interrupted, OSError) as error:
@@ -115,8 +119,11 @@ async def write(
         f"{units.count(len(offers), 'rank')} to {folder}: {units.size(manifest.size)} in "
         f"{units.duration(seconds)}. %nbdist load {shlex.quote(folder)} brings them back.",
         *reports.describe_unsaved(manifest),
-        *[f"The earlier save is now in {earlier}."] * bool(earlier),
     ]
+    if earlier or gone:
+        also = f" also had {listed(gone)}" if gone else ""
+        fate = f"is now in {earlier}" if earlier else "has been replaced"
+        lines.append(f"The earlier save{also}{', and' * bool(gone)} {fate}.")
     if operation.interrupts > interrupts:  # too late, but the kernel will not show the report
         operation.note("\n".join(lines))
     return Saved("\n".join(lines), manifest.size, seconds, left_out, earlier)

@@ -15,11 +15,12 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from nbdist.identity import RANK_NAMES
 from nbdist.protocol.saves import FillOutcome
 from nbdist.rank.c10d import torch_private
 from nbdist.rank.incompatible import TorchIncompatible
 from nbdist.rank.recovery import history, live, namespace, torn, variables
-from nbdist.rank.saves import holders, states, tiles
+from nbdist.rank.saves import contents, holders, states, tiles
 from nbdist.rank.saves.holders import Holdership
 from nbdist.rank.saves.records import RecordReader
 from nbdist.rank.saves.tiles import Tile, Tiled, Unkeyable
@@ -119,7 +120,8 @@ class Filler:
         self._changes: dict[str, list[Callable[[], object]]] = {}
         self._filled: dict[object, tuple[str, KeyEntry]] = {}  # by weight, from which key
 
-    def prepare(self, saved: Mapping[str, Holder]) -> FillOutcome:
+    def prepare(self, saved: Mapping[str, Holder], staying: Collection[str]) -> FillOutcome:
+        """Of the `staying` variables, the tensors and plain values are filled."""
         keys, outcome = defaultdict(set), FillOutcome()
         firsts = {key: next(iter(each.values())) for key, each in self._table.own.items()}
         for key, entry in (firsts | dict(self._table.common)).items():
@@ -141,8 +143,44 @@ class Filler:
             outcome.unused[name] = frozenset(source.unused)
             if source.notes:
                 outcome.notes[name] = ", and ".join(source.notes)
+        entries = firsts | dict(self._table.common)
+        places = {key: entries[key].place for key in keys[""]}
+        self._prepare_contents(
+            {k: e for k, e in places.items() if holders.variable_of(e) in staying}, outcome
+        )
         self._reader.read()
         return outcome
+
+    def _prepare_contents(self, places: Mapping[str, str], outcome: FillOutcome) -> None:
+        """A model's own tensors get their values from its keys, whatever else leads to them."""
+        models = (each for each in self._found.all.values() if isinstance(each, Module))
+        tensors = (each for model in models for each in (*model.parameters(), *model.buffers()))
+        of_models = set(map(contents.identity, tensors)) if places else set()
+        for key, place in places.items():
+            source = KeySource(self._table, {key}, self._rank, self._reader)
+            before = holders.look_up(place)
+            if not source.has(key) or place.rpartition(".")[2] in RANK_NAMES:
+                continue
+            try:
+                if torch.is_tensor(before) and contents.identity(before) in of_models:
+                    pass
+                elif torch.is_tensor(before):
+                    source.fill(key, tiles.of_tensor(before))
+                elif source.entry(key).is_tensor:
+                    raise Unkeyable("there is no tensor in its place here")
+                elif setter := contents.setter(place, value := source.value(key)):
+                    source.changes.append(setter)
+                    if change := contents.describe_change(before, value):
+                        outcome.changed[place] = change
+                else:
+                    raise Unkeyable("it has no place here")
+            except (_Mismatch, Unkeyable) as error:
+                outcome.left_out[place] = str(error).replace(key, "it")
+                continue
+            for read in source.reads:
+                read()
+            self._changes[place] = source.changes
+            outcome.partly.add(holders.variable_of(place))
 
     def _is_minor(self, name: str, filled: Collection[object]) -> bool:
         """What a loop or a step has left behind must not keep the models from loading."""
@@ -194,6 +232,20 @@ class Filler:
             self._prepare_weight(source, f"{key}.{name}", weight)
         for name, layer in state.with_extra_state.items():
             source.changes.append(partial(layer.set_extra_state, source.value(f"{key}.{name}")))
+        saved, here = (
+            source.every_value(f"{key}.{states.TRAITS}"),
+            states.traits(self._found, model),
+        )
+        if unlike := [
+            name
+            for name, value in here.items()
+            if (theirs := [each[name] for each in saved if name in each])
+            and (False if name == states.GRADIENTS else value) not in theirs
+        ]:
+            more = f" and {len(unlike) - 6} more" * (len(unlike) > 6)
+            source.notes[f"not as saved, being in no state_dict: {', '.join(unlike[:6])}{more}"] = (
+                None
+            )
         source.changes += [partial(Module.zero_grad, model), partial(torn.note_filled, model)]
 
     def _prepare_weight(self, source: KeySource, key: str, weight: Weight) -> None:
@@ -289,12 +341,19 @@ def _load_optimizer(
     for each in {optimizer, inner}:
         for group, saved in zip(each.param_groups, settings, strict=True):
             for name, value in saved.items():
-                if torch.is_tensor(group.get(name)) and torch.is_tensor(value):
-                    value = value.to(group[name].device)
-                group[name] = value
+                is_alike = torch.is_tensor(value) and torch.is_tensor(group.get(name))
+                group[name] = group[name].copy_(value) if is_alike else value
     numbers = {id(each): i for i, each in enumerate(variables.parameters_of(inner))}
     groups = [{**e, "params": [numbers[id(p)] for p in e["params"]]} for e in inner.param_groups]
     numbered = {numbers.get(key, key): each for key, each in state.items()}
+    before = inner.param_groups, inner.state
     inner.load_state_dict({"state": numbered, "param_groups": groups})
+    # torch makes new ones, and variables may hold the old.
+    for group, new in zip(before[0], inner.param_groups, strict=True):
+        group.update({name: each for name, each in new.items() if name not in group})
+    if before[1] is not inner.state:
+        before[1].clear()
+        before[1].update(inner.state)
+    inner.param_groups, inner.state = before
     history.adopt_steps(inner, history.Steps())  # no rank is behind another now
     torn.note_filled(optimizer)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import types
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,13 +17,13 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from nbdist.rank.incompatible import TorchIncompatible
 from nbdist.rank.recovery import variables
+from nbdist.rank.saves import contents
 from nbdist.rank.saves.tiles import Unkeyable
 from nbdist.rank.saves.weights import Weight, WeightFinder
 from nbdist.rank.shell import interpreter
 
 _KINDS = {"model": Module, "optimizer": Optimizer, "scheduler": LRScheduler, "scaler": GradScaler}
 _WITH_WEIGHTS = ("model", "tensor")
-_DEEPEST, _WIDEST = 4, 4096  # of containers whose tensors get keys
 
 
 def kind_of(value: object) -> str:
@@ -64,25 +64,6 @@ def _unwrapped(value: Any) -> Any:
     return value
 
 
-def tensors_in(expression: str, value: Any, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
-    """Those that a user has put there, and not a library's."""
-    kind, held = type(value), {}
-    if issubclass(kind, torch.Tensor):
-        yield expression, value
-    elif depth == _DEEPEST or kind_of(value):
-        return
-    elif issubclass(kind, list | tuple) and len(value) <= _WIDEST:
-        held = {f"[{i}]": each for i, each in enumerate(value)}
-    elif issubclass(kind, dict) and len(value) <= _WIDEST:
-        held = {f"[{key!r}]": each for key, each in dict.items(value) if type(key) in (int, str)}
-    elif kind is types.SimpleNamespace or kind.__module__ == "__main__":
-        with suppress(AttributeError):
-            held = {f".{k}": e for k, e in object.__getattribute__(value, "__dict__").items()}
-    for step, each in held.items():
-        if type(each) not in (int, float, str):
-            yield from tensors_in(expression + step, each, depth + 1)
-
-
 class Holdership:
     """The holders that the variables lead to now, and any others that are given."""
 
@@ -93,8 +74,9 @@ class Holdership:
             for name, value in list(shell.user_ns.items())
             if name.strip("_") and name[:2] != "__" and name not in shell.user_ns_hidden
         }
-        self.tensors = dict(pair for each in named.items() for pair in tensors_in(*each))
-        found: dict[str, Any] = variables.named_models(also=(GradScaler,)) | self.tensors
+        self.contents = dict(pair for each in named.items() for pair in contents.walk(*each))
+        tensors = {k: e for k, e in self.contents.items() if issubclass(type(e), torch.Tensor)}
+        found: dict[str, Any] = variables.named_models(also=(GradScaler,)) | tensors
         found |= {name: _unwrapped(value) for name, value in named.items()} | dict(also)
         self.all = {name: found[name] for name in sorted(found) if kind_of(found[name])}
         models = {name: e for name, e in self.all.items() if kind_of(e) == "model"}
@@ -176,4 +158,22 @@ class Holdership:
             held = set().union(*(using[owner] for owner in own))
             for name in leading[each]:
                 found[name] |= held
+        for name, others in self._links(leading).items():
+            found[name] |= others
         return {name: frozenset(others - {name}) for name, others in found.items()}
+
+    def _links(self, leading: Mapping[str, set[str]]) -> dict[str, set[str]]:
+        """For a config, a buffer or the like, the variables with models that hold it too."""
+        users, with_models = defaultdict[object, set[str]](set), set().union(*leading.values())
+        for each in self.all.keys() - self.parts():
+            for identity in contents.held_by(self.all[each]):
+                users[identity] |= leading[each]
+        pairs = [(variable_of(each), contents.identity(e)) for each, e in self.contents.items()]
+        for name, identity in pairs:
+            if name in with_models and identity:
+                users[identity].add(name)
+        links = defaultdict[str, set[str]](set)
+        for name, identity in pairs:
+            if name not in with_models and identity in users:
+                links[name] |= users[identity]
+        return links

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import json
 import pickle
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,8 @@ from nbdist.protocol.saves import FillOutcome, Presence, ReadPart
 from nbdist.rank.image import ambient
 from nbdist.rank.image.image import Image
 from nbdist.rank.recovery import namespace
-from nbdist.rank.saves import blocks, holders, steps
+from nbdist.rank.recovery.variables import is_sharded
+from nbdist.rank.saves import blocks, contents, holders, steps
 from nbdist.rank.saves.filling import Filler
 from nbdist.rank.saves.holders import Holdership
 from nbdist.rank.saves.records import RecordReader
@@ -39,6 +40,7 @@ class _Loading:
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)
     filler: Filler | None = None
+    undo: Callable[[], None] | None = None  # what rebuilding has done to live classes and modules
 
     @property
     def own_rank(self) -> int | None:
@@ -78,7 +80,9 @@ def _live(saved: Mapping[str, Holder]) -> dict[str, Any]:
 
 
 @steps.step
-def read(files: SaveFiles, world_size: int, names: Sequence[str]) -> ReadPart:
+def read(
+    files: SaveFiles, world_size: int, names: Sequence[str], first_ranks: Collection[str]
+) -> ReadPart:
     """The storages of the variables that are to be rebuilt."""
     global _loading
     loading = _loading = _Loading(files, world_size, RecordReader(files))
@@ -90,6 +94,7 @@ def read(files: SaveFiles, world_size: int, names: Sequence[str]) -> ReadPart:
     except Exception as error:
         return ReadPart((), dict.fromkeys(names, f"its pickle cannot be read here: {error!r}"))
     loading.image, failed = image, {}
+    names = [each for each in names if not (context().rank and each in first_ranks)]
     for name in (each for each in names if each in image.variables):
         devices = {image.blocks[each].device for each in image.blocks_for([name])}
         if lacking := sorted(each for each in devices if not _has_device(each)):
@@ -125,27 +130,61 @@ def rebuild() -> dict[str, str]:
         origins.clear()
         origins.update(before)
     _loading.values, _loading.origins, _loading.storages = rebuilt.values, rebuilt.origins, {}
+    _loading.undo = rebuilt.undo
     return rebuilt.failed
 
 
 @steps.step
-def prepare(rebuilt: Collection[str], filled: Mapping[str, Holder], check_all: bool) -> FillOutcome:
+def prepare(
+    rebuilt: Collection[str],
+    filled: Mapping[str, Holder],
+    staying: Collection[str],
+    check_all: bool,
+) -> FillOutcome:
     """Reads what is to be filled in. With `check_all`, its share of what no rank needs too."""
     assert _loading
-    loading, outcome = _loading, FillOutcome()
+    loading, outcome, every = _loading, FillOutcome(), interpreter.current().user_ns
     if not loading.values.keys() <= set(rebuilt):
         loading.values = {name: e for name, e in loading.values.items() if name in rebuilt}
         gc.collect()
-    if found := _live(filled):
+    found, staying = _live(filled), {name for name in staying if name in every}
+    if found or staying:
         table = KeyTable.from_json(loading.files.read(loading.files.keys))
         loading.reader.records |= table.records
         loading.filler = Filler(table, loading.own_rank, loading.reader, Holdership(found))
-        outcome = loading.filler.prepare({each: filled[each] for each in found})
+        outcome = loading.filler.prepare({each: filled[each] for each in found}, staying)
+    afterwards = every | loading.values
+    for name, value in loading.values.items():
+        if change := contents.describe_change(every.get(name), value):
+            outcome.changed[name] = change
+        if note := _surprise(value, every.get(name), afterwards):
+            outcome.notes[name] = note
     for rank in range(loading.world_size) if check_all else ():
         if rank * context().world_size // loading.world_size == context().rank:
             part = loading.part if rank == (loading.own_rank or 0) else loading.read_part(rank)
             loading.reader.check(part["records"])
     return outcome
+
+
+def _surprise(value: Any, before: Any, variables: Mapping[str, Any]) -> str:
+    """How a rebuilt value is not what the cells that have run since would make one expect."""
+    is_model = holders.kind_of(value) == "model"
+    if is_model and holders.kind_of(before) == "model" and _layout(before) != _layout(value):
+        return (
+            "it has the saved layout now. To fill another, build that again, and load the model "
+            "and then the optimizer by name"
+        )
+    for kind in {
+        base for e in (value.modules() if is_model else [value]) for base in type(e).__mro__
+    }:
+        if kind.__module__ == "__main__" and variables.get(kind.__qualname__, kind) is not kind:
+            return f"it has the saved class {kind.__name__}, and not the one that has that name now"
+    return ""
+
+
+def _layout(model: Any) -> set[object]:
+    sharded: Iterable[Any] = filter(is_sharded, model.parameters())
+    return {(tuple(each.device_mesh.shape), each.placements) for each in sharded}
 
 
 def commit(left_out: Collection[str], with_ambient: bool) -> dict[str, str]:
@@ -160,6 +199,7 @@ def commit(left_out: Collection[str], with_ambient: bool) -> dict[str, str]:
     shell.origins.update({name: _loading.origins[name] for name in values})
     if with_ambient:
         ambient.restore(_loading.part["ambient"])
+    _loading.undo = None
     forget()
     if had_models:
         gc.collect()  # they hold their gradients and buffers in cycles
@@ -168,4 +208,6 @@ def commit(left_out: Collection[str], with_ambient: bool) -> dict[str, str]:
 
 def forget() -> None:
     global _loading
-    _loading = None
+    loading, _loading = _loading, None
+    if loading and loading.undo:
+        loading.undo()

@@ -9,10 +9,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn import Module
 from torch.optim import Optimizer
 
-from nbdist.rank.recovery import variables
-from nbdist.rank.saves import tiles
+from nbdist.rank.image import python_objects
+from nbdist.rank.recovery import checksums, variables
+from nbdist.rank.saves import contents, tiles, weights
 from nbdist.rank.saves.holders import Holdership, kind_of
 from nbdist.rank.saves.tiles import Tiled, Unkeyable
 from nbdist.rank.saves.weights import Weight
@@ -20,7 +22,7 @@ from nbdist.saves.keys import BUILTIN, FIRST_RANKS, OBJECT
 from nbdist.transfer.cell_objects import CellPickler
 
 GENERAL_STATE = "general_state"  # an optimizer's that belongs to no parameter
-_ATOMS = (type(None), bool, int, float, complex, str, bytes)
+TRAITS, GRADIENTS = "@traits", "its gradients"
 
 
 class PickledValue(NamedTuple):
@@ -45,6 +47,7 @@ def of_holder(found: Holdership, expression: str, over: Sequence[str]) -> Keyed:
             yield f".{name}", tiled._replace(rule=tiled.rule or FIRST_RANKS)
         for name, layer in state.with_extra_state.items():
             yield f".{name}", pickled(layer.get_extra_state())
+        yield f".{TRAITS}", PickledValue(OBJECT, pickled(traits(found, value)).content, FIRST_RANKS)
     elif kind == "optimizer":
         yield from _of_optimizer(value, weights_by_group(found, value, over))
     else:
@@ -73,11 +76,11 @@ def _of_optimizer(optimizer: Optimizer, groups: list[list[dict[str, Weight]]]) -
     if general := {name: each for name, each in states.items() if isinstance(name, str)}:
         yield f".{GENERAL_STATE}", pickled(general)
     for i, (group, members) in enumerate(zip(optimizer.param_groups, groups, strict=True)):
-        weights = {name: each for member in members for name, each in member.items()}
-        yield f".param_groups.{i}.params", pickled(list(weights))._replace(rule=FIRST_RANKS)
+        named = {name: each for member in members for name, each in member.items()}
+        yield f".param_groups.{i}.params", pickled(list(named))._replace(rule=FIRST_RANKS)
         for setting in sorted(group.keys() - {"params", "param_names"}):
             yield f".param_groups.{i}.{setting}", pickled(group[setting])
-        for name, weight in weights.items():
+        for name, weight in named.items():
             for part, value in states.get(weight.owner, {}).items():
                 yield f".state.{name}.{part}", _of_state(weight, part, value)
 
@@ -92,12 +95,24 @@ def _of_state(weight: Weight, part: str, value: Any) -> Tiled | PickledValue:
     return tiles.of_tensor(value)
 
 
-def is_builtin(value: Any, most: int = 1000, depth: int = 4) -> bool:
-    """Whether it is small, and any Python can unpickle it."""
-    if type(value) in (list, tuple, dict) and depth and len(value) <= most:
-        held = [*value, *value.values()] if type(value) is dict else value
-        return all(is_builtin(each, most // len(value), depth - 1) for each in held)
-    return type(value) in _ATOMS and not (isinstance(value, str | bytes) and len(value) > 2**16)
+def traits(found: Holdership, model: Module) -> dict[str, object]:
+    """What decides a model's results besides its `state_dict`, and so is not filled."""
+    parameters = found.finder.state_of(model).parameters
+    noted: dict[str, object] = {
+        f"{k}.requires_grad": e.owner.requires_grad for k, e in parameters.items()
+    }
+    noted[GRADIENTS] = any(each.owner.grad is not None for each in parameters.values())
+    noted["its train or eval mode"] = sorted({each.training for each in model.modules()})
+    kept = found.finder.state_of(model).buffers.keys() | parameters.keys()
+    for prefix, layer in weights.layers(model):
+        if any(map(python_objects.is_users, type(layer).__mro__)):
+            own = {k: e for k, e in vars(layer).items() if k[:1] != "_" and k != "training"}
+            for name, each in (own | dict(layer.named_buffers(recurse=False))).items():
+                if type(each) is torch.Tensor and prefix + name not in kept:
+                    noted[prefix + name] = checksums.checksum([each])
+                elif contents.is_builtin(each):
+                    noted[prefix + name] = repr(each)
+    return noted
 
 
 class _StatePickler(CellPickler):
@@ -116,7 +131,7 @@ _PICKLING = types.SimpleNamespace(__name__="states", Pickler=_StatePickler)  # f
 
 def pickled(value: Any) -> PickledValue:
     content = io.BytesIO()
-    is_plain = is_builtin(value, most=2**20)
+    is_plain = contents.is_builtin(value, contents.LARGEST_VALUE)
     try:
         torch.save(value, content, pickle if is_plain else _PICKLING)
     except Exception as error:

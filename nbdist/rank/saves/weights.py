@@ -103,7 +103,7 @@ class WeightFinder:
 
     def _read(self, model: Module) -> ModelState:
         state = ModelState({}, {}, {})
-        for prefix, layer in _layers(model):
+        for prefix, layer in layers(model):
             if id(layer) in self._unknown:
                 raise Unkeyable(self._unknown[id(layer)])
             parameters = dict(layer.named_parameters(recurse=False, remove_duplicate=False))
@@ -131,7 +131,7 @@ def _own_state(layer: Module) -> dict[str, Any]:
         raise Unkeyable(f"its state cannot be read ({error})") from None
 
 
-def _layers(model: Module) -> Iterator[tuple[str, Module]]:
+def layers(model: Module) -> Iterator[tuple[str, Module]]:
     found: dict[str, tuple[str, Module]] = {}
     for path, layer in model.named_modules(remove_duplicate=False):
         above, _, name = path.rpartition(".")

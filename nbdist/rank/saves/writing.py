@@ -18,7 +18,7 @@ from nbdist.rank.image import ambient
 from nbdist.rank.image.image import Image
 from nbdist.rank.incompatible import TorchIncompatible
 from nbdist.rank.recovery import checksums, namespace
-from nbdist.rank.saves import holders, metadata, progress, records, states, steps, tiles
+from nbdist.rank.saves import contents, holders, metadata, progress, records, states, steps, tiles
 from nbdist.rank.saves.blocks import Patch, Patchwork
 from nbdist.rank.saves.holders import Holdership
 from nbdist.rank.saves.records import RecordPool
@@ -31,6 +31,7 @@ from nbdist.transfer import cell_objects, storages
 
 _DEFINITIONS = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _LONGEST_QUOTE = 60
+_MOST_ITEMS = 2**16  # of a list or a dict that gets a key
 _SAMPLE = 1024  # bytes
 
 
@@ -107,15 +108,17 @@ def _keys(
             held[expression] = replace(held[expression], obstacle=reason)
         else:
             keys |= {key: entry(expression, each) for key, each in own.items()}
-    # The rest is only for scripts.
-    for expression, tensor in found.tensors.items():
-        key = holders.key_of(expression)
-        if holders.variable_of(expression) in image.variables and key not in keys:
+    # For scripts, and for a variable that must stay the object that it is.
+    for place, value in found.contents.items():
+        if (
+            holders.variable_of(place) in image.variables
+            and (key := holders.key_of(place)) not in keys
+        ):
             with suppress(Unkeyable):
-                keys[key] = entry("", tiles.of_tensor(tensor))
-    for name in sorted(image.variables.keys() - keys.keys()):
-        if states.is_builtin(value := holders.look_up(name)):
-            keys[name] = entry("", states.pickled(value))
+                if issubclass(type(value), torch.Tensor):
+                    keys[key] = entry("", tiles.of_tensor(value))._replace(place=place)
+                elif contents.is_builtin(value, _MOST_ITEMS):
+                    keys[key] = entry("", states.pickled(value))._replace(place=place)
     return held, keys
 
 
@@ -135,6 +138,7 @@ def _variables(image: Image, found: Holdership) -> dict[str, SavedVariable]:
             has_code=entry.has_code,
             is_everywhere=True,
             is_equal=True,
+            is_first_ranks=False,
             holes=entry.holes,
             cell=_quote(entry.origin, image.cells.get(entry.origin, "")),
             role=LEFTOVER if name in parts else _role(holders.look_up(name)),
@@ -168,9 +172,9 @@ def _fingerprints(image: Image, patches: list[list[Patch]]) -> dict[str, str]:
 def write(files: SaveFiles, writers: Mapping[str, int]) -> WrittenTensors:
     """`writers` has the one rank that writes each record that several have."""
     assert _offered
-    rank, contents = context().rank, _offered.pool.contents
+    rank, pooled = context().rank, _offered.pool.contents
     with _explaining(files):
-        own = {digest: e for digest, e in contents.items() if writers.get(digest, rank) == rank}
+        own = {digest: e for digest, e in pooled.items() if writers.get(digest, rank) == rank}
         if earlier := read_seal(files.folder):
             records.drop_from_cache(
                 files.folder / SaveFiles(files.folder, earlier[1]).tensors(rank)

@@ -126,8 +126,8 @@ def test_empty_ranks_get_the_equal_values_and_are_told_what_to_run(ranks, tmp_pa
     report = ranks(2).load(tmp_path)
     for part in (
         "it is of 3 ranks, and these are 2",
-        "Brought back: Net, epoch and table.",
-        "Left out: own and first (it differed between the ranks); p (",
+        "Brought back: Net, epoch, table and first.",
+        "Left out: own (it differed between the ranks); p (",
         "(`# The model`) built. Run that cell",
         "Missing: opt, which cell",
         "random states were left out",
@@ -135,7 +135,7 @@ def test_empty_ranks_get_the_equal_values_and_are_told_what_to_run(ranks, tmp_pa
         assert part in report
     cluster.run(
         "assert (epoch, world_size, table.device) == (7, 2, device) and table[4] == 4\n"
-        "assert not {'opt', 'model', 'own', 'first'} & set(globals())"
+        "assert not {'opt', 'model', 'own'} & set(globals()) and ('first' in globals()) != rank"
     )
     for each in cells:
         cluster.run(each)
@@ -309,3 +309,60 @@ def test_unusual_state_is_filled_or_named(ranks, tmp_path):
         "assert opt.state['count'] == 1 and nets['a'].note == 'old' and layer is layers[1]\n"
         "assert [float(e['lr']) for e in opt.param_groups] == [0.5, 0.25]"
     )
+
+
+LINKED = """
+import types
+
+class Net(torch.nn.Linear):
+    def __init__(self, cfg):
+        super().__init__(2, 2, device=device)
+        self.cfg, self.calls = cfg, 0
+        self.register_buffer("count", torch.zeros(1, device=device))
+
+class Average:
+    def __init__(self, model):
+        self.model, self.steps, self.world_size, self.own = model, 0, world_size, rank
+        self.shadow, self.losses = [torch.zeros(2, device=device)], []
+
+cfg, rate, parts = types.SimpleNamespace(k=0), torch.tensor(0.5), 12 // world_size
+net = Net(cfg)
+model, count, live = torch.nn.parallel.DistributedDataParallel(net), net.count, net.state_dict()
+opt = torch.optim.SGD(model.parameters(), lr=rate)
+group, ema = opt.param_groups[0], Average(model)
+"""
+
+
+def test_a_fill_keeps_links_fills_the_users_objects_and_names_what_differs(ranks, tmp_path):
+    cluster = ranks(3)
+    cluster.run(
+        f"{LINKED}cfg.k = net.calls = ema.steps = 4; rate /= 2; count += 5; ema.shadow[0] += 6\n"
+        "ema.losses.append(1.5); ema.best = 2; net.bias.requires_grad_(False); model.eval();"
+    )
+    cluster.save(tmp_path)
+    cluster = ranks(2)
+    cluster.run(LINKED)
+    report = cluster.load(tmp_path)
+    assert "parts 6 → 4" in report and "ema.steps 0 → 4" in report
+    assert "in no state_dict: bias.requires_grad, its train or eval mode, calls" in report
+    assert "ema.own (the ranks had different values" in report
+    cluster.run(
+        "assert net.cfg is cfg and cfg.k == 4 and count is net.count and count == 5\n"
+        "assert opt.param_groups[0] is group and group['lr'] is rate and rate == 0.25\n"
+        "assert live['weight'].data_ptr() == net.weight.data_ptr() and ema.model is model\n"
+        "assert (ema.steps, ema.losses, ema.best, ema.world_size) == (4, [1.5], 2, 2)\n"
+        "assert ema.shadow[0].tolist() == [6, 6]"
+    )
+
+
+def test_a_layout_that_a_load_replaces_is_named_with_a_way_to_fill_it(ranks, tmp_path):
+    cluster = ranks(2, "by tensors")
+    cluster.run("one_step()")
+    cluster.save(tmp_path)
+    expected = on_first(cluster, "whole()")
+    cluster.run("build('fsdp2', tidy=False)")
+    assert "model (it has the saved layout now" in cluster.load(tmp_path)
+    cluster.run("build('fsdp2', tidy=False)")
+    assert "Filled in place: model." in cluster.load(tmp_path, "model")
+    assert "Filled in place" in cluster.load(tmp_path, "optimizer", "scheduler")
+    assert on_first(cluster, "whole()") == expected

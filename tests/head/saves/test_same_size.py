@@ -313,3 +313,33 @@ def test_a_folder_that_the_nodes_do_not_share_is_refused(ranks, tmp_path):
     with pytest.raises(nbdist.Error, match=r"(?s)not the same folder on .* that all nodes share"):
         ranks.save(folder)
     assert listing(tmp_path / "save") == []
+
+
+def test_a_save_says_what_the_earlier_one_had_and_keeps_that_if_it_was_a_model(ranks, tmp_path):
+    ranks.run("model, step, note = torch.nn.Linear(1, 1), 1, ''")
+    ranks.save(folder := tmp_path / "run")
+    assert "also had note, and has been replaced" in ranks.save(folder, "model", "step")
+    assert f"also had model, and is now in {folder}.1" in ranks.save(folder, "step")
+    assert "earlier" not in ranks.save(folder, "step")
+    ranks.restart()
+    ranks.load(f"{folder}.1")
+    ranks.run("assert model.in_features == 1")
+
+
+def test_a_loaded_object_of_a_class_that_has_been_redefined_is_named(ranks, tmp_path):
+    ranks.run("class Net(torch.nn.Linear): pass\nmodel = Net(1, 1)")
+    ranks.save(tmp_path)
+    ranks.run("class Net(torch.nn.Linear): pass")
+    assert "model (it has the saved class Net" in ranks.load(tmp_path, "model")
+    assert "Note" not in ranks.load(tmp_path)
+
+
+def test_a_refused_load_leaves_the_classes_as_they_were(ranks, tmp_path):
+    ranks.run("class Config: rate = 1\nconfig, net = Config(), torch.nn.Linear(1, 1)")
+    ranks.save(tmp_path)
+    ranks.run(
+        "Config.rate = 2; net = torch.nn.Linear(1, 2); opt = torch.optim.SGD(net.parameters())"
+    )
+    with pytest.raises(nbdist.Error, match="does not fit net"):
+        ranks.load(tmp_path)
+    ranks.run("assert Config.rate == config.rate == 2")
