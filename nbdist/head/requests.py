@@ -50,6 +50,8 @@ async def _perform(head: Head, operation: Operation, call: Call[Any]) -> None:
         failure = error
     except (Exception, KeyboardInterrupt, SystemExit) as error:
         failure = internal_error(error)
+    if operation.interrupts and isinstance(value, str):  # the kernel raises, and prints no report
+        operation.note(f"It had finished all the same. {value}", warning=True)
     if trouble := head.ranks.logs.take_trouble():
         operation.note(trouble, warning=True)
     operation.finish(value, failure)

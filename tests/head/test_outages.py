@@ -238,6 +238,7 @@ def test_an_atomic_cell_that_an_outage_cuts_short_is_rolled_back_before_the_next
         with paused(agent_of(cluster, 1)), pytest.raises(nbdist.Error, match="before the next"):
             cell.wait()
         wait_for_recovery(cluster)
+        cluster.snapshot()  # which must not keep the half cell instead
         assert_whole(cluster)
         agent_of(cluster, 1).kill()
         wait_until(lambda: cluster.status().outage)

@@ -1,4 +1,4 @@
-"""What --autosave and --release-idle do before and after each operation, within its turn."""
+"""What comes before and after each operation, within its turn: a wake, a rollback or a save."""
 
 import inspect
 import pkgutil
@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from nbdist.errors import ClusterError, Error, Interrupted, RankError
+from nbdist.head import cell, mending
 from nbdist.head.automatic import autosave, release, starting, writing
 from nbdist.head.head import Head
 from nbdist.head.operation import Operation
@@ -14,7 +15,7 @@ from nbdist.head.recovery import heal
 from nbdist.head.refill_sync import refill, sync
 from nbdist.head.resize import resize
 from nbdist.head.saves import loading, saving
-from nbdist.head.snapshots import rollback, taking
+from nbdist.head.snapshots import atomic, rollback, taking
 from nbdist.head.startup import start
 from nbdist.protocol.rpc import Call, name_of
 
@@ -31,9 +32,13 @@ async def run(head: Head, operation: Operation, call: Call[Any]) -> Any:
     try:
         if _is_among(call, start.start):
             given, begin = _arguments(call), partial(call.run, head, operation)
-            return await starting.start(head, operation, given["options"], given["origin"], begin)
+            await starting.start(head, operation, given["options"], given["origin"], begin)
+            head.backups.owed_rollback = False  # the new ranks are meant to be empty
+            return None
         if vigil.release and not _is_among(call, taking.drop):
             await release.wake(head, operation, vigil.release)
+        if head.backups.owed_rollback and _needs_rollback(head, call):
+            await rollback.catch_up(head, operation)
         if said := await autosave.save_if_due(head, operation):  # this one was first in the queue
             operation.note(said, warning=True)
         vigil.changed |= not _is_among(call, *_CHANGE_NOTHING)
@@ -67,6 +72,15 @@ async def _run_stoppably(head: Head, operation: Operation, call: Call[Any]) -> A
         # `except Exception` should catch a stop that the user has not asked for, as for --timeout.
         kind = ClusterError if isinstance(error, Error) else RankError if is_ours else Interrupted
         raise kind(f"{error}\n{said}") from None
+
+
+def _needs_rollback(head: Head, call: Call[Any]) -> bool:
+    """During an outage, single ranks can still be looked at."""
+    if _is_among(call, rollback.rollback, taking.drop, heal.heal_on_demand, resize):
+        return False
+    if head.is_degraded and _is_among(call, cell.run, atomic.run):
+        return not _arguments(call)["options"].ranks
+    return not (head.is_degraded and _is_among(call, mending.ranks_in_reach))
 
 
 def _is_among(call: Call[Any], *functions: Callable[..., Any]) -> bool:

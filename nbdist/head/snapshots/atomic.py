@@ -9,17 +9,12 @@ from nbdist.head.timings import trace
 from nbdist.options.cell import CellOptions
 from nbdist.protocol.run import Outcome, RunRequest
 
-_NOT_RUN = "This cell was not run."
-
 
 async def run(
     head: Head, operation: Operation, request: RunRequest, options: CellOptions
 ) -> dict[int, Outcome]:
     """As `cell.run`."""
     run_cell = trace.run if options.trace else cell.run
-    # During an outage, single ranks can still be looked at.
-    if not (options.ranks and head.is_degraded):
-        await finish_rollback(head, operation)
     if not options.atomic:
         return await run_cell(head, operation, request, options)
     head.require_no_fault()
@@ -33,22 +28,12 @@ async def run(
     raise messages.with_line(error, await _undo(head, operation, aftermath))
 
 
-async def finish_rollback(head: Head, operation: Operation) -> None:
-    """One that an outage or a death has held up."""
-    if head.backups.owed_rollback:
-        try:
-            report = await rollback.rollback(head, operation)
-        except (Error, Interrupted) as error:
-            raise messages.with_line(error, f"A rollback was due. {_NOT_RUN}") from None
-        operation.note(f"A rollback was due. {report}", warning=True)
-
-
 async def _take_snapshot(head: Head, operation: Operation) -> None:
     earlier = head.backups.snapshot
     try:
         taken = await taking.take(head, operation)
     except (Error, Interrupted) as error:
-        raise messages.with_line(error, _NOT_RUN) from None
+        raise messages.with_line(error, "This cell was not run.") from None
     known = messages.describe_unkept(earlier) if earlier else []
     for line in messages.describe_unkept(taken):
         if line not in known:

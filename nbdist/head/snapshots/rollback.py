@@ -1,6 +1,6 @@
 """Takes all ranks back to the snapshot."""
 
-from nbdist.errors import ClusterError, Error
+from nbdist.errors import ClusterError, Error, Interrupted
 from nbdist.head import mending
 from nbdist.head.backups import Snapshot
 from nbdist.head.head import Head
@@ -16,6 +16,15 @@ async def rollback(head: Head, operation: Operation) -> str:
     snapshot, healed, outcome = await roll_back(head, operation)
     done = f"All ranks are back at the snapshot of {units.age(snapshot.age)} ago."
     return "\n".join(filter(None, [healed, done, *messages.describe_rollback(outcome)]))
+
+
+async def catch_up(head: Head, operation: Operation) -> None:
+    """With one that an outage or a death has held up."""
+    try:
+        report = await rollback(head, operation)
+    except (Error, Interrupted) as error:
+        raise messages.with_line(error, "A rollback was due, so nothing was run.") from None
+    operation.note(f"A rollback was due. {report}", warning=True)
 
 
 async def roll_back(
@@ -39,6 +48,8 @@ async def roll_back(
         raise messages.with_line(error, messages.UNFINISHED) from None
     finally:
         operation.say("")
+    head.backups.owed_rollback = False
+    snapshot.filled.update(rank.slot for rank in head.ranks.all)
     await steps.after_restore(head, operation, snapshot.cells, whole=True)
     return snapshot, healed, outcome
 

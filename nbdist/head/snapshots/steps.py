@@ -75,12 +75,25 @@ async def commit(head: Head, operation: Operation, call: Call[T]) -> dict[int, T
 async def after_restore(head: Head, operation: Operation, cells: int, whole: bool) -> None:
     """`cells` had run when the variables were kept. `whole` says that all have come back."""
     head.cells = max(head.cells, cells)  # so that no new cell gets the name of one that came back
-    head.backups.owed_rollback &= not whole
-    if whole:
+    if whole and not await _has_gaps(head, operation):
         head.lineage = Lineage()
         for rank in head.ranks.all:
             rank.replaced = rank.fresh = False
-        if snapshot := head.backups.snapshot:
-            snapshot.filled.update(rank.slot for rank in head.ranks.all)
     head.lineage.marked = []
     await advice.after_cell(head)
+
+
+async def _has_gaps(head: Head, operation: Operation) -> bool:
+    """Whether a replaced rank lacks what all others have, or what the snapshot has for it."""
+    snapshot, ranks = head.backups.snapshot, head.ranks.all
+    emptied = [r for r in ranks if r.replaced and not (snapshot and r.slot in snapshot.filled)]
+    if not emptied:
+        return False
+    names = await commit(head, operation, bind(on_rank.recovery.namespace.names))
+    others = [names[rank.number] for rank in ranks if not rank.replaced]
+    common = frozenset.intersection(*others) if others else frozenset()
+    kept = snapshot.parts if snapshot and snapshot.fits(ranks) else {}
+    return any(
+        common.union(kept[rank.number].names if kept else ()) - names[rank.number]
+        for rank in emptied
+    )

@@ -48,7 +48,6 @@ async def take(head: Head, operation: Operation) -> Snapshot:
     finally:
         operation.say("")
         await _free_others(head, operation)
-    head.backups.owed_rollback = False
     for line in messages.describe_superseded(earlier, taken):
         operation.note(line, warning=True)
     return taken

@@ -39,6 +39,10 @@ def users() -> dict[str, Any]:
     return {name: value for name, value in list(shell.user_ns.items()) if is_users(name, value)}
 
 
+def names() -> frozenset[str]:
+    return frozenset(users())
+
+
 def origins() -> dict[str, str]:
     return dict(interpreter.current().origins)
 

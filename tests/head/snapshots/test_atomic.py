@@ -139,3 +139,25 @@ def test_the_post_mortem_sees_the_variables_of_the_cell_that_was_rolled_back(ker
     assert kernel.finish(cell).status == "ok", cell.text
     assert "(42, 'during', 7)" in cell.stdout
     assert kernel.run("%%distributed\nkept, 'made' in dir()").text.endswith("('before', False)\n")
+
+
+def test_an_interrupt_does_not_cut_a_rollback(kernel, tmp_path):
+    began, go_on = tmp_path / "began", tmp_path / "go on"
+    kernel.run(f"""%%distributed
+import os, time
+class Slow:
+    def __setstate__(self, state):
+        open({str(began)!r}, "w").close()
+        while not os.path.exists({str(go_on)!r}): time.sleep(0.01)
+slow = Slow(); slow.x = x = 1
+""")
+    kernel.run("%nbdist snapshot\nimport nbdist; nbdist.current().run('x = 2')")
+    cell = kernel.begin("%nbdist rollback")
+    while not began.exists():
+        time.sleep(0.01)
+    kernel.interrupt()
+    kernel.follow(cell, lambda _: "Finishing this step" in cell.text)
+    go_on.touch()
+    kernel.finish(cell)
+    assert "All ranks are back" in cell.text and "have not stopped" not in cell.text
+    kernel.run("%%distributed\nassert x == 1")

@@ -271,10 +271,12 @@ def test_a_rollback_replaces_a_rank_that_died_between_cells_and_cancels_open_rec
     assert cluster.run("dist.all_reduce(x); print(x[0].item())").stdout == ["3.0\n"] * 3
 
 
-def test_a_new_snapshot_does_not_cost_the_only_copy_of_a_lost_ranks_variables(cluster):
-    cluster.run("own = rank")
+def test_a_new_snapshot_does_not_cost_the_only_copy_of_a_lost_ranks_variables(cluster, tmp_path):
+    cluster.run("own, config = rank, 1")
     cluster.snapshot()
+    cluster.save(tmp_path / "small", "config")
     kill_rank_1(cluster)
+    cluster.load(tmp_path / "small")
     for attempt in (cluster.snapshot, lambda: cluster.run("own = 7", atomic=True)):
         with pytest.raises(nbdist.RankError, match="Only the earlier snapshot has what was lost"):
             attempt()
