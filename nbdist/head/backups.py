@@ -47,12 +47,26 @@ class Backups:
     owed_rollback: bool = False  # an outage has cut an atomic cell short
     save: str = ""  # the folder that was last saved to or loaded, or that --autosave has found
     summary: SaveStatus | None = None  # of that save, so that a status reads no file
+    whole_save: str = ""  # the last that was of all variables, if `save` is not
+    named_saves: set[str] = field(default_factory=set)
+
+    def note_save(self, folder: str, is_named: bool) -> None:
+        if self.save not in self.named_saves:
+            self.whole_save = self.save
+        self.save = folder
+        self.named_saves = self.named_saves - {folder} | ({folder} if is_named else set())
 
     def load_hint(self) -> str:
         """For ranks on other nodes, of which a snapshot knows nothing."""
         if not self.save:
             return IF_SAVED
-        return f"%nbdist load {shlex.quote(self.save)} takes all ranks back to that save."
+        whole, hints = self.save, []
+        if self.save in self.named_saves:
+            hints = [f"%nbdist load {shlex.quote(self.save)} brings back what was named for it."]
+            whole = "" if self.whole_save in self.named_saves else self.whole_save
+        if whole:
+            hints.insert(0, f"%nbdist load {shlex.quote(whole)} takes all ranks back to that save.")
+        return " ".join(hints)
 
     def way_back(self, ranks: Sequence[Rank]) -> str:
         """The commands that give these ranks their variables back. Pass none for other nodes."""

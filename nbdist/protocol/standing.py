@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from nbdist.text.ranges import name_ranks
 
+TORN = "torn by a failed cell"  # why such a model is left out of a snapshot or a save
+
 
 @dataclass(frozen=True)
 class Standing:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 FORMAT = 1
 
@@ -59,24 +61,32 @@ class SaveManifest:
     left_out: Mapping[str, str]  # by name, why
     files: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # size, and any checksum
     nbdist: str = ""
+    is_named: bool = False  # it is of some variables only
 
     @property
     def size(self) -> int:
         return sum(size for size, _ in self.files.values())
 
+    @property
+    def models(self) -> set[str]:
+        """The variables with models or optimizers."""
+        return {name for name, e in self.variables.items() if e.has_models and e.role != LEFTOVER}
+
     def to_json(self) -> bytes:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> SaveManifest:
-        return cls(
-            fields["saved_at"],
-            fields["world_size"],
-            fields["cells"],
-            Platform(**fields["platform"]),
-            {name: SavedVariable(**each) for name, each in fields["variables"].items()},
-            {name: Holder(**each) for name, each in fields["holders"].items()},
-            fields["left_out"],
-            {name: tuple(each) for name, each in fields["files"].items()},
-            fields["nbdist"],
-        )
+    def from_json(cls, stored: dict[str, Any]) -> SaveManifest:
+        made = {
+            "platform": _of(Platform, stored["platform"]),
+            "variables": {name: _of(SavedVariable, e) for name, e in stored["variables"].items()},
+            "holders": {name: _of(Holder, each) for name, each in stored["holders"].items()},
+            "files": {name: tuple(each) for name, each in stored["files"].items()},
+        }
+        return _of(cls, stored | made)
+
+
+def _of(kind: type[T], stored: Mapping[str, Any]) -> T:
+    """Unknown fields are passed over, so that one can be added without a new format."""
+    known = {each.name for each in fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in stored.items() if name in known})

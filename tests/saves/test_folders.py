@@ -163,3 +163,10 @@ def test_a_part_of_a_save_and_a_dangling_link_are_named_as_such(tmp_path):
     (tmp_path / "link").symlink_to("nowhere")
     with pytest.raises(SaveError, match="is a link to nowhere"):
         save(tmp_path / "link", "new")
+
+
+def test_a_field_that_a_later_version_has_added_is_passed_over():
+    manifest = SaveManifest(0.0, 1, 0, Platform("2", "3", "cpu"), {}, {}, {})
+    stored = json.loads(manifest.to_json())
+    stored["platform"]["driver"] = stored["comment"] = "new"
+    assert SaveManifest.from_json(stored) == manifest

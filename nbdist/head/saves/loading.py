@@ -71,7 +71,9 @@ async def read(
     finally:
         operation.say("")
     difference, routing = routes.difference(manifest, ready.ranks), ready.routing
-    with_ambient = not (names or difference)
+    # A save of a few values is no moment of training to go back to.
+    is_moment = not names and (not manifest.is_named or bool(manifest.models))
+    with_ambient = is_moment and not difference
     committing = bind(on_rank.saves.reading.commit, list(ready.unfilled), with_ambient)
     if broken := merging.merge_reasons(await restoring.commit(head, operation, committing)):
         raise SaveError(
@@ -83,7 +85,7 @@ async def read(
     await restoring.after_restore(
         head, operation, manifest.cells, whole=not (names or routing.others)
     )
-    head.backups.save = folder
+    head.backups.note_save(folder, manifest.is_named)
 
     age = units.age(max(0, time.time() - manifest.saved_at))
     what = f"the save of {age} ago from {folder} in {units.duration(time.monotonic() - began)}"
@@ -99,7 +101,7 @@ async def read(
             changes = ", ".join(f"{name} {change}" for name, change in ready.changed.items())
             lines.append(f"Changed: {changes}. Set again what depends on the number of ranks.")
         lines += reports.describe_rest(manifest, routing, existing, ready.partly, ready.failed)
-        if not (names or with_ambient):
+        if is_moment and not with_ambient:
             lines.append("The random states were left out, so training will not go on bit for bit.")
     if notes := {name: e for name, e in ready.notes.items() if name not in ready.unfilled}:
         lines.append(f"Note: {reports.with_reasons(notes)}.")
@@ -107,8 +109,6 @@ async def read(
     if routing.stale:
         lines.append(f"Make {reports.in_full(routing.stale)} again, for the model that was loaded.")
     report = "\n".join(filter(None, [healed, *lines]))
-    if operation.interrupts > interrupts:  # too late, but the kernel will not show the report
-        operation.note(report)
     return Loaded(report, exact)
 
 

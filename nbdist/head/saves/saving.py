@@ -4,7 +4,7 @@ import asyncio
 import json
 import shlex
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,16 +18,17 @@ from nbdist.head.snapshots.messages import with_line
 from nbdist.head.snapshots.steps import before_capture
 from nbdist.head.waiting import outcomes_of, wait_for_ranks
 from nbdist.protocol.rpc import bind
+from nbdist.protocol.standing import TORN
+from nbdist.protocol.status import SaveStatus
 from nbdist.rank.api import on_rank
 from nbdist.saves import folders
 from nbdist.saves.files import SaveError, SaveFiles, cannot_write
-from nbdist.saves.manifest import LEFTOVER, SaveManifest
+from nbdist.saves.manifest import SaveManifest
 from nbdist.text import units
 from nbdist.text.ranges import name_ranks
 from nbdist.version import __version__
 
 _ESTIMATE_S = 20.0
-_TORN = "torn by a failed cell"
 
 
 @dataclass(frozen=True)
@@ -39,24 +40,18 @@ class Saved:
     earlier: str = ""  # where the save that it has replaced is now
 
 
-@dataclass(frozen=True)
-class Summary:
-    saved_at: float
-    world_size: int
-    size: int
-    names: tuple[str, ...]
-    models: tuple[str, ...] = ()  # those of them with models or optimizers
-
-
-def find(folder: str) -> Summary | None:
+def find(folder: str) -> SaveStatus | None:
     """None too if its manifest cannot be read."""
+    if not (found := _manifest_in(Path(folder))):
+        return None
+    return SaveStatus(folder, found.saved_at, found.size, found.world_size, tuple(found.variables))
+
+
+def _manifest_in(folder: Path) -> SaveManifest | None:
     try:
-        _, manifest = folders.open_save(Path(folder), check=False)
+        return folders.open_save(folder, check=False)[1]
     except (SaveError, OSError):
         return None
-    saved = manifest.variables
-    models = tuple(name for name, e in saved.items() if e.has_models and e.role != LEFTOVER)
-    return Summary(manifest.saved_at, manifest.world_size, manifest.size, tuple(saved), models)
 
 
 async def estimate(head: Head) -> int | None:
@@ -82,9 +77,12 @@ async def write(
     names: Sequence[str] = (),
     *,
     only_if_whole: bool = False,
-    keep_earlier: bool = False,
+    keep_earlier: bool | Callable[[Mapping[str, str]], bool] = False,
 ) -> Saved:
-    """`keep_earlier` leaves the save that it replaces in a numbered folder beside it."""
+    """`keep_earlier` leaves the save that it replaces in a numbered folder beside it.
+
+    A function decides that from what is left out.
+    """
     began, interrupts, path = time.monotonic(), operation.interrupts, Path(folder)
     files, had_save, earlier = None, False, ""
     try:
@@ -93,19 +91,21 @@ async def write(
         await before_capture(head, operation)
         offering = bind(on_rank.saves.writing.offer, names)
         offers = await steps.take(head, operation, "Looking through the variables", offering)
-        summary = await asyncio.to_thread(find, folder)
-        lost = _lost(head, offers, summary.names if summary else ())
+        before = await asyncio.to_thread(_manifest_in, path)
+        had = list(before.variables if before else ())
+        lost = _lost(head, offers, had)
         left_out = _gaps(offers, names) | lost
-        if summary and not keep_earlier:
-            _protect(summary.names, offers, left_out, lost)
+        if before and not keep_earlier:
+            _protect(had, offers, left_out, lost)
         if left_out and only_if_whole:
             raise SaveError(f"A save would leave out {reports.with_reasons(left_out)}.")
         files = await asyncio.to_thread(folders.begin, path)
-        manifest = await _write_draft(head, operation, files, offers, left_out)
+        manifest = await _write_draft(head, operation, files, offers, left_out, bool(names))
         if operation.interrupts > interrupts:
             raise Interrupted("Interrupted.")
-        gone = [e for e in summary.names if e not in manifest.variables] if summary else []
-        if (had_save and keep_earlier) or (summary and set(gone) & set(summary.models)):
+        gone = [each for each in had if each not in manifest.variables]
+        keeps = keep_earlier(left_out) if callable(keep_earlier) else keep_earlier
+        if (had_save and keeps) or (before and before.models.intersection(gone)):
             earlier = str(await asyncio.to_thread(folders.set_aside, path))
         await asyncio.to_thread(folders.commit, files)
     except (Error, Interrupted, OSError) as error:
@@ -113,7 +113,8 @@ async def write(
     finally:
         head.ranks.call((e for e in head.ranks.all if e.in_reach), on_rank.saves.writing.forget)
         operation.say("")
-    head.backups.save, seconds = folder, time.monotonic() - began
+    head.backups.note_save(folder, bool(names))
+    seconds = time.monotonic() - began
     lines = [
         f"Saved {units.count(len(manifest.variables), 'variable')} of "
         f"{units.count(len(offers), 'rank')} to {folder}: {units.size(manifest.size)} in "
@@ -124,8 +125,6 @@ async def write(
         also = f" also had {listed(gone)}" if gone else ""
         fate = f"is now in {earlier}" if earlier else "has been replaced"
         lines.append(f"The earlier save{also}{', and' * bool(gone)} {fate}.")
-    if operation.interrupts > interrupts:  # too late, but the kernel will not show the report
-        operation.note("\n".join(lines))
     return Saved("\n".join(lines), manifest.size, seconds, left_out, earlier)
 
 
@@ -160,7 +159,7 @@ def _protect(
     earlier: Collection[str], offers: Offers, left_out: Mapping[str, str], lost: Collection[str]
 ) -> None:
     """Raises if a failure has made this save worse than the one that it would replace."""
-    harm = {n: why for n, why in left_out.items() if _TORN in why or (n in lost and n in earlier)}
+    harm = {n: why for n, why in left_out.items() if TORN in why or (n in lost and n in earlier)}
     if harm or not any(each.variables for each in offers.values()):
         cause = f"it lacks {reports.with_reasons(harm)}" if harm else "the ranks are empty"
         raise SaveError(
@@ -170,7 +169,12 @@ def _protect(
 
 
 async def _write_draft(
-    head: Head, operation: Operation, files: SaveFiles, offers: Offers, left_out: Mapping[str, str]
+    head: Head,
+    operation: Operation,
+    files: SaveFiles,
+    offers: Offers,
+    left_out: Mapping[str, str],
+    is_named: bool,
 ) -> SaveManifest:
     status = f"Saving to {files.folder}"
     await steps.require_shared(head, operation, files.folder, files.draft)
@@ -195,6 +199,7 @@ async def _write_draft(
             left_out=left_out,
             files=listed_files,
             nbdist=__version__,
+            is_named=is_named,
         )
 
     manifest = await asyncio.to_thread(write_tables)

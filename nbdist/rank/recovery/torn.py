@@ -20,7 +20,7 @@ from nbdist.errors import Error
 from nbdist.identity import context
 from nbdist.protocol.recovery import TornModel
 from nbdist.protocol.snapshots import GO_BACK
-from nbdist.protocol.standing import Standing
+from nbdist.protocol.standing import TORN, Standing
 from nbdist.rank.c10d import torch_private
 from nbdist.rank.recovery import agreement, gradients, live, standings, stepped, trail, variables
 from nbdist.rank.recovery.tear import Tear, has_gradients, names_of
@@ -72,7 +72,7 @@ def refusal(value: object) -> str:
     """What a model or an optimizer is, if a copy of it would be wrong and would not raise."""
     for tear in (*_tears.values(), *_condemned):
         if value in tear.optimizers or (value in tear.modules and not tear.is_whole):
-            return "torn by a failed cell"
+            return TORN
     return ""
 
 

@@ -73,18 +73,22 @@ def _memory(values: torch.Tensor) -> memoryview:
 class _RecordSink:
     """A file for `torch.save`, which would hide the cause of a failed write."""
 
-    def __init__(self, file: BinaryIO, size: int) -> None:
+    def __init__(self, file: BinaryIO, size: int, scratch: memoryview) -> None:
         self.hashed, self.length, self.values_at = xxhash.xxh3_128(), 0, 0
         self.error: OSError | None = None
-        self._file, self._size = file, size
+        self._file, self._size, self._scratch = file, size, scratch
 
     def write(self, data: Any) -> int:
-        view = memoryview(data)
+        view = memoryview(data).cast("B") if len(data) else memoryview(b"")
         if len(view) == self._size >= _LARGE:
             self.values_at = self.length
         try:
-            self.hashed.update(view)
-            self._file.write(view)
+            for start in range(0, len(view), _AT_ONCE):
+                # A copy, or a thread that writes the tensor would set it and its checksum apart.
+                count = len(part := view[start : start + _AT_ONCE])
+                self._scratch[:count] = part
+                self.hashed.update(self._scratch[:count])
+                self._file.write(self._scratch[:count])
         except OSError as error:
             self.error = self.error or error
         self.length += len(view)
@@ -96,10 +100,10 @@ class _RecordSink:
 
 def write(files: SaveFiles, rank: int, contents: Mapping[str, Content]) -> dict[str, Record]:
     progress.begin(sum(map(size_of, contents.values())))
-    records, offset = {}, 0
+    records, offset, scratch = {}, 0, memoryview(bytearray(_AT_ONCE))
     with open(files.folder / files.tensors(rank), "xb") as file, _without_crc():
         for digest, content in contents.items():
-            sink: Any = _RecordSink(file, size_of(content))
+            sink: Any = _RecordSink(file, size_of(content), scratch)
             if isinstance(content, bytes):
                 sink.write(content)
             else:

@@ -343,3 +343,25 @@ def test_a_refused_load_leaves_the_classes_as_they_were(ranks, tmp_path):
     with pytest.raises(nbdist.Error, match="does not fit net"):
         ranks.load(tmp_path)
     ranks.run("assert Config.rate == config.rate == 2")
+
+
+def test_a_tensor_that_a_thread_keeps_writing_does_not_damage_the_save(ranks, tmp_path):
+    ranks.run(
+        "import threading; busy, step = torch.full([2**21], rank / 4), 5\n"
+        "def spin():\n"
+        "    while step: busy.add_(1)\n"
+        "(thread := threading.Thread(target=spin)).start()"
+    )
+    ranks.save(tmp_path, "busy", "step")
+    ranks.run("step = 0; thread.join()")
+    ranks.load(tmp_path)
+    assert values(ranks, "step") == [5] * 3
+
+
+def test_a_save_of_a_few_values_stands_in_for_no_whole_one(ranks, tmp_path):
+    ranks.run("a = b = 1")
+    ranks.save(tmp_path / "all")
+    ranks.save(tmp_path / "one", "a")
+    assert "random states" not in ranks.load(tmp_path / "one")
+    with pytest.raises(nbdist.Error, match=r"all takes all ranks back .*one brings back what was"):
+        ranks.run("if rank == 1: __import__('os')._exit(1)")
