@@ -11,7 +11,7 @@ from nbdist.protocol.standing import Standing
 
 @dataclass(frozen=True, order=True)
 class GroupPlan:
-    """What it takes to make a process group again."""
+    """What it takes to make a process group again. Saves hold it, with these fields."""
 
     name: str
     members: tuple[int, ...]

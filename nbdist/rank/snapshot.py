@@ -42,11 +42,9 @@ _remains: dict[str, _Remains] = {}  # by buffer
 def measure(buffer: str) -> tuple[SnapshotPart, int]:
     """Take the variables apart, but copy no tensor yet. Also gives the memory that is free."""
     global _pending
-    state = ambient.read()
     captured = namespace.capture()
-    ambient.restore(state)  # an object may draw numbers as it is pickled
     image = captured.image
-    outline = pickle.dumps((image, state, cell_objects.pushed_names()))
+    outline = pickle.dumps((image, ambient.read(), cell_objects.pushed_names()))
     _pending = captured, outline
     part = SnapshotPart(
         buffer=buffer,

@@ -141,7 +141,7 @@ async def on_refill(
     gone = ((n, tuple(e for e in lost[n] if variable_of(e) not in saved[n])) for n in new)
     lines = [
         f"No refill can give {name_ranks(ranks)} {agree(ranks, 'its', 'their')} part of "
-        f"{drift.listed(names)}: go back on all ranks, or build that again on all of them."
+        f"{drift.listed(names)}: build that again on all ranks, or go back to an earlier state."
         for names, ranks in fold(gone).items()
         if names
     ]

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
-import re
 import sys
 import types
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,11 +18,10 @@ from nbdist.protocol.recovery import GroupPlan
 from nbdist.rank.c10d import new_groups, torch_private
 from nbdist.rank.image import cells, python_objects, revive
 from nbdist.rank.image.image import Bundle, Entry, Image
-from nbdist.rank.image.taker import Rules, Taker
+from nbdist.rank.image.taker import AloneTaker, Rules, ShortcutTaker, Taker
+from nbdist.text.table import connected
 from nbdist.transfer import storages
 from nbdist.transfer.cell_objects import Deferred
-
-_CLASS_ID = re.compile(rb"\x8c [0-9a-f]{32}")  # cloudpickle's, which is random
 
 
 @dataclass
@@ -32,13 +29,6 @@ class Captured:
     image: Image
     storages: list[Any]  # the live ones, by block
     held: list[Any]  # what cannot leave this process
-
-
-class _Alone(NamedTuple):
-    """A variable that was pickled by itself, so that its failure would cost no other."""
-
-    taker: Taker
-    objects: dict[int, Any]
 
 
 def capture(values: Mapping[str, Any], rules: Rules, origins: Mapping[str, str]) -> Captured:
@@ -52,24 +42,25 @@ def capture(values: Mapping[str, Any], rules: Rules, origins: Mapping[str, str])
     table, held = storages.StorageTable(), list[Any]()
     entries, bundles = {}, list[Bundle]()
     order = sorted(alone, key=lambda name: _precedence(name, values[name], alone[name]))
-    for names in _bundles(values, alone, order):
-        taker, added = alone[names[0]].taker, dict[str, list[int]]()
+    for names in connected({name: (*alone[name].met, id(values[name])) for name in order}):
+        taker: Taker = alone[names[0]]
+        added: dict[str, list[int]] = {}
         if len(names) == 1 and not taker.holes:
-            added[names[0]] = [table.place(*each) for each in _spans_of(taker)]
+            added[names[0]] = [table.place(*each) for each in alone[names[0]].placed()]
         else:
             taker = Taker(table, rules, held)
             for name in names:
-                before, taker.careful = len(taker.spans), bool(alone[name].taker.holes)
+                before, taker.careful = len(taker.spans), bool(alone[name].holes)
                 taker.add(values[name])
                 added[name] = taker.spans[before:]
         for name in names:
             # An object may make new tensors each time that it is pickled.
-            shared = (table.find(*each) for each in _spans_of(alone[name].taker))
+            shared = (table.find(*each) for each in alone[name].placed())
             spans = tuple(sorted({*added[name], *(each for each in shared if each is not None)}))
-            entries[name] = _entry(alone[name].taker, len(bundles), spans, origins.get(name, ""))
+            entries[name] = _entry(alone[name], len(bundles), spans, origins.get(name, ""))
         every = tuple(span for name in names for span in added[name])
         bundles.append(Bundle(tuple(names), taker.file.getvalue(), every))
-    takers = [each.taker for each in alone.values()]
+    takers = alone.values()
     files = {file for each in takers for file in each.code_files}
     image = Image(
         variables={name: entries[name] for name in values if name in entries},
@@ -87,15 +78,20 @@ def capture(values: Mapping[str, Any], rules: Rules, origins: Mapping[str, str])
     return Captured(image, table.storages, held)
 
 
-def _take_each(values: Mapping[str, Any], rules: Rules) -> tuple[dict[str, _Alone], dict[str, str]]:
-    alone, left_out = {}, {}
+def _take_each(
+    values: Mapping[str, Any], rules: Rules
+) -> tuple[dict[str, AloneTaker], dict[str, str]]:
+    alone, left_out, large = {}, {}, dict[int, AloneTaker]()
+
+    def take(value: Any, careful: bool) -> AloneTaker:
+        taker = ShortcutTaker(rules, careful, large) if large else AloneTaker(rules, careful)
+        taker.take(value)
+        return taker
+
     for name, value in values.items():
         try:
-            (taker := Taker(storages.StorageTable(), rules, [])).add(value)
-            if taker.holes:
-                taker = Taker(storages.StorageTable(), rules, [])
-                taker.careful = True
-                taker.add(value)
+            if (taker := take(value, careful=False)).holes:
+                taker = take(value, careful=True)
         except MemoryError:
             raise
         except Exception as error:
@@ -105,22 +101,22 @@ def _take_each(values: Mapping[str, Any], rules: Rules) -> tuple[dict[str, _Alon
             if id(value) in taker.holes:
                 left_out[name] = taker.holes[id(value)]
             else:
-                alone[name] = _Alone(taker, taker.objects())
+                alone[name] = taker
+                if taker.is_large:
+                    large.setdefault(id(value), taker)
     return alone, left_out
 
 
-def _staying(alone: Mapping[str, _Alone], left_out: Iterable[Any]) -> Iterator[int]:
+def _staying(alone: Mapping[str, AloneTaker], left_out: Iterable[Any]) -> Iterator[int]:
     """The parameters that something holds which cannot be kept. A copy would not be trained."""
-    for value in (*left_out, *(each for one in alone.values() for each in one.taker.held)):
+    for value in (*left_out, *(each for one in alone.values() for each in one.held)):
         kind = type(value)
         if kind.__name__ == "AccumulateGrad":
             yield id(value.variable)
         elif issubclass(kind, torch.nn.Module) and not _is_dead_wrapper(value):
             yield from map(id, value.parameters())
     for one in alone.values():
-        yield from (
-            k for k, e in one.taker.parameters.items() if torch_private.steps_in_backward(e)
-        )
+        yield from (k for k, e in one.parameters.items() if torch_private.steps_in_backward(e))
 
 
 def _is_dead_wrapper(module: Any) -> bool:
@@ -128,16 +124,16 @@ def _is_dead_wrapper(module: Any) -> bool:
     return is_ddp and vars(module).get("process_group") not in torch_private.groups()
 
 
-def _completions(alone: Mapping[str, _Alone]) -> dict[int, list[Deferred]]:
+def _completions(alone: Mapping[str, AloneTaker]) -> dict[int, list[Deferred]]:
     """For the tables that a module of the user's holds too, and those of parameters' ids."""
     completions = defaultdict(list)
-    objects = {key: value for one in alone.values() for key, value in one.objects.items()}
+    objects = {key: value for one in alone.values() for key, value in one.met.items()}
     for module, name, table in python_objects.users_module_tables():
         if id(table) in objects:
             completions[id(table)].append(
                 Deferred(revive.set_in_module, sys.modules[module], {name: table})
             )
-    parameters = {key: each for one in alone.values() for key, each in one.taker.parameters.items()}
+    parameters = {key: each for one in alone.values() for key, each in one.parameters.items()}
     for table in objects.values() if parameters else ():
         first = next(iter(table), None) if type(table) in (dict, defaultdict, list, set) else None
         if type(first) is int and first in parameters:
@@ -148,45 +144,21 @@ def _completions(alone: Mapping[str, _Alone]) -> dict[int, list[Deferred]]:
     return completions
 
 
-def _precedence(name: str, value: Any, alone: _Alone) -> tuple[Any, ...]:
+def _precedence(name: str, value: Any, taker: AloneTaker) -> tuple[Any, ...]:
     """Those come first that can be rebuilt in the most places, and that others' code may use."""
-    taker, is_definition = alone.taker, issubclass(type(value), type | types.FunctionType)
+    is_definition = issubclass(type(value), type | types.FunctionType)
     needs = bool(taker.holes), taker.is_tied, bool(taker.code_files), not is_definition
-    return *needs, len(alone.objects), name
+    return *needs, taker.size, name
 
 
-def _bundles(
-    values: Mapping[str, Any], alone: Mapping[str, _Alone], order: Sequence[str]
-) -> list[list[str]]:
-    together = {name: [name] for name in alone}
-    holders: dict[int, str] = {}
-    for name, (_, objects) in alone.items():
-        for holder in {holders.setdefault(key, name) for key in (*objects, id(values[name]))}:
-            if (theirs := together[holder]) is not (ours := together[name]):
-                theirs += ours
-                together.update(dict.fromkeys(ours, theirs))
-    distinct = {id(names): names for names in together.values()}.values()
-    turns = {name: turn for turn, name in enumerate(order)}
-    return [sorted(names, key=turns.__getitem__) for names in distinct]
-
-
-def _spans_of(taker: Taker) -> Iterator[tuple[Any, storages.TensorSpan]]:
-    """Each with its storage."""
-    spans = (taker.table.spans[number] for number in taker.spans)
-    return ((taker.table.storages[span.block], span) for span in spans)
-
-
-def _entry(taker: Taker, bundle: int, spans: tuple[int, ...], origin: str) -> Entry:
-    stream = taker.file.getvalue()
-    digest = hashlib.blake2b(_CLASS_ID.sub(b"", stream), digest_size=16)
-    digest.update(repr([span for _, span in _spans_of(taker)]).encode())
+def _entry(taker: AloneTaker, bundle: int, spans: tuple[int, ...], origin: str) -> Entry:
     return Entry(
         bundle=bundle,
         spans=spans,
         groups=tuple(taker.process_groups),
         is_tied=taker.is_tied,
         has_code=bool(taker.code_files),
-        digest=digest.digest(),
+        digest=taker.digest,
         holes=tuple(dict.fromkeys(taker.holes.values())),
         origin=origin,
     )

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import enum
+import functools
+import hashlib
 import io
+import re
 import types
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +33,8 @@ _CONTAINERS = (
     *(type, dict, list, tuple, types.FunctionType, types.MethodType, types.CellType),
     *(types.SimpleNamespace, torch.nn.Module, torch.optim.Optimizer, torch.Tensor),
 )
+_CLASS_ID = re.compile(rb"\x8c [0-9a-f]{32}")  # cloudpickle's, which is random
+_MANY_OBJECTS, _MANY_BYTES = 500, 2**16
 
 
 @dataclass(frozen=True)
@@ -118,3 +123,55 @@ class Taker(LivePickler):
             for key, (_, value) in self.memo.copy().items()
             if not (issubclass(type(value), _UNSHARED) or key in self._importable)
         }
+
+
+class AloneTaker(Taker):
+    """For one variable by itself, so that its failure costs no other."""
+
+    def __init__(self, rules: Rules, careful: bool) -> None:
+        super().__init__(storages.StorageTable(), rules, [])
+        self.careful = careful
+        self.met: dict[int, Any] = {}  # as `objects`, once it has taken its variable
+        self.size = 0  # in objects
+
+    def take(self, value: Any) -> None:
+        self.add(value)
+        self.met |= self.objects()
+        self.size += len(self.met)
+
+    @property
+    def is_large(self) -> bool:
+        return self.size > _MANY_OBJECTS or self.file.tell() > _MANY_BYTES
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        digest = hashlib.blake2b(_CLASS_ID.sub(b"", self.file.getvalue()), digest_size=16)
+        digest.update(repr([span for _, span in self.placed()]).encode())
+        return digest.digest()
+
+    def placed(self) -> Iterator[tuple[Any, storages.TensorSpan]]:
+        """Its spans, each with its storage."""
+        spans = (self.table.spans[number] for number in self.spans)
+        return ((self.table.storages[span.block], span) for span in spans)
+
+
+class ShortcutTaker(AloneTaker):
+    """It does not go through a large variable again, as it would for each split of a dataset."""
+
+    def __init__(self, rules: Rules, careful: bool, large: Mapping[int, AloneTaker]) -> None:
+        super().__init__(rules, careful)
+        self._large = large
+
+    def persistent_id(self, value: Any) -> bytes | None:
+        if (known := self._large.get(id(value))) is None:
+            return None
+        if id(value) not in self.met:
+            self.met[id(value)] = value
+            self.size += known.size
+            self.is_tied |= known.is_tied
+            self.holes |= known.holes
+            self.code_files |= known.code_files
+            self.parameters |= known.parameters
+            self.process_groups |= known.process_groups
+            self.spans += [self.table.place(*each) for each in known.placed()]
+        return known.digest

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbdist.identity import context
 from nbdist.rank.c10d import counters, nccl_queue, torch_private
+from nbdist.rank.image import ambient
 from nbdist.rank.image import capture as capturing
 from nbdist.rank.image import rebuild as rebuilding
 from nbdist.rank.image.image import Image
@@ -55,7 +56,11 @@ def capture(names: Sequence[str] = ()) -> capturing.Captured:
         output.warn("A thread is training, so its model may be kept in the middle of a step.")
     await_gpu()
     rules = Rules(torn.refusal, gradients.stale_ids(), _steps_of)
-    return capturing.capture(values, rules, origins())
+    state = ambient.read()
+    try:
+        return capturing.capture(values, rules, origins())
+    finally:
+        ambient.restore(state)  # an object may draw numbers as it is pickled
 
 
 def _steps_of(value: Any) -> Deferred | None:

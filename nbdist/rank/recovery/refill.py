@@ -29,6 +29,7 @@ from nbdist.rank.recovery import heal, history, replicas, sharing
 from nbdist.rank.recovery.links import Link
 from nbdist.rank.recovery.variables import is_sharded, is_zero
 from nbdist.rank.shell import interpreter
+from nbdist.text.table import connected
 from nbdist.transfer import storages
 
 _EVERY_RANKS_OWN = {*RANK_NAMES, "_"}
@@ -45,12 +46,8 @@ def inventory(names: Sequence[str]) -> dict[str, Variable]:
         raise ClusterError("refill needs a process group, and there is none.")
     found = replicas.Models()
     checks = {name: CopyCheck().of(value) for name, value in _chosen(names).items()}
-    bundles = {name: {name} for name in checks}
-    holders: dict[int, str] = {}
-    for name, check in checks.items():
-        for holder in {holders.setdefault(each, name) for each in check.parameters}:
-            bundles[name] |= bundles[holder]
-            bundles.update(dict.fromkeys(bundles[name], bundles[name]))
+    together = connected({name: check.parameters for name, check in checks.items()})
+    bundles = {name: set(names) for names in together for name in names}
 
     def describe(name: str, check: CopyCheck) -> Variable:
         value = interpreter.current().user_ns[name]

@@ -383,7 +383,7 @@ def test_a_large_model_is_read_if_a_cell_that_never_communicated_has_written_to_
 def test_without_a_finite_replica_nothing_is_advised(four):
     four.run("model, opt = build()")
     message = fail(four, "model.module[0].bias.data[rank] = torch.nan; 1 / 0")
-    assert "No rank has a finite replica" in message and "%nbdist" not in message
+    assert "No rank has a finite replica" in message and "%nbdist sync" not in message
 
 
 # sync

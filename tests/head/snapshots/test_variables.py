@@ -236,6 +236,19 @@ def test_a_snapshot_says_when_it_replaces_one_from_before_a_restart(cluster, cap
     assert "from before the restart, which also had work." in capsys.readouterr().err
 
 
+def test_a_large_variable_is_not_gone_through_again_for_each_that_holds_it(cluster):
+    cluster.run("""
+import os
+class Row:
+    def __getstate__(self): os.environ["PICKLED"] = os.environ.get("PICKLED", "") + "x"
+rows = [Row(), torch.ones(1), *([each] for each in range(999))]
+globals().update({f"split_{n}": torch.utils.data.Subset(rows, [n]) for n in range(20)})
+""")
+    cluster.snapshot()
+    cluster.rollback()
+    cluster.run("assert os.environ['PICKLED'] == 'xx' and split_1[0] is rows[1]")
+
+
 def test_a_mapped_file_is_not_copied(cluster, tmp_path):
     file = str(tmp_path / "tokens")
     with open(file, "wb") as tokens:
