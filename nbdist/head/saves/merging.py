@@ -12,6 +12,7 @@ from nbdist.protocol.saves import SaveOffer
 from nbdist.saves.keys import FIRST_RANKS, NEVER_SHARED, KeyEntry, KeyTable, Record
 from nbdist.saves.manifest import Holder, SavedVariable
 from nbdist.text.ranges import name_ranks
+from nbdist.text.table import connected
 
 Offers = Mapping[int, SaveOffer]
 
@@ -63,10 +64,8 @@ def merge_variables(offers: Offers) -> dict[str, SavedVariable]:
     for rank in sorted(offers):
         for name, each in offers[rank].variables.items():
             by_name[name].append(each)
-    families = {name: {name} for name in by_name}
-    for name, other in {(name, e.family) for name, some in by_name.items() for e in some}:
-        families[name] |= families[other]
-        families.update(dict.fromkeys(families[name], families[name]))
+    kin = {name: {name, *(each.family for each in some)} for name, some in by_name.items()}
+    families = {name: names for names in connected(kin) for name in names}
     return {
         name: SavedVariable(
             family=min(families[name]),

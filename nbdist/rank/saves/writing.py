@@ -27,6 +27,7 @@ from nbdist.rank.saves.tiles import Tiled, Unkeyable
 from nbdist.saves.files import SaveError, SaveFiles, cannot_write, checksum, read_seal
 from nbdist.saves.keys import Chunk, KeyEntry, KeyTable
 from nbdist.saves.manifest import DEFINITION, LEFTOVER, Holder, SavedVariable
+from nbdist.text.table import connected
 from nbdist.transfer import cell_objects, storages
 
 _DEFINITIONS = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
@@ -124,12 +125,8 @@ def _keys(
 
 def _variables(image: Image, found: Holdership) -> dict[str, SavedVariable]:
     with_models, parts = set().union(*found.variables_by_holder().values()), found.parts()
-    families = {name: {name} for name in image.variables}
-    first_users: dict[int, str] = {}
-    for name, entry in image.variables.items():
-        for other in {first_users.setdefault(image.spans[e].block, name) for e in entry.spans}:
-            families[name] |= families[other]
-            families.update(dict.fromkeys(families[name], families[name]))
+    blocks = {n: [image.spans[e].block for e in its.spans] for n, its in image.variables.items()}
+    families = {name: names for names in connected(blocks) for name in names}
     return {
         name: SavedVariable(
             family=min(families[name]),

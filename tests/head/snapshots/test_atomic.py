@@ -114,7 +114,7 @@ def test_a_failed_steps_gradients_stay_out_of_the_step_after_a_rollback(cluster)
 
 
 @pytest.mark.gpu
-def test_a_snapshot_and_a_rollback_take_no_gpu_memory(trainer):
+def test_a_snapshot_takes_no_gpu_memory_and_a_rollback_reuses_the_tensors_own(trainer):
     cluster, _ = trainer("cuda")
     cluster.run("""
 net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1024, 1024).to(device))
@@ -123,9 +123,10 @@ import gc; gc.collect()
 before = torch.cuda.memory_allocated(); torch.cuda.reset_peak_memory_stats()
 """)
     cluster.snapshot()
-    cluster.run("assert torch.cuda.max_memory_allocated() < before + 2**20; del net")
+    cluster.run("assert torch.cuda.max_memory_allocated() < before + 2**20")
     cluster.rollback()
-    cluster.run("assert torch.cuda.memory_allocated() < before + 2**20 and net.module.bias.is_cuda")
+    # DDP's new bucket of 4 MiB is made beside the old one. The weights and gradients are not.
+    cluster.run("assert torch.cuda.max_memory_allocated() < before + 5 * 2**20")
 
 
 def test_the_post_mortem_sees_the_variables_of_the_cell_that_was_rolled_back(kernel):
@@ -161,3 +162,21 @@ slow = Slow(); slow.x = x = 1
     kernel.finish(cell)
     assert "All ranks are back" in cell.text and "have not stopped" not in cell.text
     kernel.run("%%distributed\nassert x == 1")
+
+
+@pytest.mark.gpu
+def test_a_gpu_without_room_for_a_second_copy_is_rolled_back_and_refuses_a_load(trainer, tmp_path):
+    cluster, _ = trainer("cuda")
+    cluster.run("""
+torch.cuda.empty_cache()
+limit = torch.cuda.memory_reserved() + 100 * 2**20
+torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+large = torch.ones(2**24, device=device)
+""")
+    cluster.save(tmp_path / "save")
+    with pytest.raises(nbdist.RankError, match="rolled back on all ranks"):
+        cluster.run("del large; large = torch.zeros(2**24 + 1, device=device); 1 / 0", atomic=True)
+    with pytest.raises(nbdist.Error, match=r"(?s)%nbdist restart.*no variable has changed"):
+        cluster.load(tmp_path / "save")
+    cluster.run("assert large.sum() == len(large) == 2**24; del large; step()")
+    cluster.run("torch.cuda.set_per_process_memory_fraction(1.0)")
