@@ -4,7 +4,7 @@ import asyncio
 import math
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nbdist.head.operation import Operation
@@ -26,6 +26,7 @@ class Release:
     cells: int
     surroundings: Sequence[Surroundings]  # by rank
     had_snapshot: bool
+    ambient: Sequence[bytes] = ()  # by rank, the random states, where no save has them
 
     def describe(self) -> str:
         if not self.save:
@@ -48,6 +49,7 @@ class Vigil:
     ancestor: float | None = None  # when the save was made that the variables go on from
     cells: int = 0  # how many had run then
     generation: int = 0  # of the process groups then
+    models: Mapping[str, str] = field(default_factory=dict)  # then, with the cell that built each
     left_out: frozenset[str] = frozenset()  # of that save, if this head wrote it
     saved_at: float = -math.inf  # by itself, on the monotonic clock
     tried_at: float = -math.inf
@@ -87,11 +89,17 @@ class Vigil:
         self.outcome = self.cause = self.refusal = ""
 
     def ask_for_save(self, cause: str, by_signal: bool = False) -> None:
-        """A signal comes many times over, so the first cause stands."""
+        """Stops the running cell. A signal comes many times over, so the first cause stands."""
         if not self.due:
             log.info("A save is due: %s", cause)
         self.due, self.by_signal = self.due or cause, self.by_signal or by_signal
         self.roused.set()
+        if (running := self.stoppable) and self.stopped is not running:
+            self.stopped = running
+            running.note(f"{self.due}. Stopping this cell, to save to {self.folder}.", True)
+            self.has_interrupted = not running.interrupts  # a second one would cut the step
+            if self.has_interrupted:
+                running.interrupt(shown=0)  # which confirms no offer to replace a rank
 
     def caveat(self, save: str, cells: int) -> str:
         """What to know before loading that save, when so many cells have run."""

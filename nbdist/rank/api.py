@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import nbdist.rank.execute
     import nbdist.rank.hangs.probe
     import nbdist.rank.hangs.stacks
+    import nbdist.rank.image.ambient
     import nbdist.rank.image.groups
     import nbdist.rank.pinning
     import nbdist.rank.recovery.abort

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import os
+import sys
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -16,8 +18,10 @@ from nbdist.protocol.belongings import Belongings, Surroundings
 from nbdist.rank import call_stack, environment
 from nbdist.rank.recovery import namespace, variables
 
+_HELPERS = ("from multiprocessing.", ".resource_tracker ", os.path.dirname(torch.__file__) + os.sep)
 _DEEPEST = 4
-_MOST_LOOKS = 200_000
+_MOST_LOOKS = 100_000  # in all, since the walk takes its time from the running cell
+_SHARES = 4
 
 _first_folder = ""
 
@@ -26,14 +30,6 @@ def settle_in() -> None:
     """Before any cell."""
     global _first_folder
     _first_folder = _folder()
-
-
-def sees(file: str) -> bool:
-    try:
-        os.close(os.open(file, os.O_RDONLY))  # NFS caches a mere `stat`
-    except OSError:
-        return False
-    return True
 
 
 def survey() -> Belongings:
@@ -45,9 +41,21 @@ def survey() -> Belongings:
     }
     folder = _folder() if _folder() != _first_folder else ""
     around = Surroundings(folder or None, environ)
-    return Belongings(
-        frozenset(namespace.users()), tuple(_at_work()), dist.is_initialized(), around
-    )
+    at_work = (*_at_work(), *_programs())
+    return Belongings(namespace.names(), _models(), at_work, dist.is_initialized(), around)
+
+
+def _models() -> dict[str, str]:
+    users = namespace.users()
+    modules = {
+        name: each for name, each in users.items() if issubclass(type(each), torch.nn.Module)
+    }
+    parts: set[int] = set()
+    for module in modules.values():
+        with contextlib.suppress(Exception):  # one whose __init__ has failed
+            parts.update(id(each) for each in module.modules() if each is not module)
+    origins = namespace.origins()
+    return {name: origins.get(name, "") for name, each in modules.items() if id(each) not in parts}
 
 
 def move_into(around: Surroundings) -> str:
@@ -67,11 +75,12 @@ def move_into(around: Surroundings) -> str:
 def rough_size(world_size: int) -> int:
     """On the side thread, during a cell too: this rank's share of the tensors in plain sight."""
     level, seen = list(namespace.users().values()), set()
+    arrays = getattr(sys.modules.get("numpy"), "ndarray", ())
     has_ddp = any(issubclass(type(each), DistributedDataParallel) for each in level)
-    total = 0
+    total, looks = 0, _MOST_LOOKS
     for _ in range(_DEEPEST):
         below: list[Any] = []
-        for value in level[:_MOST_LOOKS]:
+        for value in sorted(level, key=lambda each: type(each) in (list, tuple)):
             if id(value) in seen:
                 continue
             seen.add(id(value))
@@ -79,20 +88,26 @@ def rough_size(world_size: int) -> int:
                 if issubclass(type(value), torch.Tensor):
                     is_common = has_ddp or variables.is_sharded(value)
                     total += value.nbytes // (world_size if is_common else 1)
-                else:
+                elif issubclass(type(value), arrays):
+                    total += value.nbytes
+                elif issubclass(type(value), torch.nn.Module | torch.optim.Optimizer):
                     below += _inside(value)
+                else:  # only a share, so that a long list does not hide the model after it
+                    inside = list(islice(_inside(value), looks // _SHARES))
+                    below += inside
+                    looks -= len(inside)
         level = below
     return total
 
 
-def _inside(value: Any) -> list[Any]:
+def _inside(value: Any) -> Iterable[Any]:
     kind = type(value)
     if issubclass(kind, torch.nn.Module):
         return [*value.parameters(), *value.buffers()]
     if issubclass(kind, torch.optim.Optimizer):
         return [each for state in list(value.state.values()) for each in list(state.values())]
     if kind in (list, tuple, dict):
-        return list(value.values() if kind is dict else value)[:_MOST_LOOKS]
+        return iter(value.values() if kind is dict else value)
     is_plain = not (issubclass(kind, types.ModuleType | types.FunctionType | type))
     return list(object.__getattribute__(value, "__dict__").values()) if is_plain else []
 
@@ -110,6 +125,19 @@ def _at_work() -> Iterator[str]:
             for task in (task for loop in loops for task in asyncio.all_tasks(loop)):
                 if any(map(call_stack.is_users, task.get_stack())):
                     yield f"the task {task.get_name()}"
+
+
+def _programs() -> Iterator[str]:
+    """Those that cells have started, which would end with the rank. Idle workers do not count."""
+    import psutil
+
+    own = psutil.Process()
+    for child in own.children():
+        with contextlib.suppress(psutil.Error):
+            command = child.cmdline()  # empty, once it has ended
+            is_helper = any(each in " ".join(command) for each in _HELPERS)
+            if command and command != own.cmdline() and not is_helper:
+                yield f"the process {child.name()} (pid {child.pid})"
 
 
 def _folder() -> str:

@@ -1,4 +1,4 @@
-"""--autosave: when a save is due, stopping the running cell for it, and saying how it went."""
+"""--autosave: when a save is due, making it, and saying how it went."""
 
 import asyncio
 import contextlib
@@ -23,6 +23,7 @@ _TICK_S = 0.25
 _PAUSE_S = 2.0  # between cells, before it is worth a save or an estimate
 _MEASURE_S, _ESTIMATE_S = 5.0, 120.0
 _ANSWER_S = 10.0
+_RETRY_S = 5.0
 _FRESH_S = 10.0  # a thread or cluster.client may change variables without a cell
 _STOPPING_S, _FAREWELL_S = 60.0, 2.0
 
@@ -33,12 +34,6 @@ async def save_when_due(head: Head) -> None:
     while True:
         await vigil.roused.wait()
         vigil.roused.clear()
-        if vigil.due and (running := vigil.stoppable) and vigil.stopped is not running:
-            vigil.stopped = running
-            running.note(f"{vigil.due}. Stopping this cell, to save to {vigil.folder}.", True)
-            vigil.has_interrupted = not running.interrupts  # a second one would cut the step
-            if vigil.has_interrupted:
-                running.interrupt(shown=0)  # which confirms no offer to replace a rank
         async with head.turn_of(head.new_operation(unattended=True)):
             if said := await save_if_due(head):
                 head.keep_for_next_cell(Note(said, warning=True))
@@ -50,14 +45,21 @@ async def save_if_due(head: Head, shown: Operation | None = None) -> str:
     if not vigil.due:
         return ""
     try:
-        is_stale = vigil.changed or time.monotonic() - vigil.saved_at > _FRESH_S
-        if head.has_ranks and is_stale and not vigil.release:
+        if head.has_ranks and not vigil.release and not await _is_saved(head):
             said = await _save(head, shown)
     finally:
         vigil.due, vigil.by_signal, vigil.tried_at = "", False, time.monotonic()
     if not (said and vigil.failed):  # or else the ranks are worth keeping for as long as they last
         await asyncio.gather(*(_let_go(head, node) for node in head.nodes.agents.linked.values()))
     return said
+
+
+async def _is_saved(head: Head) -> bool:
+    vigil = head.vigil
+    if vigil.changed or time.monotonic() - vigil.saved_at > _FRESH_S:
+        return False
+    found = await writing.look(vigil.folder)
+    return bool(found and found.saved_at == vigil.ancestor)
 
 
 async def _let_go(head: Head, node: AgentHandle) -> None:
@@ -72,7 +74,7 @@ async def _let_go(head: Head, node: AgentHandle) -> None:
 
 
 async def _save(head: Head, shown: Operation | None) -> str:
-    vigil = head.vigil
+    vigil, said_before = head.vigil, head.vigil.outcome
     try:
         if not (report := await writing.write(head, shown)):
             return ""
@@ -84,7 +86,7 @@ async def _save(head: Head, shown: Operation | None) -> str:
     except (Error, Interrupted) as error:
         fix = "While the ranks last, %nbdist save DIR tries again."
         said, failed = f"{vigil.due}, but --autosave could not save. {fix}\n{error}", True
-    head.news = [note for note in head.news if note.text != vigil.outcome]
+    head.news = [note for note in head.news if note.text != said_before]
     vigil.outcome, vigil.failed = said, failed
     vigil.cause = "" if failed else vigil.due
     writing.leave_word(head)
@@ -124,7 +126,8 @@ async def watch_time_limit(head: Head) -> None:
             vigil.saved_ahead = False  # the limit may have been raised
             continue
         is_last_call = can_be_saved and left <= tight and running is not vigil.stopped
-        has_more = vigil.changed and vigil.used_at > vigil.tried_at
+        is_owed = vigil.failed and time.monotonic() - vigil.tried_at > _RETRY_S
+        has_more = is_owed or (vigil.changed and vigil.used_at > vigil.tried_at)
         if not vigil.saved_ahead or (is_last_call if running else _is_resting(head) and has_more):
             vigil.saved_ahead = True
             vigil.ask_for_save(f"Slurm job {job} was {units.age(left)} from its time limit")

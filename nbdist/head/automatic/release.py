@@ -3,12 +3,14 @@
 import asyncio
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 
 from nbdist.errors import ClusterError, Error, Interrupted, StartError
 from nbdist.head import status
 from nbdist.head.automatic import writing
 from nbdist.head.head import Head
 from nbdist.head.operation import Operation
+from nbdist.head.recovery.drift import listed
 from nbdist.head.saves import loading
 from nbdist.head.startup import start
 from nbdist.head.state import HeadState, log
@@ -16,7 +18,7 @@ from nbdist.head.vigil import Release, load_command
 from nbdist.head.waiting import gather_ranks, wait_for_ranks
 from nbdist.options.cell import CellOptions
 from nbdist.protocol.belongings import Belongings
-from nbdist.protocol.status import ClusterStatus, Note
+from nbdist.protocol.status import ClusterStatus, Note, SaveStatus
 from nbdist.rank.api import on_rank
 from nbdist.text import units
 from nbdist.text.ranges import name_ranks
@@ -63,6 +65,7 @@ async def _release(head: Head, idle: float) -> None:
         has_saved = await writing.write(head, None, only_if_whole=True)
         if vigil.set_aside:
             head.keep_for_next_cell(Note(vigil.set_aside))
+        ambient = () if has_saved or not head.cells else await _read_ambient(head)
         was = await status.status(head)
         if head.queued or vigil.used_at != used_at or head.state is not HeadState.READY:
             return  # the user is back
@@ -73,8 +76,15 @@ async def _release(head: Head, idle: float) -> None:
             cells=head.cells,
             surroundings=[found[number].surroundings for number in sorted(found)],
             had_snapshot=bool(was.snapshot and not was.snapshot.is_lost),
+            ambient=ambient,
         )
     await _give_back(head, vigil.release)
+
+
+async def _read_ambient(head: Head) -> list[bytes]:
+    """A cell may have set a seed, and no variable."""
+    asked = head.ranks.call(head.ranks.all, on_rank.image.ambient.read)
+    return await gather_ranks(asked, _ANSWER_S, None)
 
 
 def _obstacle(head: Head, found: Mapping[int, Belongings]) -> str:
@@ -85,9 +95,24 @@ def _obstacle(head: Head, found: Mapping[int, Belongings]) -> str:
     if busy := [number for number, each in found.items() if each.at_work]:
         what = found[busy[0]].at_work[0]
         return f"Your code still runs on {name_ranks(busy)}, as in {what}."
+    if only_there := _only_in_snapshot(head, found):
+        return (
+            f"The snapshot would be lost, and only it has {listed(only_there)}. "
+            "Run %nbdist rollback, or %nbdist snapshot --drop."
+        )
     if head.backend == "none" and any(each.has_group for each in found.values()):
         return "With --backend none, new ranks would lack the process group that you have made."
     return ""
+
+
+def _only_in_snapshot(head: Head, found: Mapping[int, Belongings]) -> list[str]:
+    """What new ranks have never had. The ranks that took it have deleted what they lack."""
+    snapshot = head.backups.snapshot
+    if not snapshot or snapshot.is_lost:
+        return []
+    new = [found[rank.number] for rank in head.ranks.all if rank.slot not in snapshot.filled]
+    had = {name for each in found.values() for name in each.names}
+    return [name for name in snapshot.names if name not in had] if new else []
 
 
 def _given_back(was: ClusterStatus) -> str:
@@ -109,6 +134,7 @@ async def _give_back(head: Head, release: Release) -> None:
 async def wake(head: Head, operation: Operation, release: Release) -> None:
     """Raises unless the ranks have all that they had, so that nothing runs on empty ones."""
     lost = " The snapshot was lost with the ranks' memory." * release.had_snapshot
+    release.save = release.save and await _follow(release.save)
     loads = f", and loading {release.save.folder}" if release.save else ""
     operation.note(f"{release.fact} Starting again{loads}.{lost}")
     try:
@@ -116,7 +142,9 @@ async def wake(head: Head, operation: Operation, release: Release) -> None:
             await _start_again(head, operation, release)
         loaded = await _load(head, operation, release)
     except (Error, Interrupted) as error:
-        stays = f"The save stays in {release.save.folder}. " if release.save else ""
+        save = release.save
+        is_there = save and await writing.look(save.folder) == save
+        stays = f"The save stays in {save.folder}. " if save and is_there else ""
         text = (
             f"{error}\nNothing was run. {stays}The next cell tries again, and %nbdist restart "
             "gives empty ranks."
@@ -132,6 +160,14 @@ async def wake(head: Head, operation: Operation, release: Release) -> None:
             )
         await writing.note_save(head, is_whole=True)
         operation.note(loaded.report)
+
+
+async def _follow(save: SaveStatus) -> SaveStatus:
+    """Another cluster with the same --autosave may have moved it to a numbered folder."""
+    if await writing.look(save.folder) == save:
+        return save
+    moved = await writing.set_aside(save.folder)
+    return next((each for each in moved if replace(each, folder=save.folder) == save), save)
 
 
 async def _start_again(head: Head, operation: Operation, release: Release) -> None:
@@ -158,12 +194,17 @@ async def _load(head: Head, operation: Operation, release: Release) -> loading.L
     }
     for trouble in filter(None, await gather_ranks(moving, head.options.start_timeout, operation)):
         operation.note(trouble, warning=True)
+    if len(release.ambient) == len(ranks):
+        restoring = {
+            rank: head.ranks.call([rank], on_rank.image.ambient.restore, state)[rank]
+            for rank, state in zip(ranks, release.ambient, strict=True)
+        }
+        await gather_ranks(restoring, head.options.start_timeout, operation)
     if not release.save:
         return None
     if await writing.look(release.save.folder) not in (None, release.save):
         raise ClusterError(
-            f"{release.save.folder} now holds another save than the one that these ranks left. "
-            "If another cluster's --autosave wrote it, theirs is in a numbered folder beside it."
+            f"{release.save.folder} now holds another save than the one that these ranks left."
         )
     path = head.forkserver_config.import_path
     return await loading.read(head, operation, release.save.folder, import_path=path)

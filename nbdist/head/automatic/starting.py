@@ -78,7 +78,7 @@ async def _tell(head: Head, operation: Operation, folder: str) -> None:
     ranks = head.ranks.all
     head.ranks.ask(ranks, on_rank.belongings.settle_in)
     with contextlib.suppress(OSError), _probe(Path(folder)) as probe:
-        seen = head.ranks.ask(ranks, on_rank.belongings.sees, probe.name)
+        seen = head.ranks.ask(ranks, on_rank.saves.steps.sees, Path(probe.name))
         await wait_for_ranks(seen, _ANSWER_S, None)
         if blind := {rank.node.host for rank, sees in outcomes_of(seen).items() if not sees}:
             operation.note(
@@ -99,15 +99,8 @@ async def _tell(head: Head, operation: Operation, folder: str) -> None:
             f"{units.count(found.world_size, 'rank')}, written {ago} ago. These ranks are empty. "
             f"To load it: {load_command(folder)}"
         )
-        if kept := await asyncio.to_thread(_last_kept, folder):
-            operation.note(f"An earlier one is kept in {kept}.")
+        if kept := await writing.set_aside(folder):
+            operation.note(f"An earlier one is kept in {kept[-1].folder}.")
     elif await asyncio.to_thread(folders.has_save, Path(folder)):
         why = f"{load_command(folder)} says why"
         operation.note(f"There is a save in {folder}, but it cannot be read: {why}.", warning=True)
-
-
-def _last_kept(folder: str) -> str:
-    number = 0
-    while os.path.isdir(f"{folder}.{number + 1}"):
-        number += 1
-    return f"{folder}.{number}" if number and folders.has_save(Path(f"{folder}.{number}")) else ""

@@ -2,7 +2,7 @@
 
 import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from nbdist.head.refill_sync import refill, sync
 from nbdist.head.resize import resize
 from nbdist.head.saves import loading, saving
 from nbdist.head.snapshots import atomic, rollback, taking
+from nbdist.head.snapshots.messages import with_line
 from nbdist.head.startup import start
 from nbdist.protocol.rpc import Call, name_of
 
@@ -39,17 +40,31 @@ async def run(head: Head, operation: Operation, call: Call[Any]) -> Any:
             await release.wake(head, operation, vigil.release)
         if head.backups.owed_rollback and _needs_rollback(head, call):
             await rollback.catch_up(head, operation)
-        if said := await autosave.save_if_due(head, operation):  # this one was first in the queue
-            operation.note(said, warning=True)
+        while vigil.due:  # this one was first in the queue
+            if said := await autosave.save_if_due(head, operation):
+                operation.note(said, warning=True)
         vigil.changed |= not _is_among(call, *_CHANGE_NOTHING)
         if not _is_among(call, *_SEEN_THROUGH):
             return await _run_stoppably(head, operation, call)
+        if _is_among(call, loading.load):
+            return await _load(head, operation, _arguments(call))
+        snapshot = head.backups.snapshot
+        if _is_among(call, rollback.rollback) and snapshot and snapshot.cells < vigil.cells:
+            vigil.ancestor = None  # the save is of a later state
         value = await call.run(head, operation)
-        if _is_among(call, saving.save, loading.load):
+        if _is_among(call, saving.save):
             await writing.note_save(head, is_whole=not _arguments(call)["names"])
         return value
     finally:
         vigil.note_use()
+
+
+async def _load(head: Head, operation: Operation, given: Mapping[str, Any]) -> str:
+    """Afterwards the variables go on from the automatic save only if all of that has come back."""
+    head.vigil.ancestor, names = None, given["names"]
+    loaded = await loading.read(head, operation, given["folder"], names, given["import_path"])
+    await writing.note_save(head, is_whole=loaded.exact and not names)
+    return loaded.report
 
 
 async def _run_stoppably(head: Head, operation: Operation, call: Call[Any]) -> Any:
@@ -66,9 +81,10 @@ async def _run_stoppably(head: Head, operation: Operation, call: Call[Any]) -> A
             raise
         is_ours = vigil.has_interrupted and operation.interrupts == 1
         cause = vigil.due
-        said = await autosave.save_if_due(head, operation) or f"{cause}. There was nothing to save."
+        nothing = "There was nothing to save." if head.has_ranks else "The ranks ended unsaved."
+        said = await autosave.save_if_due(head, operation) or f"{cause}. {nothing}"
         if isinstance(error, RankError):
-            raise RankError(f"{error}\n{said}", error.failures, f"{error.report}\n{said}") from None
+            raise with_line(error, said) from None
         # `except Exception` should catch a stop that the user has not asked for, as for --timeout.
         kind = ClusterError if isinstance(error, Error) else RankError if is_ours else Interrupted
         raise kind(f"{error}\n{said}") from None

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import glob
 import shutil
 import time
+from collections.abc import Mapping
 from functools import partial
 
 from nbdist.errors import Error
@@ -11,11 +13,11 @@ from nbdist.head.automatic.margin import rate_of
 from nbdist.head.head import Head
 from nbdist.head.operation import Operation
 from nbdist.head.saves import reports, saving
-from nbdist.head.snapshots import rollback
+from nbdist.head.snapshots import rollback, steps
 from nbdist.head.vigil import load_command
 from nbdist.head.waiting import gather_ranks
 from nbdist.protocol.belongings import Belongings
-from nbdist.protocol.status import WAY_BACK_FILE, SaveStatus
+from nbdist.protocol.status import WAY_BACK_FILE, Note, SaveStatus
 from nbdist.rank.api import on_rank
 from nbdist.system.tasks import BackgroundTasks
 from nbdist.text import units
@@ -36,16 +38,27 @@ async def look(folder: str) -> SaveStatus | None:
     return SaveStatus(folder, found.saved_at, found.size, found.world_size, found.names)
 
 
+async def set_aside(folder: str) -> list[SaveStatus]:
+    """The saves in DIR.1, DIR.2 and so on, oldest first. The numbers may have gaps."""
+    beside = await asyncio.to_thread(glob.glob, f"{glob.escape(folder)}.*")
+    found = [await look(each) for each in beside if each.removeprefix(f"{folder}.").isdigit()]
+    return sorted(filter(None, found), key=lambda save: save.saved_at)
+
+
 async def note_save(head: Head, is_whole: bool) -> None:
-    """After a save or a load. `is_whole`: it was of all variables."""
+    """After a save or a load. `is_whole`: the ranks and that save now have the same variables."""
     vigil, found = head.vigil, await look(head.backups.save)
     head.backups.summary = found
     if found and is_whole and found.folder == vigil.folder:
-        is_same_world = found.world_size == len(head.ranks.all)
-        vigil.ancestor = found.saved_at if is_same_world else None
-        vigil.cells, vigil.generation = head.cells, head.generation
-        vigil.changed, vigil.failed, vigil.cause = not is_same_world, False, ""
+        vigil.ancestor, vigil.cells, vigil.generation = found.saved_at, head.cells, head.generation
+        vigil.changed, vigil.failed, vigil.cause, vigil.outcome = False, False, "", ""
+        with contextlib.suppress(Error):  # the save stands, even if a rank has just died
+            vigil.models = _models(await survey(head))
     leave_word(head)
+
+
+def _models(found: Mapping[int, Belongings]) -> dict[str, str]:
+    return {name: cell for each in found.values() for name, cell in each.models.items()}
 
 
 def leave_word(head: Head) -> None:
@@ -66,20 +79,32 @@ async def write(head: Head, shown: Operation | None, only_if_whole: bool = False
         relay.start(_relay(operation, shown))
     vigil.is_saving = True
     try:
+        healed = ""
         if head.backups.owed_rollback:  # or half of an atomic cell would be saved
             await rollback.rollback(head, operation)
-        names = {name for each in (await survey(head)).values() for name in each.names}
-        return await _write(head, operation, names, only_if_whole) if names else ""
+        elif not all(rank.alive for rank in head.ranks.all):  # the others may have replicas
+            healed = await steps.before_restore(head, operation)
+        found = await survey(head)
+        if not any(each.names for each in found.values()):
+            if healed:
+                head.keep_for_next_cell(Note(healed, warning=True))
+            return ""
+        report = await _write(head, operation, found, only_if_whole)
+        return f"{report}\n{healed}".rstrip()
     finally:
         vigil.is_saving, head.running = False, turn
         relay.cancel()
 
 
-async def _write(head: Head, operation: Operation, names: set[str], only_if_whole: bool) -> str:
+async def _write(
+    head: Head, operation: Operation, found: Mapping[int, Belongings], only_if_whole: bool
+) -> str:
     vigil, earlier = head.vigil, await look(head.vigil.folder)
+    names = {name for each in found.values() for name in each.names}
     had = set(earlier.names if earlier else ())
     # Only then is the earlier save an older state of these very variables.
     goes_on = bool(earlier and earlier.saved_at == vigil.ancestor and had <= names)
+    goes_on &= vigil.models.items() <= _models(found).items()  # none was built anew
     # A heal may have left an empty rank, or a tensor half reduced.
     goes_on &= vigil.generation == head.generation and all(rank.alive for rank in head.ranks.all)
     write = partial(saving.write, head, operation, vigil.folder)

@@ -1,6 +1,7 @@
 """--autosave on one machine: its folder, and signals."""
 
 import os
+import shutil
 import signal
 
 import psutil
@@ -10,6 +11,7 @@ from live_kernel import is_gone, wait_until
 
 import nbdist
 from nbdist.display.status import describe
+from nbdist.head.saves import saving
 from nbdist.options import presets
 
 
@@ -127,6 +129,73 @@ def test_an_automatic_save_never_costs_a_better_one(pair, folder):
     assert f"%nbdist load {folder}.2" in save_by_signal(pair)
     pair.load(f"{folder}.2")
     assert pair.pull("x") == ["a new start"] * 2
+
+
+def test_a_second_signal_stops_the_cell_that_was_queued_at_the_first(pair, tmp_path):
+    waiting = "import time; open({!r}, 'w').close(); time.sleep(600)"
+    markers = [tmp_path / "first", tmp_path / "second"]
+    jobs = [pair.run(waiting.format(str(marker)), background=True) for marker in markers]
+    for marker, job in zip(markers, jobs, strict=True):
+        wait_until(marker.exists)
+        agent_of(pair).send_signal(signal.SIGUSR1)
+        with pytest.raises(nbdist.RankError, match="has saved the variables"):
+            job.wait()
+
+
+def test_a_rank_that_died_between_cells_does_not_cost_the_others_save(pair, folder):
+    pair.run(BUILD)
+    os.kill(pair.status().ranks[1].pid, signal.SIGKILL)
+    wait_until(lambda: pair.status().ranks[1].state == "dead")
+    said = save_by_signal(pair)
+    assert "has saved" in said
+    assert "Rank 1 was killed" in said
+    assert "model" in pair.status().save.names
+
+
+def test_a_fresh_save_is_made_again_if_it_is_gone(pair, folder):
+    pair.run("x = 1")
+    save_by_signal(pair)
+    shutil.rmtree(folder)
+    agent_of(pair).send_signal(signal.SIGUSR1)
+    wait_until(lambda: saving.find(str(folder)))
+
+
+def test_a_save_is_kept_if_the_variables_do_not_go_on_from_it(pair, folder, tmp_path):
+    def is_kept_by_the_next_save():
+        before = set(tmp_path.glob("run.*"))
+        pair.run("step += 1")
+        last = saving.find(str(folder)).saved_at
+        agent_of(pair).send_signal(signal.SIGUSR1)
+        wait_until(lambda: (now := saving.find(str(folder))) and now.saved_at != last)
+        pair.run("pass")  # after that save's turn
+        return set(tmp_path.glob("run.*")) != before
+
+    build = "model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh())"
+    pair.run(f"{build}; step = 0; layer = model[0]")
+    pair.save(tmp_path / "early")
+    pair.snapshot()
+    pair.run("step = 100")
+    pair.save(folder)
+    pair.run("layer = model[1]")
+    assert not is_kept_by_the_next_save()
+    pair.rollback()
+    assert is_kept_by_the_next_save()
+    pair.load(tmp_path / "early")
+    assert is_kept_by_the_next_save()
+    pair.load(folder)
+    assert not is_kept_by_the_next_save()
+    pair.run(f"{build}; layer = model[0]")
+    assert is_kept_by_the_next_save()
+
+    (module := tmp_path / "renamed.py").write_text("class Best: pass")
+    importing = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import renamed"
+    pair.run(f"{importing}; best = renamed.Best()")
+    pair.save(folder)
+    module.write_text("class AnotherName: pass")
+    pair.restart()
+    pair.run(f"{importing}; best = renamed.AnotherName()")
+    pair.load(folder)
+    assert is_kept_by_the_next_save()
 
 
 def test_a_save_that_fails_is_reported_and_keeps_the_ranks(pair, folder, capsys):

@@ -72,7 +72,12 @@ def test_work_outlives_a_warning_a_shortened_limit_and_scancel(slurm, tmp_path):
         cluster.status(detailed=True)
         with pytest.raises(nbdist.RankError, match=rf"(?s)between.*job {job} was \d+ s from its"):
             training.wait()
+        folder.rename(away := tmp_path / "away")
+        folder.write_text("in the way")
         cluster.run("after_the_save = 1")
+        wait_until(lambda: "could not save" in cluster.status().automatic[0], "a failed save")
+        folder.unlink()
+        away.rename(folder)
         wait_until(lambda: "after_the_save" in cluster.status().save.names, "a second save")
 
         slurm.run("scontrol", "update", f"JobId={job}", "TimeLimit=30")

@@ -18,7 +18,8 @@ def folder(tmp_path):
 @pytest.fixture
 def pair(warm_pair, folder):
     warm_pair.restart(autosave=folder, release_idle=1)
-    return warm_pair
+    yield warm_pair
+    warm_pair.snapshot(drop=True)
 
 
 def until_released(cluster):
@@ -80,15 +81,37 @@ def test_it_says_once_why_it_does_not_release(pair, folder, tmp_path, capsys):
     refusal(pair, "cluster.client")
 
 
+def test_it_ends_no_program_of_the_users_and_no_snapshot_that_is_the_only_copy(pair):
+    pair.restart(release_idle="off")
+    pair.run("work = 42")
+    pair.snapshot()
+    pair.restart(release_idle=1)
+    refusal(pair, "only it has work")
+    pair.rollback()
+    pair.run("import subprocess; pid = subprocess.Popen(['sleep', '600']).pid")
+    refusal(pair, "the process sleep")
+    pair.run(
+        "import os, multiprocessing.resource_tracker\nos.kill(pid, 9); del work\n"
+        "multiprocessing.resource_tracker.ensure_running()"
+    )
+    until_released(pair)
+
+
+def test_a_seed_outlasts_a_release_of_ranks_without_variables(pair):
+    pair.run("torch.manual_seed(5 + rank);")
+    until_released(pair)
+    pair.run("assert torch.initial_seed() == 5 + rank")
+
+
 def test_nothing_runs_until_the_save_is_back_or_a_restart_gives_it_up(pair, folder, tmp_path):
     pair.run("x = rank")
     until_released(pair)
     folder.rename(away := tmp_path / "away")
     for _ in range(2):
-        with pytest.raises(nbdist.ClusterError, match=r"(?s)no save.*Nothing was run"):
+        with pytest.raises(nbdist.ClusterError, match=r"(?s)no save.*Nothing was run. The next"):
             pair.run(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
     assert not (tmp_path / "ran").exists()
-    away.rename(folder)
+    away.rename(folder.with_suffix(".2"))  # as another cluster's automatic save does
     assert pair.pull("x") == [0, 1]
 
     until_released(pair)
