@@ -107,7 +107,8 @@ def _inside(value: Any) -> Iterable[Any]:
     if issubclass(kind, torch.optim.Optimizer):
         return [each for state in list(value.state.values()) for each in list(state.values())]
     if kind in (list, tuple, dict):
-        return iter(value.values() if kind is dict else value)
+        items: Iterable[Any] = value.values() if kind is dict else value
+        return items
     is_plain = not (issubclass(kind, types.ModuleType | types.FunctionType | type))
     return list(object.__getattribute__(value, "__dict__").values()) if is_plain else []
 

@@ -9,11 +9,13 @@ from collections.abc import Mapping
 from functools import partial
 
 from nbdist.errors import Error
+from nbdist.head import mending
 from nbdist.head.automatic.margin import rate_of
 from nbdist.head.head import Head
 from nbdist.head.operation import Operation
+from nbdist.head.recovery import deaths, heal
 from nbdist.head.saves import reports, saving
-from nbdist.head.snapshots import rollback, steps
+from nbdist.head.snapshots import rollback
 from nbdist.head.vigil import load_command
 from nbdist.head.waiting import gather_ranks
 from nbdist.protocol.belongings import Belongings
@@ -82,8 +84,9 @@ async def write(head: Head, shown: Operation | None, only_if_whole: bool = False
         healed = ""
         if head.backups.owed_rollback:  # or half of an atomic cell would be saved
             await rollback.rollback(head, operation)
-        elif not all(rank.alive for rank in head.ranks.all):  # the others may have replicas
-            healed = await steps.before_restore(head, operation)
+        elif dead := deaths.describe([rank for rank in head.ranks.all if not rank.alive]):
+            await mending.make_ready(head, operation)  # the others may have replicas
+            healed = f"{dead}\n{await heal.heal(head, operation)}"
         found = await survey(head)
         if not any(each.names for each in found.values()):
             if healed:
@@ -126,6 +129,10 @@ async def _write(
 
     lines = [f"The save has {units.size(saved.size)}, and took {saved.seconds:.1f} s."]
     lines += [f"Left out: {reports.with_reasons(saved.left_out)}."] * bool(saved.left_out)
+    lacking = [n for n, each in found.items() if names & set(saved.left_out) - each.names]
+    if empty := ",".join(str(n) for n in lacking if head.ranks.all[n].replaced):
+        refill = f"%nbdist refill --into {empty}"
+        lines.append(f"It has the other ranks' copies. After a load, {refill} hands out replicas.")
     if kept:
         vigil.set_aside = f"The save that was in {vigil.folder} is kept: {load_command(kept)}"
         lines.append(vigil.set_aside)

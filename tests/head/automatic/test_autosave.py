@@ -1,6 +1,7 @@
 """--autosave on one machine: its folder, and signals."""
 
 import os
+import re
 import shutil
 import signal
 
@@ -147,9 +148,11 @@ def test_a_rank_that_died_between_cells_does_not_cost_the_others_save(pair, fold
     os.kill(pair.status().ranks[1].pid, signal.SIGKILL)
     wait_until(lambda: pair.status().ranks[1].state == "dead")
     said = save_by_signal(pair)
-    assert "has saved" in said
-    assert "Rank 1 was killed" in said
-    assert "model" in pair.status().save.names
+    assert re.search("(?s)has saved.*refill --into 1.*Rank 1 was killed.*is empty", said)
+    pair.restart()
+    pair.load(folder)
+    pair.refill(into=1)
+    pair.run("model(torch.ones(4)).sum().backward(); optimizer.step()")
 
 
 def test_a_fresh_save_is_made_again_if_it_is_gone(pair, folder):
