@@ -3,10 +3,8 @@
 import asyncio
 import contextlib
 import glob
-import shutil
 import time
 from collections.abc import Mapping
-from functools import partial
 
 from nbdist.errors import Error
 from nbdist.head import mending
@@ -35,9 +33,7 @@ async def survey(head: Head) -> dict[int, Belongings]:
 
 
 async def look(folder: str) -> SaveStatus | None:
-    if not (found := await asyncio.to_thread(saving.find, folder)):
-        return None
-    return SaveStatus(folder, found.saved_at, found.size, found.world_size, found.names)
+    return await asyncio.to_thread(saving.find, folder)
 
 
 async def set_aside(folder: str) -> list[SaveStatus]:
@@ -51,7 +47,9 @@ async def note_save(head: Head, is_whole: bool) -> None:
     """After a save or a load. `is_whole`: the ranks and that save now have the same variables."""
     vigil, found = head.vigil, await look(head.backups.save)
     head.backups.summary = found
+    is_whole &= head.backups.save not in head.backups.named_saves
     if found and is_whole and found.folder == vigil.folder:
+        vigil.left_out = frozenset()
         vigil.ancestor, vigil.cells, vigil.generation = found.saved_at, head.cells, head.generation
         vigil.changed, vigil.failed, vigil.cause, vigil.outcome = False, False, "", ""
         with contextlib.suppress(Error):  # the save stands, even if a rank has just died
@@ -110,22 +108,16 @@ async def _write(
     goes_on &= vigil.models.items() <= _models(found).items()  # none was built anew
     # A heal may have left an empty rank, or a tensor half reduced.
     goes_on &= vigil.generation == head.generation and all(rank.alive for rank in head.ranks.all)
-    write = partial(saving.write, head, operation, vigil.folder)
-    saved = None
-    if goes_on and not vigil.left_out:
-        try:
-            saved = await write(only_if_whole=True)
-        except Error:
-            if only_if_whole:
-                raise
-    saved = saved or await write(only_if_whole=only_if_whole, keep_earlier=True)
-    kept = saved.earlier
-    if kept and goes_on and had.intersection(saved.left_out) <= vigil.left_out:
-        await asyncio.to_thread(shutil.rmtree, kept, ignore_errors=True)
-        kept = ""
-    vigil.saved_at, vigil.left_out = time.monotonic(), frozenset(saved.left_out)
+
+    def is_better(left_out: Mapping[str, str]) -> bool:
+        return not (goes_on and had.intersection(left_out) <= vigil.left_out)
+
+    saved = await saving.write(
+        head, operation, vigil.folder, only_if_whole=only_if_whole, keep_earlier=is_better
+    )
     vigil.rate = rate_of(saved.size, saved.seconds) or vigil.rate
     await note_save(head, is_whole=True)
+    vigil.saved_at, vigil.left_out = time.monotonic(), frozenset(saved.left_out)
 
     lines = [f"The save has {units.size(saved.size)}, and took {saved.seconds:.1f} s."]
     lines += [f"Left out: {reports.with_reasons(saved.left_out)}."] * bool(saved.left_out)
@@ -133,7 +125,7 @@ async def _write(
     if empty := ",".join(str(n) for n in lacking if head.ranks.all[n].replaced):
         refill = f"%nbdist refill --into {empty}"
         lines.append(f"It has the other ranks' copies. After a load, {refill} hands out replicas.")
-    if kept:
+    if kept := saved.earlier:
         vigil.set_aside = f"The save that was in {vigil.folder} is kept: {load_command(kept)}"
         lines.append(vigil.set_aside)
     return "\n".join(lines)
