@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -35,6 +36,8 @@ def users() -> dict[str, Any]:
         if name in given:
             return type(value) is not type(given[name]) or value != given[name]
         is_hidden = name in shell.user_ns_hidden and shell.user_ns_hidden[name] is value
+        if name.startswith("__") and not name.endswith("__"):  # torch.compile makes many such
+            return name in "".join(linecache.getlines(shell.origins.get(name, "")))
         return not (is_hidden or name == "_" or name.startswith("__"))
 
     return {name: value for name, value in list(shell.user_ns.items()) if is_users(name, value)}

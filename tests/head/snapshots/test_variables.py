@@ -68,7 +68,7 @@ loss = net(torch.ones(3)).sum(); loss.backward()
 numbers = iter([1, 2, 3]); next(numbers)
 sparse, compiled = torch.eye(2).to_sparse(), torch.compile(lambda x: x * scale, backend="eager")
 with open(os.devnull) as closed: pass
-dist = "a distance"
+dist, __private = "a distance", compiled(torch.ones(1))
 """
 STILL_SHARING = """
 assert "later" not in globals() and scale == 2 and dist == "a distance" and device.type == "cpu"
@@ -82,7 +82,7 @@ assert options.lr == 1 and attributes.lr == 3 and environ is os.environ and xml.
 assert net.a.weight is net.b.weight is optimizer.param_groups[0]["params"][0]
 assert reference() is net and scheduler.optimizer is optimizer and net.width == 3
 assert net.a.bias.grad is not None and not loss.requires_grad
-up(); assert read() == 1
+up(); assert read() == 1 and __private == 2
 net(torch.ones(3)).sum().backward(); handle.remove(); net(torch.ones(3)).sum().backward()
 assert seen == ["hook"] * 2
 optimizer.step(); scheduler.step()
