@@ -661,6 +661,15 @@ def make_subclass(kind: type, data: torch.Tensor, requires_grad: bool) -> Any:
     return torch.Tensor._make_subclass(cast(Any, kind), data, requires_grad)
 
 
+def hook_ids() -> int:
+    return torch.utils.hooks.RemovableHandle.next_id
+
+
+def use_hook_ids(count: int) -> None:
+    """Or a later hook would take the place of one that came from another process."""
+    torch.utils.hooks.RemovableHandle.next_id = max(hook_ids(), count)
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return getattr(tensor, "_base", None)
 

@@ -71,10 +71,14 @@ def _restore_switches(state: dict[str, Any]) -> None:
         torch.use_deterministic_algorithms(state["deterministic"], warn_only=state["warn_only"])
     if state["coarse"] not in (None, now["coarse"]):
         torch.set_float32_matmul_precision(state["coarse"][0])
-        torch.backends.cudnn.allow_tf32 = state["coarse"][1]
+        _set("torch.backends.cudnn:allow_tf32", state["coarse"][1])
     for name, value in state["switches"].items():
         if pkgutil.resolve_name(name) != value:
-            owner, _, attribute = name.replace(":", ".").rpartition(".")
-            setattr(pkgutil.resolve_name(owner), attribute, value)
+            _set(name, value)
     for kernel, enabled in state["attention"].items():
         getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(enabled)
+
+
+def _set(switch: str, value: Any) -> None:
+    owner, _, attribute = switch.replace(":", ".").rpartition(".")
+    setattr(pkgutil.resolve_name(owner), attribute, value)

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.hooks import RemovableHandle
 
 from nbdist.protocol.recovery import GroupPlan
 from nbdist.rank.c10d import new_groups, torch_private
@@ -73,7 +72,7 @@ def capture(values: Mapping[str, Any], rules: Rules, origins: Mapping[str, str])
         imports=cells.imports(),
         path=cells.users_path(),
         order=tuple(order),
-        hook_ids=RemovableHandle.next_id,
+        hook_ids=torch_private.hook_ids(),
     )
     return Captured(image, table.storages, held)
 

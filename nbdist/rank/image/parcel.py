@@ -8,9 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
-from nbdist.rank.image import revive
+from nbdist.rank.c10d import torch_private
 from nbdist.rank.image.pickler import LivePickler
 from nbdist.rank.image.rebuild import read_value
 from nbdist.transfer import storages
@@ -21,14 +20,14 @@ def pack(value: Any, kind: type[LivePickler] = LivePickler) -> tuple[bytes, list
     (pickler := kind(file := io.BytesIO())).add(value)
     table = pickler.table
     spans, blocks = [table.spans[n] for n in pickler.spans], map(storages.block_of, table.storages)
-    outline = pickle.dumps((file.getvalue(), spans, list(blocks), RemovableHandle.next_id))
+    outline = pickle.dumps((file.getvalue(), spans, list(blocks), torch_private.hook_ids()))
     return outline, list(map(storages.as_tensor, table.storages))
 
 
 def unpack(outline: bytes, fill: Callable[[torch.Tensor], object]) -> Any:
     """`fill` is called for the bytes of each storage in turn."""
     stream, spans, blocks, hook_ids = pickle.loads(outline)
-    revive.use_hook_ids(hook_ids)
+    torch_private.use_hook_ids(hook_ids)
     made = list(map(storages.new_storage, blocks))
     for storage in made:
         fill(storages.as_tensor(storage))

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from nbdist.rank.c10d import torch_private
 from nbdist.rank.image import cells, revive
 from nbdist.rank.image.image import Bundle, Image
 from nbdist.transfer.storages import SpanUnpickler, view_of
@@ -44,7 +45,7 @@ def rebuild(
 ) -> Rebuilt:
     """The storages have their data already. `held` is only in the process that made the image."""
     cells.prepare(image.path, image.imports)
-    revive.use_hook_ids(image.hook_ids)
+    torch_private.use_hook_ids(image.hook_ids)
     files, rebuilt = cells.adopt(image.cells), Rebuilt()
     if held is None:
         holes = {name: image.variables[name].holes for name in names}

@@ -18,7 +18,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.hooks import RemovableHandle
 
 from nbdist.identity import context
 from nbdist.rank.c10d import counters, torch_private
@@ -178,11 +177,6 @@ def key_of(its_group: dist.ProcessGroup) -> tuple[str, tuple[int, ...], str]:
     """The default group has no name here."""
     name = "" if its_group is dist.group.WORLD else its_group.group_name
     return name, torch_private.members(its_group), str(dist.get_backend(its_group))
-
-
-def use_hook_ids(count: int) -> None:
-    """Or a later hook would take the place of one that came back."""
-    RemovableHandle.next_id = max(RemovableHandle.next_id, count)
 
 
 def view(base: torch.Tensor, shape: Any, stride: Any, offset: int) -> torch.Tensor:

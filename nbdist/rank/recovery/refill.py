@@ -34,7 +34,7 @@ from nbdist.transfer import storages
 
 _EVERY_RANKS_OWN = {*RANK_NAMES, "_"}
 _PLAIN = frozenset({int, float, str, tuple, list, dict})
-SHARDED = f"it is sharded, and the lost shard needs a checkpoint: {GO_BACK}"
+SHARDED = f"it is sharded, so it must be built again; for the lost shard, {GO_BACK}"
 
 _given: dict[str, tuple[int, int]] = {}  # by name, the source of a refill and the id of the value
 
