@@ -87,9 +87,11 @@ def test_training_goes_on_as_if_no_rank_had_died(cluster, library, tmp_path):
 
 
 def test_an_optimizer_stays_with_a_model_that_cannot_be_kept(cluster):
-    cluster.run(
-        "net = torch.jit.script(torch.nn.Linear(2, 2)); sgd = torch.optim.SGD(net.parameters())"
-    )
-    assert "net (a TorchScript module)" in cluster.snapshot()
+    cluster.run("""
+class Native(torch.nn.Linear):
+    def __getstate__(self): raise TypeError("a part of it is in C++")
+net = Native(2, 2); sgd = torch.optim.SGD(net.parameters())
+""")
+    assert "net (a Native)" in cluster.snapshot()
     cluster.rollback()
     cluster.run("assert sgd.param_groups[0]['params'][0] is net.weight")
