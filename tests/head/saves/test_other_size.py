@@ -1,5 +1,6 @@
 """A save, loaded where its live objects cannot be rebuilt."""
 
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -220,6 +221,7 @@ def test_values_are_merged_only_where_they_are_parts_of_one_whole(ranks, tmp_pat
     )
 
 
+@pytest.mark.skipif(version("torch").startswith("2.9."), reason="this torch has no gloo pipelines")
 def test_on_another_torch_each_rank_is_filled_with_its_own(ranks, tmp_path):
     cluster = ranks(4, "1F1B")
     cluster.run("train(2); own = rank; torch.__version__ = '1.0.0'")

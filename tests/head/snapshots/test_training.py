@@ -42,5 +42,5 @@ def test_a_snapshot_outlives_a_restart_and_its_groups_are_made_again(training, w
     cluster.run("others = [dist.new_group([0, 3]) for _ in range(9)]" * (way == "ddp"))
     cluster.rollback()
     assert trained(cluster) == unbroken
-    made = "dist.barrier(everyone); dist.barrier(dist.new_group()); print('others' in globals())"
-    assert cluster.run(made).stdout == ["False\n"] * 4
+    made = "dist.barrier(everyone); dist.barrier(dist.new_group()); assert 'others' not in dir()"
+    cluster.run(made)
