@@ -62,10 +62,10 @@ class Backups:
             return IF_SAVED
         whole, hints = self.save, []
         if self.save in self.named_saves:
-            hints = [f"%nbdist load {shlex.quote(self.save)} brings back what was named for it."]
+            hints = [f"{load_command(self.save)} brings back what was named for it."]
             whole = "" if self.whole_save in self.named_saves else self.whole_save
         if whole:
-            hints.insert(0, f"%nbdist load {shlex.quote(whole)} takes all ranks back to that save.")
+            hints.insert(0, f"{load_command(whole)} takes all ranks back to that save.")
         return " ".join(hints)
 
     def way_back(self, ranks: Sequence[Rank]) -> str:
@@ -80,3 +80,7 @@ class Backups:
             f"No snapshot or save is known. {IF_SAVED} "
             "Next time, keep your work with %nbdist snapshot or %nbdist save DIR."
         )
+
+
+def load_command(folder: str) -> str:
+    return f"%nbdist load {shlex.quote(folder)}"

@@ -72,10 +72,6 @@ class Operation:
         finally:
             self._aftermath = before
 
-    @property
-    def is_undoing(self) -> bool:
-        return self._aftermath is not None
-
     def aftermath(self, *lines: str) -> str:
         """What a failure has left of the variables, unless that is about to be undone."""
         text = "\n".join(filter(None, lines))

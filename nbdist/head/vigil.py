@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import shlex
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -117,7 +116,3 @@ class Vigil:
         if options.release_idle and not (options.autosave or self.release):
             lines.append(f"--release-idle saves to {self.folder}.")
         return tuple(filter(None, lines))
-
-
-def load_command(folder: str) -> str:
-    return f"%nbdist load {shlex.quote(folder)}"

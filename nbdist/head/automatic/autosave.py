@@ -7,12 +7,12 @@ import time
 from nbdist.errors import Error, Interrupted
 from nbdist.head.automatic import writing
 from nbdist.head.automatic.margin import margin
+from nbdist.head.backups import load_command
 from nbdist.head.head import Head
 from nbdist.head.nodes.agents import AgentHandle
 from nbdist.head.operation import Operation
 from nbdist.head.saves import saving
 from nbdist.head.state import HeadState
-from nbdist.head.vigil import load_command
 from nbdist.head.waiting import outcomes_of, wait_for_ranks
 from nbdist.node.api import on_agent
 from nbdist.protocol.status import Note

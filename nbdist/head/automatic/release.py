@@ -8,13 +8,14 @@ from dataclasses import replace
 from nbdist.errors import ClusterError, Error, Interrupted, StartError
 from nbdist.head import status
 from nbdist.head.automatic import writing
+from nbdist.head.backups import load_command
 from nbdist.head.head import Head
 from nbdist.head.operation import Operation
 from nbdist.head.recovery.drift import listed
 from nbdist.head.saves import loading
 from nbdist.head.startup import start
 from nbdist.head.state import HeadState, log
-from nbdist.head.vigil import Release, load_command
+from nbdist.head.vigil import Release
 from nbdist.head.waiting import gather_ranks, wait_for_ranks
 from nbdist.options.cell import CellOptions
 from nbdist.protocol.belongings import Belongings

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from nbdist.errors import Error, OptionError
 from nbdist.head.automatic import autosave, release, writing
+from nbdist.head.backups import load_command
 from nbdist.head.head import Head
 from nbdist.head.operation import Operation
 from nbdist.head.state import HeadState
-from nbdist.head.vigil import load_command
 from nbdist.head.waiting import outcomes_of, wait_for_ranks
 from nbdist.options.cluster import ClusterOptions
 from nbdist.protocol.status import KernelOrigin

@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from nbdist.errors import Error
 from nbdist.head import mending
 from nbdist.head.automatic.margin import rate_of
+from nbdist.head.backups import load_command
 from nbdist.head.head import Head
 from nbdist.head.operation import Operation
 from nbdist.head.recovery import deaths, heal
 from nbdist.head.saves import reports, saving
 from nbdist.head.snapshots import rollback
-from nbdist.head.vigil import load_command
 from nbdist.head.waiting import gather_ranks
 from nbdist.protocol.belongings import Belongings
 from nbdist.protocol.status import WAY_BACK_FILE, Note, SaveStatus

@@ -2,13 +2,13 @@
 
 import asyncio
 import json
-import shlex
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from nbdist.errors import Error, Interrupted
+from nbdist.head.backups import load_command
 from nbdist.head.head import Head
 from nbdist.head.operation import Operation
 from nbdist.head.recovery.drift import listed
@@ -118,7 +118,7 @@ async def write(
     lines = [
         f"Saved {units.count(len(manifest.variables), 'variable')} of "
         f"{units.count(len(offers), 'rank')} to {folder}: {units.size(manifest.size)} in "
-        f"{units.duration(seconds)}. %nbdist load {shlex.quote(folder)} brings them back.",
+        f"{units.duration(seconds)}. {load_command(folder)} brings them back.",
         *reports.describe_unsaved(manifest),
     ]
     if earlier or gone:

@@ -12,6 +12,7 @@ from nbdist.rank.saves import tiles
 from nbdist.rank.saves.records import RecordPool, RecordReader
 from nbdist.rank.saves.tiles import Tile
 from nbdist.saves.keys import Sizes
+from nbdist.transfer import storages
 
 Patch = tuple[str, int, Sizes, Sizes, str]  # dtype, offset, sizes and strides in a block; digest
 
@@ -27,10 +28,7 @@ class Patchwork:
         return self._pool.add(chunk)
 
     def cover(self, storage: torch.UntypedStorage) -> list[Patch]:
-        everything, size = (
-            _view(storage, torch.uint8, 0, (storage.nbytes(),), (1,)),
-            storage.nbytes(),
-        )
+        everything, size = storages.as_tensor(storage), storage.nbytes()
         parts, covered = [], 0
         for each in sorted(self._keyed[_identity(storage)], key=lambda e: (_start(e), -e.nbytes)):
             if covered < (end := _start(each) + each.nbytes) <= size:

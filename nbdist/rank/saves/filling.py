@@ -124,7 +124,8 @@ class Filler:
         """Of the `staying` variables, the tensors and plain values are filled."""
         keys, outcome = defaultdict(set), FillOutcome()
         firsts = {key: next(iter(each.values())) for key, each in self._table.own.items()}
-        for key, entry in (firsts | dict(self._table.common)).items():
+        entries = firsts | dict(self._table.common)
+        for key, entry in entries.items():
             keys[entry.holder].add(key)
         # The largest first, so that a name for one of its layers finds that filled.
         for name in sorted(saved, key=lambda each: (-len(self._found.weights_of(each)), each)):
@@ -143,7 +144,6 @@ class Filler:
             outcome.unused[name] = frozenset(source.unused)
             if source.notes:
                 outcome.notes[name] = ", and ".join(source.notes)
-        entries = firsts | dict(self._table.common)
         places = {key: entries[key].place for key in keys[""]}
         self._prepare_contents(
             {k: e for k, e in places.items() if holders.variable_of(e) in staying}, outcome
