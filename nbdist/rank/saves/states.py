@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import pickle
+import sys
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -116,14 +117,16 @@ def traits(found: Holdership, model: Module) -> dict[str, object]:
 
 
 class _StatePickler(CellPickler):
-    brings_globals = False
-
     def reducer_override(self, value: Any) -> Any:
         if variables.is_sharded(value) or kind_of(value) in ("model", "optimizer"):
             raise pickle.PicklingError(f"it holds a {type(value).__name__}")
         if type(value) is torch.Tensor and not value.is_cpu:  # or no two ranks would agree
             return value.cpu().__reduce_ex__(2)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if type(value) is types.FunctionType and value.__globals__ is vars(sys.modules["__main__"]):
+            _, slots = reduced[2]
+            slots["__globals__"] = {}  # or reading it would set the variables that it uses
+        return reduced
 
 
 _PICKLING = types.SimpleNamespace(__name__="states", Pickler=_StatePickler)  # for torch.save

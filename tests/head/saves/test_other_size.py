@@ -368,3 +368,17 @@ def test_a_layout_that_a_load_replaces_is_named_with_a_way_to_fill_it(ranks, tmp
     assert "Filled in place: model." in cluster.load(tmp_path, "model")
     assert "Filled in place" in cluster.load(tmp_path, "optimizer", "scheduler")
     assert on_first(cluster, "whole()") == expected
+
+
+def test_a_function_in_an_optimizers_state_brings_no_variables_along(cluster, tmp_path):
+    build = """
+def scaled(x): return x * scale
+torch.manual_seed(0); net = torch.nn.Linear(1, 1)
+sgd = torch.optim.SGD([{"params": net.parameters(), "rule": scaled}])
+"""
+    cluster.run(f"{build}scale = 2")
+    cluster.save(tmp_path, "net", "sgd")
+    cluster.restart(nproc=2)
+    cluster.run(f"{build}scale = 5")
+    assert "Filled in place: net and sgd" in cluster.load(tmp_path)
+    cluster.run("assert scale == sgd.param_groups[0]['rule'](1) == 5")
