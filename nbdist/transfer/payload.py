@@ -1,6 +1,5 @@
 """Values packed for a push or a pull: a pickle, and the large buffers that it refers to."""
 
-import ctypes
 import functools
 import mmap
 import pickle
@@ -8,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbdist.errors import TransferError
+from nbdist.system import pages
 from nbdist.system.cgroups import free_memory
 from nbdist.transfer import pickler, storages
 
@@ -92,17 +92,8 @@ def make_room(parts: Sequence[LargePart]) -> list[Any]:
         pickler.new_storage(size) if is_storage else _new_buffer(size) for size, is_storage in parts
     ]
     for buffer in buffers:
-        _ask_for_huge_pages(buffer)
+        pages.ask_for_huge_pages(buffer)
     return buffers
-
-
-def _ask_for_huge_pages(buffer: Any) -> None:
-    """As numpy does for its arrays. Faulting in small pages takes longer than the copy itself."""
-    if len(buffer) >= CHUNK and hasattr(mmap, "MADV_HUGEPAGE"):
-        start = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-        skipped = -start % mmap.PAGESIZE
-        span = ctypes.c_void_p(start + skipped), ctypes.c_size_t(len(buffer) - skipped)
-        ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
 
 
 def _new_buffer(size: int) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import io
-import mmap
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,10 +18,10 @@ import xxhash
 from nbdist.rank.saves import progress
 from nbdist.saves.files import SaveFiles
 from nbdist.saves.keys import Record, Sizes
+from nbdist.system import pages
 
 _LARGE = 2**14  # bytes; more than any other part of torch's archive has
 _AT_ONCE = 2**19  # bytes that are hashed while they are in the processor's cache
-_MADV_POPULATE_WRITE = 23
 
 Content = torch.Tensor | bytes
 
@@ -216,7 +215,7 @@ class RecordReader:
 
     def _read_tensor(self, file: io.FileIO, record: Record, into: torch.Tensor) -> None:
         if record.values_at:
-            _populate(into)
+            pages.populate(_memory(into))
             self._read(file, record, _memory(into))
         else:
             into.copy_(torch.load(io.BytesIO(self._read(file, record)), weights_only=True))
@@ -237,13 +236,6 @@ class RecordReader:
         if hashed.hexdigest() != record.checksum:
             raise self._files.changed(name)
         return rest
-
-
-def _populate(new: torch.Tensor) -> None:
-    """All of its pages in one call, which is quicker than a fault for each. Old kernels refuse."""
-    start = new.data_ptr() + -new.data_ptr() % mmap.PAGESIZE
-    span = ctypes.c_void_p(start), ctypes.c_size_t(max(0, new.data_ptr() + new.nbytes - start))
-    ctypes.CDLL(None).madvise(*span, _MADV_POPULATE_WRITE)
 
 
 def _takes_it_directly(wish: _Wanted) -> bool:
