@@ -17,7 +17,15 @@ SOURCES = {
 }
 ADAPTERS = {"ipyparallel_adapter.py", "rank/c10d/torch_private.py", "rank/native/symbols.py"}
 ADAPTERS |= {"rank/image/transformers_private.py"}
-PYTHONS_OWN = {"_asdict", "_current_frames", "_exit", "_getframe", "_replace", "_run_exitfuncs"}
+PYTHONS_OWN = {
+    "_asdict",
+    "_current_frames",
+    "_exit",
+    "_getframe",
+    "_make",
+    "_replace",
+    "_run_exitfuncs",
+}
 PYTHONS_OWN |= {"_current_exceptions"}
 
 

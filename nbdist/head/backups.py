@@ -10,7 +10,11 @@ from nbdist.head.nodes.agents import AgentHandle
 from nbdist.head.ranks import Rank
 from nbdist.protocol.snapshots import SnapshotPart
 from nbdist.protocol.status import SaveStatus
+from nbdist.saves.manifest import SaveManifest
 from nbdist.text import units
+from nbdist.text.ranges import name_ranks
+
+_NAMED = "what was named for it"
 
 
 @dataclass
@@ -48,22 +52,33 @@ class Backups:
     save: str = ""  # the folder that was last saved to or loaded, or that --autosave has found
     summary: SaveStatus | None = None  # of that save, so that a status reads no file
     whole_save: str = ""  # the last that was of all variables, if `save` is not
-    named_saves: set[str] = field(default_factory=set)
+    partial: dict[str, str] = field(default_factory=dict)  # by folder, what such a save has
 
-    def note_save(self, folder: str, is_named: bool) -> None:
-        if self.save not in self.named_saves:
+    @property
+    def is_save_named(self) -> bool:
+        return self.partial.get(self.save) == _NAMED
+
+    def note_save(self, folder: str, manifest: SaveManifest, set_aside: str = "") -> None:
+        """`set_aside` is where the save that was in this folder has gone."""
+        if self.save not in self.partial:
             self.whole_save = self.save
+        if set_aside and self.whole_save == folder and folder not in self.partial:
+            self.whole_save = set_aside
         self.save = folder
-        self.named_saves = self.named_saves - {folder} | ({folder} if is_named else set())
+        self.partial.pop(folder, None)
+        if manifest.is_named:
+            self.partial[folder] = _NAMED
+        elif manifest.emptied:
+            self.partial[folder] = f"all but what {name_ranks(manifest.emptied)} had lost"
 
     def load_hint(self) -> str:
         """For ranks on other nodes, of which a snapshot knows nothing."""
         if not self.save:
             return IF_SAVED
         whole, hints = self.save, []
-        if self.save in self.named_saves:
-            hints = [f"{load_command(self.save)} brings back what was named for it."]
-            whole = "" if self.whole_save in self.named_saves else self.whole_save
+        if self.save in self.partial:
+            hints = [f"{load_command(self.save)} brings back {self.partial[self.save]}."]
+            whole = "" if self.whole_save in self.partial else self.whole_save
         if whole:
             hints.insert(0, f"{load_command(whole)} takes all ranks back to that save.")
         return " ".join(hints)

@@ -46,6 +46,7 @@ class Vigil:
     used_at: float = field(default_factory=time.monotonic)
     changed: bool = False  # since the start, or since all was saved there or loaded from there
     ancestor: float | None = None  # when the save was made that the variables go on from
+    since: float = -math.inf  # when it was written or loaded, on the monotonic clock
     cells: int = 0  # how many had run then
     generation: int = 0  # of the process groups then
     models: Mapping[str, str] = field(default_factory=dict)  # then, with the cell that built each

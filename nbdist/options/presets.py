@@ -246,7 +246,7 @@ def _as_typed(found: Option, value: Any, folder: Path) -> Any:
     if isinstance(value, str):
         if (not found.metavar or found.bare is True) and value.lower() in ("true", "false"):
             return value.lower() == "true"
-        is_folder = found.name == "autosave" and value != "off"
+        is_folder = found.name == "autosave" and value != "off" and not value.startswith("$")
         if is_folder or found.name == "join_file" or (found.name == "python" and "/" in value):
             return os.path.normpath(folder / values.path(value, found.name))
     return value

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from nbdist.protocol.belongings import Belongings, Surroundings
 from nbdist.rank import call_stack, environment
 from nbdist.rank.recovery import namespace, variables
+from nbdist.rank.saves import holders
 
 _HELPERS = ("from multiprocessing.", ".resource_tracker ", os.path.dirname(torch.__file__) + os.sep)
 _DEEPEST = 4
@@ -46,16 +47,15 @@ def survey() -> Belongings:
 
 
 def _models() -> dict[str, str]:
-    users = namespace.users()
-    modules = {
-        name: each for name, each in users.items() if issubclass(type(each), torch.nn.Module)
-    }
+    found = variables.named_models() | namespace.users()
+    modules = {name: e for name, e in found.items() if issubclass(type(e), torch.nn.Module)}
     parts: set[int] = set()
     for module in modules.values():
         with contextlib.suppress(Exception):  # one whose __init__ has failed
             parts.update(id(each) for each in module.modules() if each is not module)
-    origins = namespace.origins()
-    return {name: origins.get(name, "") for name, each in modules.items() if id(each) not in parts}
+    whole, origins = {n for n, e in modules.items() if id(e) not in parts}, namespace.origins()
+    ways = whole.union(*(same for same in variables.aliases() if whole.intersection(same)))
+    return {name: origins.get(name, "") for name in map(holders.variable_of, ways)}
 
 
 def move_into(around: Surroundings) -> str:

@@ -48,6 +48,7 @@ class SavedVariable:
     holes: Sequence[str]  # what it held that no other process can have
     cell: str  # the one that built it, as a message names it
     role: str = ""
+    unkeyed: Sequence[str] = ()  # where it has data that a fill does not bring
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,9 @@ class SaveManifest:
     files: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # size, and any checksum
     nbdist: str = ""
     is_named: bool = False  # it is of some variables only
+    lost: Mapping[str, Sequence[int]] = field(
+        default_factory=dict
+    )  # the replaced ranks without each
 
     @property
     def size(self) -> int:
@@ -71,6 +75,10 @@ class SaveManifest:
     def models(self) -> set[str]:
         """The variables with models or optimizers."""
         return {name for name, e in self.variables.items() if e.has_models and e.role != LEFTOVER}
+
+    @property
+    def emptied(self) -> list[int]:
+        return sorted({rank for ranks in self.lost.values() for rank in ranks})
 
     def to_json(self) -> bytes:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()

@@ -49,7 +49,7 @@ async def run(head: Head, operation: Operation, call: Call[Any]) -> Any:
         if _is_among(call, loading.load):
             return await _load(head, operation, _arguments(call))
         snapshot = head.backups.snapshot
-        if _is_among(call, rollback.rollback) and snapshot and snapshot.cells < vigil.cells:
+        if _is_among(call, rollback.rollback) and snapshot and snapshot.taken_at < vigil.since:
             vigil.ancestor = None  # the save is of a later state
         value = await call.run(head, operation)
         if _is_among(call, saving.save):

@@ -47,10 +47,11 @@ async def note_save(head: Head, is_whole: bool) -> None:
     """After a save or a load. `is_whole`: the ranks and that save now have the same variables."""
     vigil, found = head.vigil, await look(head.backups.save)
     head.backups.summary = found
-    is_whole &= head.backups.save not in head.backups.named_saves
+    is_whole &= not head.backups.is_save_named
     if found and is_whole and found.folder == vigil.folder:
         vigil.left_out = frozenset()
         vigil.ancestor, vigil.cells, vigil.generation = found.saved_at, head.cells, head.generation
+        vigil.since = time.monotonic()
         vigil.changed, vigil.failed, vigil.cause, vigil.outcome = False, False, "", ""
         with contextlib.suppress(Error):  # the save stands, even if a rank has just died
             vigil.models = _models(await survey(head))
@@ -90,8 +91,9 @@ async def write(head: Head, shown: Operation | None, only_if_whole: bool = False
             if healed:
                 head.keep_for_next_cell(Note(healed, warning=True))
             return ""
+        outdated = head.backups.load_hint() if head.backups.save else head.backups.way_back(())
         report = await _write(head, operation, found, only_if_whole)
-        return f"{report}\n{healed}".rstrip()
+        return f"{report}\n{healed.replace(outdated, head.backups.load_hint())}".rstrip()
     finally:
         vigil.is_saving, head.running = False, turn
         relay.cancel()
@@ -115,16 +117,15 @@ async def _write(
     saved = await saving.write(
         head, operation, vigil.folder, only_if_whole=only_if_whole, keep_earlier=is_better
     )
-    vigil.rate = rate_of(saved.size, saved.seconds) or vigil.rate
+    manifest = saved.manifest
+    vigil.rate = rate_of(manifest.size, saved.seconds) or vigil.rate
     await note_save(head, is_whole=True)
-    vigil.saved_at, vigil.left_out = time.monotonic(), frozenset(saved.left_out)
+    vigil.saved_at, vigil.left_out = time.monotonic(), frozenset(manifest.left_out)
 
-    lines = [f"The save has {units.size(saved.size)}, and took {saved.seconds:.1f} s."]
-    lines += [f"Left out: {reports.with_reasons(saved.left_out)}."] * bool(saved.left_out)
-    lacking = [n for n, each in found.items() if names & set(saved.left_out) - each.names]
-    if empty := ",".join(str(n) for n in lacking if head.ranks.all[n].replaced):
-        refill = f"%nbdist refill --into {empty}"
-        lines.append(f"It has the other ranks' copies. After a load, {refill} hands out replicas.")
+    lines = [f"The save has {units.size(manifest.size)}, and took {saved.seconds:.1f} s."]
+    lines += reports.describe_unsaved(manifest)
+    if refill := reports.describe_lost(manifest):
+        lines.append(f"After a load, {refill}")
     if kept := saved.earlier:
         vigil.set_aside = f"The save that was in {vigil.folder} is kept: {load_command(kept)}"
         lines.append(vigil.set_aside)

@@ -21,7 +21,7 @@ from nbdist.protocol.saves import FillOutcome, Presence
 from nbdist.rank.api import on_rank
 from nbdist.saves import folders
 from nbdist.saves.files import SaveError, SaveFiles
-from nbdist.saves.manifest import SaveManifest
+from nbdist.saves.manifest import DEFINITION, SaveManifest
 from nbdist.text import units
 from nbdist.text.ranges import name_ranks
 
@@ -75,17 +75,21 @@ async def read(
     is_moment = not names and (not manifest.is_named or bool(manifest.models))
     with_ambient = is_moment and not difference
     committing = bind(on_rank.saves.reading.commit, list(ready.unfilled), with_ambient)
-    if broken := merging.merge_reasons(await restoring.commit(head, operation, committing)):
+    outcomes = await restoring.commit(head, operation, committing)
+    if broken := merging.merge_reasons({rank: each.left_out for rank, each in outcomes.items()}):
         raise SaveError(
             f"The save was loaded, but for {reports.with_reasons(broken)}, which may be half "
             "filled.\nMend or delete that, and load again."
         )
     exact = not (difference or routing.others)
+    lost = _lost_again(manifest, routing, ready.ranks)
+    for number in {number for numbers in lost.values() for number in numbers}:
+        head.ranks.all[number].replaced = True  # for a refill, and for the next save
     await settling.review_torn(head, operation)
     await restoring.after_restore(
-        head, operation, manifest.cells, whole=not (names or routing.others)
+        head, operation, manifest.cells, whole=not (names or routing.others or lost)
     )
-    head.backups.note_save(folder, manifest.is_named)
+    head.backups.note_save(folder, manifest)
 
     age = units.age(max(0, time.time() - manifest.saved_at))
     what = f"the save of {age} ago from {folder} in {units.duration(time.monotonic() - began)}"
@@ -103,9 +107,11 @@ async def read(
         lines += reports.describe_rest(manifest, routing, existing, ready.partly, ready.failed)
         if is_moment and not with_ambient:
             lines.append("The random states were left out, so training will not go on bit for bit.")
-    if notes := {name: e for name, e in ready.notes.items() if name not in ready.unfilled}:
+    notes = {name: e for name, e in ready.notes.items() if name not in ready.unfilled}
+    if notes := notes | merging.merge_reasons({rank: e.notes for rank, e in outcomes.items()}):
         lines.append(f"Note: {reports.with_reasons(notes)}.")
     lines += _describe_gaps(manifest, routing, names)
+    lines += [reports.describe_lost(manifest)] * bool(lost)
     if routing.stale:
         lines.append(f"Make {reports.in_full(routing.stale)} again, for the model that was loaded.")
     report = "\n".join(filter(None, [healed, *lines]))
@@ -119,6 +125,29 @@ def _check_names(manifest: SaveManifest, folder: str, names: Sequence[str]) -> N
         has = reports.in_full(manifest.variables) if manifest.variables else "none"
         raise SaveError(
             f"The save in {folder} has no variable {listed(unknown)}.\n{cause}It has {has}."
+        )
+
+
+def _lost_again(
+    manifest: SaveManifest, routing: Routing, ranks: Collection[int]
+) -> dict[str, Sequence[int]]:
+    """The variables that come back, but not on these ranks, which had been replaced."""
+    names = routing.rebuilt if len(ranks) == manifest.world_size else ()
+    return {name: manifest.lost[name] for name in names if name in manifest.lost}
+
+
+def _refuse_mixing(manifest: SaveManifest, routing: Routing, ranks: Mapping[int, Presence]) -> None:
+    mixed = [
+        name
+        for name, numbers in _lost_again(manifest, routing, ranks).items()
+        if manifest.variables[name].role != DEFINITION
+        and any(name in ranks[each].names for each in numbers)
+    ]
+    if mixed:
+        raise SaveError(
+            f"The save lacks {listed(mixed)} of {name_ranks(manifest.emptied)}, which had been "
+            "replaced, so a load would mix two states.\nLoad an earlier save, or load this one "
+            f"into empty ranks. There, {reports.describe_lost(manifest)}"
         )
 
 
@@ -153,6 +182,7 @@ async def _get_ready(
     surveying = bind(reading.survey, wanted, manifest.holders, import_path)
     ranks = await call_all(head, operation, surveying)
     routing = routes.plan_load(manifest, wanted, ranks, {})
+    _refuse_mixing(manifest, routing, ranks)
     first_ranks = [name for name in wanted if manifest.variables[name].is_first_ranks]
     call = bind(reading.read, files, manifest.world_size, routing.rebuilt, first_ranks)
     parts = await steps.take(head, operation, status, call)

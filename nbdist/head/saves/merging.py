@@ -78,6 +78,7 @@ def merge_variables(offers: Offers) -> dict[str, SavedVariable]:
             holes=tuple(dict.fromkeys(hole for each in some for hole in each.holes)),
             cell=some[0].cell,
             role=some[0].role,
+            unkeyed=tuple(dict.fromkeys(place for each in some for place in each.unkeyed)),
         )
         for name, some in by_name.items()
     }

@@ -24,13 +24,22 @@ def with_reasons(reasons: Mapping[str, str]) -> str:
 
 def describe_unsaved(manifest: SaveManifest) -> Iterator[str]:
     fillable = {each.variable for each in manifest.holders.values() if not each.obstacle}
-    holed = {name for name in fillable if manifest.variables[name].holes}
+    barred = {each.variable for each in manifest.holders.values()} - fillable
+    holed = {n for n, e in manifest.variables.items() if e.holes and e.has_models} - barred
     if lost := {name: why for name, why in manifest.left_out.items() if name not in holed}:
         yield f"Left out: {with_reasons(lost)}."
     if partly := {name: why for name, why in manifest.left_out.items() if name in holed}:
-        yield f"To be built again before a load, which fills its models: {with_reasons(partly)}."
+        yield f"To be built again before a load, which only fills it: {with_reasons(partly)}."
     if unkeyed := {name: e.obstacle for name, e in manifest.holders.items() if e.obstacle}:
         yield f"Only for as many ranks and this torch: {with_reasons(unkeyed)}."
+
+
+def describe_lost(manifest: SaveManifest) -> str:
+    """Empty unless ranks had been replaced before the save."""
+    if not manifest.emptied:
+        return ""
+    refill = f"%nbdist refill --into {','.join(map(str, manifest.emptied))}"
+    return f"{refill} hands out the other ranks' replicas. It cannot give back a shard."
 
 
 def describe_brought(
@@ -77,6 +86,7 @@ def describe_rest(
             kept.append(name)
         else:
             left_out[name] = why
+    kept += (place for name in sorted(partly) for place in manifest.variables[name].unkeyed)
     if kept:
         yield f"Left as they are here, and so not as saved: {in_full(kept)}."
     if left_out:

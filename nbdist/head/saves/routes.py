@@ -93,6 +93,8 @@ def _obstacle(manifest: SaveManifest, name: str, ranks: Mapping[int, Presence]) 
         return TIED
     if saved.has_code and pythons != {manifest.platform.python}:
         return f"it has code of Python {manifest.platform.python}"
-    if not (saved.is_equal or saved.is_first_ranks) and len(ranks) != manifest.world_size:
+    # The first rank's alone would be half of what all ranks had.
+    is_first_ranks = saved.is_first_ranks and (name not in manifest.lost or len(ranks) == 1)
+    if not (saved.is_equal or is_first_ranks) and len(ranks) != manifest.world_size:
         return UNEQUAL[not saved.is_everywhere]
     return ""

@@ -34,9 +34,8 @@ _ESTIMATE_S = 20.0
 @dataclass(frozen=True)
 class Saved:
     report: str
-    size: int
+    manifest: SaveManifest
     seconds: float
-    left_out: Mapping[str, str]  # by name, why; also what a load can only fill in
     earlier: str = ""  # where the save that it has replaced is now
 
 
@@ -94,13 +93,14 @@ async def write(
         before = await asyncio.to_thread(_manifest_in, path)
         had = list(before.variables if before else ())
         lost = _lost(head, offers, had)
-        left_out = _gaps(offers, names) | lost
+        left_out = _gaps(offers, names)
+        left_out |= {name: f"lost on the replaced {name_ranks(e)}" for name, e in lost.items()}
         if before and not keep_earlier:
             _protect(had, offers, left_out, lost)
         if left_out and only_if_whole:
             raise SaveError(f"A save would leave out {reports.with_reasons(left_out)}.")
         files = await asyncio.to_thread(folders.begin, path)
-        manifest = await _write_draft(head, operation, files, offers, left_out, bool(names))
+        manifest = await _write_draft(head, operation, files, offers, left_out, lost, bool(names))
         if operation.interrupts > interrupts:
             raise Interrupted("Interrupted.")
         gone = [each for each in had if each not in manifest.variables]
@@ -113,7 +113,7 @@ async def write(
     finally:
         head.ranks.call((e for e in head.ranks.all if e.in_reach), on_rank.saves.writing.forget)
         operation.say("")
-    head.backups.note_save(folder, bool(names))
+    head.backups.note_save(folder, manifest, earlier)
     seconds = time.monotonic() - began
     lines = [
         f"Saved {units.count(len(manifest.variables), 'variable')} of "
@@ -125,7 +125,7 @@ async def write(
         also = f" also had {listed(gone)}" if gone else ""
         fate = f"is now in {earlier}" if earlier else "has been replaced"
         lines.append(f"The earlier save{also}{', and' * bool(gone)} {fate}.")
-    return Saved("\n".join(lines), manifest.size, seconds, left_out, earlier)
+    return Saved("\n".join(lines), manifest, seconds, earlier)
 
 
 def _gaps(offers: Offers, names: Sequence[str]) -> dict[str, str]:
@@ -143,7 +143,7 @@ def _gaps(offers: Offers, names: Sequence[str]) -> dict[str, str]:
     return merging.merge_reasons(holes) | left_out
 
 
-def _lost(head: Head, offers: Offers, earlier: Collection[str]) -> dict[str, str]:
+def _lost(head: Head, offers: Offers, earlier: Collection[str]) -> dict[str, list[int]]:
     """What replaced ranks lack, of the models, of the earlier save and of what all others have."""
     replaced = [rank.number for rank in head.ranks.all if rank.replaced]
     others = [offer.variables for rank, offer in offers.items() if rank not in replaced]
@@ -151,7 +151,7 @@ def _lost(head: Head, offers: Offers, earlier: Collection[str]) -> dict[str, str
     for name, each in {name: e for some in others for name, e in some.items()}.items():
         lacking = [rank for rank in replaced if name not in offers[rank].variables]
         if lacking and (each.has_models or name in earlier or all(name in e for e in others)):
-            lost[name] = f"lost on the replaced {name_ranks(lacking)}"
+            lost[name] = lacking
     return lost
 
 
@@ -174,6 +174,7 @@ async def _write_draft(
     files: SaveFiles,
     offers: Offers,
     left_out: Mapping[str, str],
+    lost: Mapping[str, Sequence[int]],
     is_named: bool,
 ) -> SaveManifest:
     status = f"Saving to {files.folder}"
@@ -200,6 +201,7 @@ async def _write_draft(
             files=listed_files,
             nbdist=__version__,
             is_named=is_named,
+            lost=lost,
         )
 
     manifest = await asyncio.to_thread(write_tables)

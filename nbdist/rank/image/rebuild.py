@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import types
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -27,17 +28,28 @@ class Rebuilt:
     def undo(self) -> None:
         """If it is not taken over: put back the live classes and modules that it has changed."""
         while self.touched:
-            owner, before = self.touched.pop()
-            for name in vars(owner).keys() - before.keys():
-                with suppress(AttributeError, TypeError):
-                    delattr(owner, name)
-            for name in (name for name in before if vars(owner).get(name) is not before[name]):
-                with suppress(AttributeError, TypeError):
-                    setattr(owner, name, before[name])
+            _put_back(*self.touched.pop())
+
+    def spare(self, staying: Collection[int]) -> None:
+        """Put back only the objects with these ids, and the modules' names for them."""
+        for owner, before in reversed(self.touched):
+            if isinstance(owner, types.ModuleType):
+                vars(owner).update({name: e for name, e in before.items() if id(e) in staying})
+            elif id(owner) in staying:
+                _put_back(owner, before)
 
     def noting(self, setter: Callable[[Any, Any], None], owner: Any, state: Any) -> None:
         self.touched.append((owner, dict(vars(owner))))
         setter(owner, state)
+
+
+def _put_back(owner: Any, before: Mapping[str, Any]) -> None:
+    for name in vars(owner).keys() - before.keys():
+        with suppress(AttributeError, TypeError):
+            delattr(owner, name)
+    for name in (name for name in before if vars(owner).get(name) is not before[name]):
+        with suppress(AttributeError, TypeError):
+            setattr(owner, name, before[name])
 
 
 def rebuild(

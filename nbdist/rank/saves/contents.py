@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import sys
 import types
-from collections.abc import Callable, Iterator
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -22,7 +24,10 @@ from nbdist.rank.shell import interpreter
 LARGEST_VALUE = 2**20  # items
 _DEEPEST, _WIDEST = 4, 4096
 _WIDEST_OF_ANYTHING = 128  # more entries are data, of which only tensors are looked at
+_LONGEST_SETTING = 8  # items; a longer list is a history
 _ATOMS = (type(None), bool, int, float, complex, str, bytes)
+_CONTAINERS: tuple[Any, ...] = (list, tuple, dict, set, frozenset, deque)
+_CONTAINERS += (OrderedDict, defaultdict, Counter)
 _OPAQUE: tuple[type, ...] = (
     Module,
     Optimizer,
@@ -36,29 +41,59 @@ _OPAQUE += (Sampler, DataLoader)  # their numbers are for one number of ranks
 
 def is_builtin(value: Any, most: int = 1000, depth: int = 4) -> bool:
     """Whether it is small, and any Python can unpickle it."""
-    if type(value) in (list, tuple, dict) and depth and len(value) <= most:
-        held = [*value, *value.values()] if type(value) is dict else value
-        return all(is_builtin(each, most // len(value), depth - 1) for each in held)
-    return type(value) in _ATOMS and not (isinstance(value, str | bytes) and len(value) > 2**16)
+    return _is_made_of(value, (list, tuple, dict), _ATOMS, most, depth)
+
+
+def is_plain(value: Any, most: int) -> bool:
+    """Whether it is a builtin one, but for NumPy's numbers and Python's other containers."""
+    numbers = getattr(sys.modules.get("numpy"), "ScalarType", ())
+    return _is_made_of(value, _CONTAINERS, {*_ATOMS, *numbers} - {memoryview}, most, _DEEPEST)
+
+
+def _is_made_of(
+    value: Any, containers: Collection[type], atoms: Collection[type], most: int, depth: int
+) -> bool:
+    if type(value) in containers and depth and len(value) <= most:
+        if getattr(value, "default_factory", None) not in (None, int, float, *_CONTAINERS):
+            return False
+        held = [*value, *value.values()] if isinstance(value, dict) else value
+        return all(_is_made_of(e, containers, atoms, most // len(value), depth - 1) for e in held)
+    return type(value) in atoms and not (isinstance(value, str | bytes) and len(value) > 2**16)
 
 
 def walk(expression: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
     """It, and what a user has put into it. It runs no code of theirs, and enters no model."""
     yield expression, value
-    kind, held = type(value), {}
-    if depth == _DEEPEST or issubclass(kind, (torch.Tensor, *_OPAQUE)) or is_builtin(value):
-        return
-    if issubclass(kind, list | tuple) and len(value) <= _WIDEST:
-        held = {f"[{i}]": each for i, each in enumerate(value)}
-    elif issubclass(kind, dict) and len(value) <= _WIDEST:
-        held = {f"[{key!r}]": each for key, each in dict.items(value) if type(key) in (int, str)}
-    elif _is_users(kind):
-        with suppress(AttributeError):
-            attributes = object.__getattribute__(value, "__dict__")
-            held = {f".{key}": e for key, e in attributes.items() if str(key).isidentifier()}
+    held = {} if depth == _DEEPEST or is_builtin(value) else inside(value)
     for step, each in held.items():
         if len(held) <= _WIDEST_OF_ANYTHING or issubclass(type(each), torch.Tensor):
             yield from walk(expression + step, each, depth + 1)
+
+
+def inside(value: Any) -> dict[str, Any]:
+    """Each by what must be added to the expression."""
+    kind = type(value)
+    if issubclass(kind, (torch.Tensor, *_OPAQUE)):
+        return {}
+    if issubclass(kind, list | tuple) and len(value) <= _WIDEST:
+        return {f"[{i}]": each for i, each in enumerate(value)}
+    if issubclass(kind, dict) and len(value) <= _WIDEST:
+        return {f"[{key!r}]": each for key, each in dict.items(value) if type(key) in (int, str)}
+    if _is_users(kind):
+        with suppress(AttributeError):
+            attributes = object.__getattribute__(value, "__dict__")
+            return {f".{key}": e for key, e in attributes.items() if str(key).isidentifier()}
+    return {}
+
+
+def has_more(expression: str, value: Any, walked: Collection[str]) -> bool:
+    """Whether it has data or a random state that a walk has not come to."""
+    kind, held = type(value), inside(value)
+    if base := next((each for each in _CONTAINERS if issubclass(kind, each)), None):
+        size = base.__len__(value)
+    else:
+        size = len(held) + (kind.__name__ in ("ndarray", "Generator", "Random", "RandomState"))
+    return bool(sum(expression + step in walked for step in held) < size)
 
 
 def _is_users(kind: type) -> bool:
@@ -91,35 +126,61 @@ def held_by(holder: Any) -> set[object]:
 
 
 def setter(expression: str, value: Any) -> Callable[[], object] | None:
-    """What gives it this value, if anything can. A list or a dict stays the one that it is."""
-    names, node = interpreter.current().user_ns, ast.parse(expression, mode="eval").body
+    """What gives it this plain value, if anything can. A container stays the one that it is."""
     with suppress(Exception):
-        if not is_builtin(before := eval(expression, names), LARGEST_VALUE):
+        if not is_plain(before := _evaluate(expression), LARGEST_VALUE):
             return None
-        if type(before) is type(value) is list:
-            return partial(before.__setitem__, slice(None), value)
-        if type(before) is type(value) is dict:
+        if type(before) is type(value) and hasattr(before, "clear"):
             return partial(_refill, before, value)
         if type(before) is type(value) and before == value:
             return lambda: None
     with suppress(Exception):
-        if isinstance(node, ast.Attribute):
-            return partial(vars(eval(ast.unparse(node.value), names)).__setitem__, node.attr, value)
-        if isinstance(node, ast.Subscript):
-            owner, key = eval(ast.unparse(node.value), names), ast.literal_eval(node.slice)
-            if isinstance(owner, dict) or (isinstance(owner, list) and key < len(owner)):
-                return partial(owner.__setitem__, key, value)
+        return partial(_binder(expression), value)
     return None
 
 
-def _refill(before: dict[Any, Any], value: dict[Any, Any]) -> None:
+def _refill(before: Any, value: Any) -> None:
     before.clear()
-    before.update(value)
+    (before.extend if isinstance(before, list | deque) else before.update)(value)
 
 
-def describe_change(before: Any, after: Any) -> str:
-    """Of a number or a word, which may have been computed for these ranks."""
-    are_short = all(
-        type(e) in (bool, int, float, str) and len(repr(e)) < 30 for e in (before, after)
-    )
-    return f"{before!r} → {after!r}" if are_short and before != after else ""
+def bind(expression: str, value: Any) -> None:
+    _binder(expression)(value)
+
+
+def _binder(expression: str) -> Callable[[Any], object]:
+    """Raises if there is no such place."""
+    node: Any = ast.parse(expression, mode="eval").body
+    if isinstance(node, ast.Name):
+        return partial(interpreter.current().user_ns.__setitem__, node.id)
+    owner = _evaluate(above := ast.unparse(node.value))
+    if isinstance(node, ast.Attribute):
+        return partial(vars(owner).__setitem__, node.attr)
+    key = ast.literal_eval(node.slice)
+    if not (isinstance(owner, dict) or (isinstance(owner, list | tuple) and key < len(owner))):
+        raise LookupError(expression)
+    if isinstance(owner, tuple):
+        return partial(_bind_in_tuple, above, key)
+    return partial(owner.__setitem__, key)
+
+
+def _bind_in_tuple(expression: str, index: int, value: Any) -> None:
+    items = list(before := _evaluate(expression))
+    items[index] = value
+    bind(expression, getattr(before, "_make", type(before))(items))
+
+
+def _evaluate(expression: str) -> Any:
+    return eval(expression, interpreter.current().user_ns)
+
+
+def changes(expression: str, before: Any, after: Any, depth: int = 0) -> Iterator[tuple[str, str]]:
+    """The numbers and words that differ, which may have been computed for these ranks."""
+    if all(type(e) in (bool, int, float, str) and len(repr(e)) < 30 for e in (before, after)):
+        if before != after:
+            yield expression, f"{before!r} → {after!r}"
+    elif depth < _DEEPEST and (old := inside(before)):
+        most = _LONGEST_SETTING if issubclass(type(after), list | tuple) else _WIDEST_OF_ANYTHING
+        if len(new := inside(after)) <= most:
+            for step in (each for each in new if each in old):
+                yield from changes(expression + step, old[step], new[step], depth + 1)

@@ -5,9 +5,9 @@ The values wait in host memory until every rank has read and checked all of its 
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -20,108 +20,38 @@ from nbdist.protocol.saves import FillOutcome
 from nbdist.rank.c10d import torch_private
 from nbdist.rank.incompatible import TorchIncompatible
 from nbdist.rank.recovery import history, live, namespace, torn, variables
-from nbdist.rank.saves import contents, holders, states, tiles
+from nbdist.rank.saves import contents, holders, overlaps, states, tiles
 from nbdist.rank.saves.holders import Holdership
+from nbdist.rank.saves.key_source import KeySource, Misfit
+from nbdist.rank.saves.loose import LooseTensors
 from nbdist.rank.saves.records import RecordReader
-from nbdist.rank.saves.tiles import Tile, Tiled, Unkeyable
+from nbdist.rank.saves.tiles import Unkeyable
 from nbdist.rank.saves.weights import Weight
-from nbdist.saves.keys import NEVER_SHARED, Chunk, KeyEntry, KeyTable, Sizes
+from nbdist.saves.keys import KeyEntry, KeyTable
 from nbdist.saves.manifest import Holder
 
 # How a step is computed here, and not what it computes.
 _OWN_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 
 
-class _Mismatch(Exception):
-    """Its text says how what exists differs from what was saved."""
-
-
-class KeySource:
-    """One holder's keys, and what is to be done with them."""
-
-    def __init__(self, table: KeyTable, keys: set[str], rank: int | None, reader: RecordReader):
-        self.keys, self.unused = keys, set(keys)
-        self.notes: dict[str, None] = {}
-        self.reads: list[Callable[[], object]] = []
-        self.changes: list[Callable[[], object]] = []
-        self._table, self._rank, self._reader = table, rank, reader
-
-    def entry(self, key: str) -> KeyEntry:
-        if key not in self.keys:
-            raise _Mismatch(f"the save has no {key}")
-        self.unused.discard(key)
-        own = self._table.own.get(key, {})
-        if any(each.rule == NEVER_SHARED for each in own.values()):
-            raise Unkeyable(f"{key} was a partial sum, or no rectangular shard")
-        if self._rank is not None and self._rank in own:
-            return own[self._rank]
-        if key not in self._table.common:
-            raise Unkeyable(f"the ranks had different values of {key}, and not as shards")
-        if own:
-            self.notes[f"its buffers differed between the ranks, and are rank {min(own)}'s"] = None
-        return self._table.common[key]
-
-    def has(self, key: str) -> bool:
-        """A key that only other ranks had is not this one's, if each stands for its own."""
-        own = self._table.own.get(key, {})
-        is_others = self._rank is not None and self._rank not in own
-        return key in self.keys and not (own and is_others and key not in self._table.common)
-
-    def value(self, key: str) -> Any:
-        return self._value(self.entry(key))
-
-    def every_value(self, key: str) -> list[Any]:
-        """Those of all ranks."""
-        self.unused.discard(key)
-        entries = self._table.own[key].values() if key in self._table.own else [self.entry(key)]
-        return list(map(self._value, set(entries)))
-
-    def _value(self, entry: KeyEntry) -> Any:
-        try:
-            return self._reader.value(entry.chunks[0].digest)
-        except (ImportError, AttributeError) as error:
-            raise Unkeyable(f"a part of its state cannot be unpickled here ({error})") from None
-
-    def fill(self, key: str, tiled: Tiled, is_new: bool = False) -> None:
-        """Nothing holds a new tensor yet, so that is filled at once."""
-        entry = self.entry(key)
-        if not entry.is_tensor or entry.shape != tiled.shape:
-            raise _Mismatch(f"{key} has the shape {[*tiled.shape]} here and {[*entry.shape]} there")
-        if tiled.rule == NEVER_SHARED:
-            raise Unkeyable(f"{key} is a partial sum here, or no rectangular shard")
-        if (dtype := getattr(torch, entry.dtype)) != tiled.dtype:
-            self.notes[f"it was converted from {dtype} to {tiled.dtype}"] = None
-        for offset, values in tiled.tiles:
-            into = values
-            if not (is_new and dtype == tiled.dtype):
-                into = torch.empty(values.shape, dtype=dtype, device="cpu")
-                self.changes.append(partial(values.copy_, into))
-            if sum(self._want(each, Tile(offset, into)) for each in entry.chunks) < into.numel():
-                raise Unkeyable(f"the ranks had different values of {key}, in other shards")
-
-    def _want(self, chunk: Chunk, tile: Tile) -> int:
-        """Gives the number of values that they have in common."""
-        along = zip(chunk.offset, chunk.sizes, tile.offset, tile.values.shape, strict=True)
-        common = [(max(a, b), min(a + m, b + n)) for a, m, b, n in along]
-        if any(start >= end for start, end in common):
-            return 0
-
-        def within(offset: Sizes) -> tuple[slice, ...]:
-            return tuple(slice(a - at, b - at) for (a, b), at in zip(common, offset, strict=True))
-
-        into, part = tile.values[within(tile.offset)], within(chunk.offset)
-        self.reads.append(partial(self._reader.want, chunk.digest, into, chunk.sizes, part))
-        return math.prod(end - start for start, end in common)
-
-
 class Filler:
-    def __init__(self, table: KeyTable, rank: int | None, reader: RecordReader, found: Holdership):
+    def __init__(
+        self,
+        table: KeyTable,
+        rank: int | None,
+        reader: RecordReader,
+        found: Holdership,
+        rebuilt: Collection[str],
+        staying: Collection[str],
+    ) -> None:
+        """Of the `staying` variables, the tensors and plain values are filled."""
         self._table, self._rank, self._reader, self._found = table, rank, reader, found
-        self._changes: dict[str, list[Callable[[], object]]] = {}
+        self._staying, self._buried = staying, overlaps.buried(found.contents, staying)
+        self._loose = LooseTensors(found, {*rebuilt, *staying}, self._buried)
+        self._ready: dict[str, KeySource] = {}
         self._filled: dict[object, tuple[str, KeyEntry]] = {}  # by weight, from which key
 
-    def prepare(self, saved: Mapping[str, Holder], staying: Collection[str]) -> FillOutcome:
-        """Of the `staying` variables, the tensors and plain values are filled."""
+    def prepare(self, saved: Mapping[str, Holder]) -> FillOutcome:
         keys, outcome = defaultdict(set), FillOutcome()
         firsts = {key: next(iter(each.values())) for key, each in self._table.own.items()}
         entries = firsts | dict(self._table.common)
@@ -133,53 +63,58 @@ class Filler:
             before = dict(self._filled)
             try:
                 self._prepare(source, name, saved[name])
-            except (_Mismatch, Unkeyable, TorchIncompatible) as error:
-                refuses = isinstance(error, _Mismatch) and not self._is_minor(name, before)
+            except (Misfit, Unkeyable, TorchIncompatible) as error:
+                refuses = isinstance(error, Misfit) and not self._is_minor(name, before)
                 (outcome.mismatches if refuses else outcome.left_out)[name] = str(error)
                 self._filled = before
                 continue
-            for read in source.reads:
-                read()
-            self._changes[name] = source.changes
+            self._accept(name, source, outcome)
             outcome.unused[name] = frozenset(source.unused)
-            if source.notes:
-                outcome.notes[name] = ", and ".join(source.notes)
-        places = {key: entries[key].place for key in keys[""]}
+        own = {key: self._table.own.get(key, {}).get(self._rank or 0) for key in keys[""]}
+        placed = {key: each or entries[key] for key, each in own.items()}
         self._prepare_contents(
-            {k: e for k, e in places.items() if holders.variable_of(e) in staying}, outcome
+            {k: e for k, e in placed.items() if holders.variable_of(e.place) in self._staying},
+            outcome,
         )
         self._reader.read()
         return outcome
 
-    def _prepare_contents(self, places: Mapping[str, str], outcome: FillOutcome) -> None:
-        """A model's own tensors get their values from its keys, whatever else leads to them."""
-        models = (each for each in self._found.all.values() if isinstance(each, Module))
-        tensors = (each for model in models for each in (*model.parameters(), *model.buffers()))
-        of_models = set(map(contents.identity, tensors)) if places else set()
-        for key, place in places.items():
+    def _accept(self, name: str, source: KeySource, outcome: FillOutcome) -> None:
+        while source.reads:
+            source.reads.pop()()
+        self._ready[name] = source
+        if source.notes:
+            outcome.notes[name] = ", and ".join(source.notes)
+
+    def _prepare_contents(self, entries: Mapping[str, KeyEntry], outcome: FillOutcome) -> None:
+        clashes = overlaps.clashes({e.place: e.chunks for e in entries.values()}, self._buried)
+        places = {key: each.place for key, each in entries.items()}
+        whole = set()  # the plain values that are set with all that they hold
+        for key, place in sorted(places.items(), key=lambda each: (len(each[1]), each[1])):
             source = KeySource(self._table, {key}, self._rank, self._reader)
             before = holders.look_up(place)
+            if place.rpartition("[")[0] in whole:
+                whole.add(place)
+                continue
             if not source.has(key) or place.rpartition(".")[2] in RANK_NAMES:
                 continue
             try:
-                if torch.is_tensor(before) and contents.identity(before) in of_models:
-                    pass
-                elif torch.is_tensor(before):
-                    source.fill(key, tiles.of_tensor(before))
+                if place in clashes:
+                    raise Unkeyable(clashes[place])
+                if torch.is_tensor(before):
+                    self._loose.fill(source, key, place, before)
                 elif source.entry(key).is_tensor:
                     raise Unkeyable("there is no tensor in its place here")
                 elif setter := contents.setter(place, value := source.value(key)):
                     source.changes.append(setter)
-                    if change := contents.describe_change(before, value):
-                        outcome.changed[place] = change
+                    outcome.changed.update(contents.changes(place, before, value))
+                    whole.add(place)
                 else:
                     raise Unkeyable("it has no place here")
-            except (_Mismatch, Unkeyable) as error:
-                outcome.left_out[place] = str(error).replace(key, "it")
+            except (Misfit, Unkeyable) as error:
+                outcome.left_out[place] = clashes.get(place) or str(error).replace(key, "it")
                 continue
-            for read in source.reads:
-                read()
-            self._changes[place] = source.changes
+            self._accept(place, source, outcome)
             outcome.partly.add(holders.variable_of(place))
 
     def _is_minor(self, name: str, filled: Collection[object]) -> bool:
@@ -191,26 +126,30 @@ class Filler:
         others = ({w.identity for w in self._found.weights_of(each).values()} for each in every)
         return bool(own) and own <= set(filled) and any(own < each for each in others)
 
-    def commit(self, left_out: Collection[str]) -> dict[str, str]:
-        """Gives those whose own way of loading has failed, and why."""
-        failed = {}
+    def commit(self, left_out: Collection[str]) -> FillOutcome:
+        """Its `left_out` has those whose own way of loading has failed."""
+        outcome = FillOutcome()
+        ready = {name: each for name, each in self._ready.items() if name not in left_out}
         namespace.await_gpu()
-        for name in [each for each in self._changes if each not in left_out]:
-            try:
-                with torch.no_grad():
-                    for change in self._changes.pop(name):
-                        change()
-            except Exception as error:
-                failed[name] = repr(error)
+        for name, source in ready.items():
+            with _noting_failure(outcome, name):
+                while source.changes:
+                    source.changes.pop(0)()
+        for name, source in ready.items():
+            with _noting_failure(outcome, name):
+                if note := source.last and source.last():
+                    outcome.notes[name] = note
         namespace.await_gpu()
-        return failed
+        return outcome
 
     def _prepare(self, source: KeySource, name: str, saved: Holder) -> None:
         value, key = self._found.all[name], holders.key_of(name)
         if saved.kind in ("optimizer", "scheduler") and states.class_of(value) != saved.class_name:
-            raise _Mismatch(f"it is {states.class_of(value)} here and {saved.class_name} there")
+            raise Misfit(f"it is {states.class_of(value)} here and {saved.class_name} there")
         if saved.kind == "model":
             self._prepare_model(source, key, value)
+        elif saved.kind == "tensor" and not value.requires_grad:
+            self._loose.fill(source, key, name, value)
         elif saved.kind == "tensor":
             self._prepare_weight(source, key, Weight(value))
             source.changes.append(partial(setattr, value, "grad", None))
@@ -252,9 +191,18 @@ class Filler:
         entry = source.entry(key)
         other, its = self._filled.setdefault(weight.identity, (key, entry))
         if other == key:
-            source.fill(key, weight.tiled())
+            self._loose.write(source, key, weight.tiled())
         elif its.chunks != entry.chunks:
-            raise _Mismatch(f"{key} and {other} are one tensor here, and were two there")
+            raise Misfit(f"{key} and {other} are one tensor here, and were two there")
+
+
+@contextmanager
+def _noting_failure(outcome: FillOutcome, name: str) -> Iterator[None]:
+    try:
+        with torch.no_grad():
+            yield
+    except Exception as error:
+        outcome.left_out[name] = repr(error)
 
 
 def _reshard(wrapper: Any) -> None:
@@ -280,7 +228,7 @@ def _prepare_optimizer(
         saved = {name for names in source.every_value(f"{group}.params") for name in names}
         here = {name for member in members for name in member}
         if surplus := here - saved:
-            raise _Mismatch(f"its group {i} has {min(surplus)} here, and did not have it there")
+            raise Misfit(f"its group {i} has {min(surplus)} here, and did not have it there")
         source.unused |= {f"{each} in its group {i}" for each in saved - here}
         source.unused -= {f"{group}.{each}" for each in _OWN_SETTINGS}
         wanted = (each for each in parts[group] if each not in _OWN_SETTINGS)

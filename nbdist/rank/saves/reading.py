@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import json
 import pickle
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from nbdist.identity import context
 from nbdist.protocol.saves import FillOutcome, Presence, ReadPart
 from nbdist.rank.image import ambient
 from nbdist.rank.image.image import Image
+from nbdist.rank.image.rebuild import Rebuilt
 from nbdist.rank.recovery import namespace
 from nbdist.rank.recovery.variables import is_sharded
 from nbdist.rank.saves import blocks, contents, holders, steps
@@ -37,10 +38,8 @@ class _Loading:
     image: Image | None = None
     names: list[str] = field(default_factory=list)  # of what has been read, to be rebuilt
     storages: dict[int, Any] = field(default_factory=dict)
-    values: dict[str, Any] = field(default_factory=dict)
-    origins: dict[str, str] = field(default_factory=dict)
     filler: Filler | None = None
-    undo: Callable[[], None] | None = None  # what rebuilding has done to live classes and modules
+    rebuilt: Rebuilt = field(default_factory=Rebuilt)
 
     @property
     def own_rank(self) -> int | None:
@@ -129,8 +128,7 @@ def rebuild() -> dict[str, str]:
         ambient.restore(state)
         origins.clear()
         origins.update(before)
-    _loading.values, _loading.origins, _loading.storages = rebuilt.values, rebuilt.origins, {}
-    _loading.undo = rebuilt.undo
+    _loading.rebuilt, _loading.storages = rebuilt, {}
     return rebuilt.failed
 
 
@@ -144,19 +142,23 @@ def prepare(
     """Reads what is to be filled in. With `check_all`, its share of what no rank needs too."""
     assert _loading
     loading, outcome, every = _loading, FillOutcome(), interpreter.current().user_ns
-    if not loading.values.keys() <= set(rebuilt):
-        loading.values = {name: e for name, e in loading.values.items() if name in rebuilt}
+    values = loading.rebuilt.values
+    if unwanted := values.keys() - set(rebuilt):
+        for name in unwanted:
+            del values[name]
         gc.collect()
+    if loading.rebuilt.touched:
+        loading.rebuilt.spare(_staying_objects(values))
     found, staying = _live(filled), {name for name in staying if name in every}
     if found or staying:
         table = KeyTable.from_json(loading.files.read(loading.files.keys))
         loading.reader.records |= table.records
-        loading.filler = Filler(table, loading.own_rank, loading.reader, Holdership(found))
-        outcome = loading.filler.prepare({each: filled[each] for each in found}, staying)
-    afterwards = every | loading.values
-    for name, value in loading.values.items():
-        if change := contents.describe_change(every.get(name), value):
-            outcome.changed[name] = change
+        held = Holdership(found)
+        loading.filler = Filler(table, loading.own_rank, loading.reader, held, values, staying)
+        outcome = loading.filler.prepare({each: filled[each] for each in found})
+    afterwards = every | values
+    for name, value in values.items():
+        outcome.changed.update(contents.changes(name, every.get(name), value))
         if note := _surprise(value, every.get(name), afterwards):
             outcome.notes[name] = note
     for rank in range(loading.world_size) if check_all else ():
@@ -164,6 +166,14 @@ def prepare(
             part = loading.part if rank == (loading.own_rank or 0) else loading.read_part(rank)
             loading.reader.check(part["records"])
     return outcome
+
+
+def _staying_objects(replaced: Collection[str]) -> set[int]:
+    """The ids of what the other variables hold, but for the very objects that are loaded."""
+    users = namespace.users()
+    walks = (contents.walk(name, each) for name, each in users.items() if name not in replaced)
+    held = {id(each) for walk in walks for _, each in walk}
+    return held - {id(users[name]) for name in replaced if name in users}
 
 
 def _surprise(value: Any, before: Any, variables: Mapping[str, Any]) -> str:
@@ -187,27 +197,27 @@ def _layout(model: Any) -> set[object]:
     return {(tuple(each.device_mesh.shape), each.placements) for each in sharded}
 
 
-def commit(left_out: Collection[str], with_ambient: bool) -> dict[str, str]:
-    """`left_out` has the holders that some rank cannot fill. Gives those that are half filled."""
+def commit(left_out: Collection[str], with_ambient: bool) -> FillOutcome:
+    """`left_out` has the holders that some rank cannot fill. See `Filler.commit`."""
     assert _loading
-    shell, values = interpreter.current(), _loading.values
-    failed = _loading.filler.commit(left_out) if _loading.filler else {}
+    shell, values = interpreter.current(), _loading.rebuilt.values
+    outcome = _loading.filler.commit(left_out) if _loading.filler else FillOutcome()
     replaced = (shell.user_ns[name] for name in values if name in shell.user_ns)
     had_models = any(map(holders.kind_of, replaced))
     namespace.assign(values)
     cell_objects.assign({name: values[name] for name in _loading.part["pushed"] if name in values})
-    shell.origins.update({name: _loading.origins[name] for name in values})
+    shell.origins.update({name: _loading.rebuilt.origins[name] for name in values})
     if with_ambient:
         ambient.restore(_loading.part["ambient"])
-    _loading.undo = None
+    _loading.rebuilt.touched.clear()
     forget()
     if had_models:
         gc.collect()  # they hold their gradients and buffers in cycles
-    return failed
+    return outcome
 
 
 def forget() -> None:
     global _loading
     loading, _loading = _loading, None
-    if loading and loading.undo:
-        loading.undo()
+    if loading:
+        loading.rebuilt.undo()

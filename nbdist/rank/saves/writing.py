@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import types
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -33,6 +33,7 @@ from nbdist.transfer import cell_objects, storages
 _DEFINITIONS = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _LONGEST_QUOTE = 60
 _MOST_ITEMS = 2**16  # of a list or a dict that gets a key
+_MOST_NAMED = 6
 _SAMPLE = 1024  # bytes
 
 
@@ -73,7 +74,7 @@ def offer(names: Sequence[str]) -> SaveOffer:
     _offered = _Offered(pool, {**part, "pushed": cell_objects.pushed_names()})
     return SaveOffer(
         platform=steps.platform(),
-        variables=_variables(image, found),
+        variables=_variables(image, found, {e.place for e in keys.values() if e.place}),
         fingerprints=_fingerprints(image, patches),
         holders=held,
         keys=keys,
@@ -118,12 +119,13 @@ def _keys(
             with suppress(Unkeyable):
                 if issubclass(type(value), torch.Tensor):
                     keys[key] = entry("", tiles.of_tensor(value))._replace(place=place)
-                elif contents.is_builtin(value, _MOST_ITEMS):
+                elif contents.is_plain(value, _MOST_ITEMS):
                     keys[key] = entry("", states.pickled(value))._replace(place=place)
     return held, keys
 
 
-def _variables(image: Image, found: Holdership) -> dict[str, SavedVariable]:
+def _variables(image: Image, found: Holdership, keyed: set[str]) -> dict[str, SavedVariable]:
+    unkeyed = _unkeyed(found, keyed)
     with_models, parts = set().union(*found.variables_by_holder().values()), found.parts()
     blocks = {n: [image.spans[e].block for e in its.spans] for n, its in image.variables.items()}
     families = {name: names for names in connected(blocks) for name in names}
@@ -139,9 +141,22 @@ def _variables(image: Image, found: Holdership) -> dict[str, SavedVariable]:
             holes=entry.holes,
             cell=_quote(entry.origin, image.cells.get(entry.origin, "")),
             role=LEFTOVER if name in parts else _role(holders.look_up(name)),
+            unkeyed=unkeyed[name],
         )
         for name, entry in image.variables.items()
     }
+
+
+def _unkeyed(found: Holdership, keyed: set[str]) -> dict[str, list[str]]:
+    places = defaultdict[str, list[str]](list)
+    for place, value in found.contents.items():
+        if place in keyed or place.rpartition("[")[0] in keyed:
+            keyed.add(place)
+        elif contents.has_more(place, value, found.contents):
+            places[holders.variable_of(place)].append(place)
+    for name, its in places.items():
+        its[_MOST_NAMED:] = [f"more of {name}"] * (len(its) > _MOST_NAMED)
+    return places
 
 
 def _role(value: object) -> str:

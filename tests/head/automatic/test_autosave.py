@@ -43,6 +43,12 @@ def test_a_preset_finds_its_folder_from_the_file_and_a_flag_turns_it_off(tmp_pat
         presets.resolve({"launcher": "external"}, folder=below)
 
 
+def test_a_presets_folder_may_begin_with_a_variable(tmp_path, monkeypatch):
+    monkeypatch.setenv("SCRATCH", "/scratch/me")
+    (tmp_path / "nbdist.toml").write_text('autosave = "$SCRATCH/run"')
+    assert presets.resolve({}, folder=tmp_path).autosave == "/scratch/me/run"
+
+
 def test_a_folder_that_cannot_take_a_save_is_refused_at_the_start(pair, tmp_path):
     pair.run("x = 1")
     (tmp_path / "thesis.tex").touch()
@@ -145,12 +151,22 @@ def test_a_second_signal_stops_the_cell_that_was_queued_at_the_first(pair, tmp_p
 
 def test_a_rank_that_died_between_cells_does_not_cost_the_others_save(pair, folder):
     pair.run(BUILD)
+    pair.save(folder)
     os.kill(pair.status().ranks[1].pid, signal.SIGKILL)
     wait_until(lambda: pair.status().ranks[1].state == "dead")
     said = save_by_signal(pair)
     assert re.search("(?s)has saved.*refill --into 1.*Rank 1 was killed.*is empty", said)
+    assert f"load {folder} takes all ranks back" not in said
+    way_back = f"load {folder}.1 takes all ranks back to that save. %nbdist load {folder} brings"
+    assert f"{way_back} back all but what rank 1 had lost" in pair.status().way_back
+
     pair.restart()
-    pair.load(folder)
+    pair.run(BUILD)
+    with pytest.raises(nbdist.Error, match=r"(?s)lacks .*model.* of rank 1.*mix.*has changed"):
+        pair.load(folder)
+    pair.restart()
+    assert "%nbdist refill --into 1 hands out" in pair.load(folder)
+    assert "lost on the replaced rank 1" in pair.save(folder.with_name("again"))
     pair.refill(into=1)
     pair.run("model(torch.ones(4)).sum().backward(); optimizer.step()")
 
@@ -188,6 +204,15 @@ def test_a_save_is_kept_if_the_variables_do_not_go_on_from_it(pair, folder, tmp_
     pair.load(folder)
     assert not is_kept_by_the_next_save()
     pair.run(f"{build}; layer = model[0]")
+    assert is_kept_by_the_next_save()
+
+    for _ in range(2):
+        pair.run("held = {'model': torch.nn.Linear(1, 1)}")
+        is_kept = is_kept_by_the_next_save()
+    assert is_kept
+    pair.snapshot()
+    pair.load(folder)  # which runs no cell
+    pair.rollback()
     assert is_kept_by_the_next_save()
 
     (module := tmp_path / "renamed.py").write_text("class Best: pass")

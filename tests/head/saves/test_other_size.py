@@ -3,6 +3,7 @@
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import nbdist
@@ -382,3 +383,99 @@ sgd = torch.optim.SGD([{"params": net.parameters(), "rule": scaled}])
     cluster.run(f"{build}scale = 5")
     assert "Filled in place: net and sgd" in cluster.load(tmp_path)
     cluster.run("assert scale == sgd.param_groups[0]['rule'](1) == 5")
+
+
+SHARING = """
+import collections, warnings, numpy as np
+from torch.distributed.fsdp import fully_shard
+warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+
+class Trainer:
+    def __init__(self, model):
+        self.model, self.at, self.log = model, 0, open("/dev/null")
+        self.data, self.total = torch.arange(8.0, device=device), torch.tensor(0)
+        self.batches = [torch.full([2], float(i), device=device) for i in range(4)]
+        self.mapped = torch.from_numpy(np.load({file!r}, mmap_mode={mode!r}))
+        self.step()
+    def step(self):
+        self.pair = self.data[self.at : self.at + 2], self.data[self.at :][:1]
+        self.batch = self.again = self.batches[self.at // 2]
+        self.at += 2
+
+model = torch.nn.Linear(1, 2, bias=False, device=device); model.weight.data.fill_(1)
+model = {wrap}(model)
+trainer, best, live = Trainer(model), model.state_dict(), model.state_dict()
+whole = lambda each: getattr(each, "full_tensor", lambda: each)().flatten().tolist()
+"""
+
+
+@pytest.mark.parametrize(("wrap", "mode"), [("", "r"), ("fully_shard", "r+")])
+def test_tensors_that_share_memory_only_here_each_get_their_own(ranks, tmp_path, wrap, mode):
+    np.save(file := tmp_path / "data.npy", np.arange(3.0))
+    build, cluster = SHARING.format(file=str(file), mode=mode, wrap=wrap), ranks(2)
+    cluster.run(
+        f"{build}trainer.step(); trainer.total = trainer.total + 1.5\n"
+        "trainer.mapped = trainer.mapped + 1; best = {'weight': best['weight'] + 1}\n"
+        "with torch.no_grad(): model.weight += 2"
+    )
+    assert "only fills it: trainer" in cluster.save(tmp_path / "run")
+    ranks(1).run(build)
+    report = cluster.load(tmp_path / "run")
+    assert "best['weight'] (it no longer shares memory with model)" in report
+    assert "Not filled" not in report
+    cluster.run(
+        "assert whole(model.weight) == [3, 3] and whole(best['weight']) == [2, 2]\n"
+        "with torch.no_grad(): model.weight += 1\n"
+        "assert whole(live['weight']) == [4, 4] and whole(best['weight']) == [2, 2]\n"
+        "assert trainer.data.tolist() == list(range(8)) and trainer.total == 1.5\n"
+        "assert [e.tolist() for e in trainer.pair] == [[2, 3], [2]]\n"
+        "assert [e[0] for e in trainer.batches] == [0, 1, 2, 3]\n"
+        "assert trainer.batch[0] == trainer.again[0] == 1\n"
+        "assert trainer.mapped.tolist() == [1, 2, 3]"
+    )
+    assert np.load(file).tolist() == [0, 1, 2]
+
+
+def test_a_fill_brings_plain_values_of_any_kind_and_names_the_other_data(ranks, tmp_path):
+    build = """
+import collections, random, types, numpy as np
+run = types.SimpleNamespace(model=torch.nn.Linear(1, 1), best=float("inf"), rng=random.Random())
+run.by_step, run.recent = collections.defaultdict(float), collections.deque(maxlen=2)
+run.counts, run.losses, run.half = np.zeros(2), [], torch.zeros(1, dtype=torch.half)
+run.cfg, cfg = {"accum": 8 // world_size}, types.SimpleNamespace(batch=[16 // world_size])
+torch.nn.init.zeros_(run.model.weight), torch.nn.init.zeros_(run.model.bias)
+"""
+    (cluster := ranks(2)).run(
+        f"{build}run.best = np.mean([0.25]); run.by_step.update(dict.fromkeys(range(200), 1.0))\n"
+        "run.recent.append(3); run.losses += [0.5] * 70_000; run.half = torch.ones(1)"
+    )
+    cluster.save(tmp_path)
+    ranks(1).run(f"{build}table = run.by_step")
+    report = cluster.load(tmp_path)
+    assert "and so not as saved: run.rng, run.counts and run.losses." in report
+    assert "run.cfg['accum'] 8 → 4" in report and "cfg.batch[0] 16 → 8" in report
+    assert "run.half (it was converted from torch.float32 to torch.float16)" in report
+    cluster.run(
+        "assert run.best == 0.25 and run.by_step is table and sum(table.values()) == 200\n"
+        "assert list(run.recent) == [3] and run.half == 1"
+    )
+
+
+@pytest.mark.parametrize("count", [3, 200], ids=["walked", "too many to walk"])
+def test_a_fill_writes_no_saved_batch_into_another(ranks, tmp_path, count):
+    build = f"""
+import types; torch.manual_seed(0)
+run = types.SimpleNamespace(model=torch.nn.Linear(1, 1), slow={{"lr": 1}}, fast={{"lr": 2}})
+run.batches = [{{"x": torch.tensor([i], device=device)}} for i in range({count})]
+run.batch, run.x, run.pace = run.batches[0], run.batches[1]["x"], run.slow
+"""
+    cluster = ranks(2)
+    cluster.run(f"{build}run.batch = run.batches[2]; run.x = run.batch['x']; run.pace = run.fast")
+    cluster.save(tmp_path)
+    ranks(1).run(build)
+    unfilled = cluster.load(tmp_path).partition("Not filled")[2].splitlines()[0]
+    assert "run.batch['x']" in unfilled and "run.pace" in unfilled
+    cluster.run(
+        f"assert [e['x'] for e in run.batches] == list(range({count}))\n"
+        "assert run.x == 2 and run.slow == {'lr': 1}"
+    )

@@ -365,3 +365,21 @@ def test_a_save_of_a_few_values_stands_in_for_no_whole_one(ranks, tmp_path):
     assert "random states" not in ranks.load(tmp_path / "one")
     with pytest.raises(nbdist.Error, match=r"all takes all ranks back .*one brings back what was"):
         ranks.run("if rank == 1: __import__('os')._exit(1)")
+
+
+def test_a_load_by_name_leaves_the_other_classes_and_modules_as_they_are(ranks, tmp_path):
+    (tmp_path / "rates.py").write_text("TABLE = {'lr': 1}")
+    ranks.run(
+        f"import sys; sys.path.append({str(tmp_path)!r}); import rates; from rates import TABLE\n"
+        "class Net: scale = 1\n"
+        "net, run = Net(), {'table': TABLE, 'seen': [1]}; net.seen = run['seen']"
+    )
+    ranks.save(folder := tmp_path / "run")
+    ranks.run("TABLE['lr'] = Net.scale = Net.extra = 2; run['seen'] = []")
+    ranks.load(folder, "run")
+    ranks.run(
+        "assert TABLE is rates.TABLE and TABLE['lr'] == Net.scale == Net.extra == 2\n"
+        "assert run == {'table': {'lr': 1}, 'seen': [1]}"
+    )
+    ranks.load(folder)
+    ranks.run("assert TABLE is rates.TABLE is run['table'] and TABLE['lr'] == Net.scale == 1")
