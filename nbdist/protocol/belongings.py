@@ -15,7 +15,7 @@ class Surroundings:
 @dataclass(frozen=True)
 class Belongings:
     names: frozenset[str]  # of the user's variables
-    models: Mapping[str, str]  # the variables that lead to one, with the cell that bound each
+    models: Mapping[str, str]  # by name, the cell that bound each; or a token, for one in an object
     at_work: tuple[str, ...]  # what runs the user's code between cells, as in "the thread eval"
     has_group: bool
     surroundings: Surroundings

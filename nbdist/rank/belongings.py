@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import types
+import uuid
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
@@ -13,11 +14,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
 
 from nbdist.protocol.belongings import Belongings, Surroundings
 from nbdist.rank import call_stack, environment
 from nbdist.rank.recovery import namespace, variables
-from nbdist.rank.saves import holders
 
 _HELPERS = ("from multiprocessing.", ".resource_tracker ", os.path.dirname(torch.__file__) + os.sep)
 _DEEPEST = 4
@@ -25,6 +26,7 @@ _MOST_LOOKS = 100_000  # in all, since the walk takes its time from the running 
 _SHARES = 4
 
 _first_folder = ""
+_tokens: Any = WeakIdKeyDictionary()  # by model
 
 
 def settle_in() -> None:
@@ -54,8 +56,11 @@ def _models() -> dict[str, str]:
         with contextlib.suppress(Exception):  # one whose __init__ has failed
             parts.update(id(each) for each in module.modules() if each is not module)
     whole, origins = {n for n, e in modules.items() if id(e) not in parts}, namespace.origins()
-    ways = whole.union(*(same for same in variables.aliases() if whole.intersection(same)))
-    return {name: origins.get(name, "") for name in map(holders.variable_of, ways)}
+    bound = {name: origins.get(name, "") for name in whole if name.isidentifier()}
+    # No cell binds `trainer.model`, so only the object itself tells whether it is a new one.
+    held = (same for same in variables.aliases() if not all(map(str.isidentifier, same)))
+    models = (modules[name] for same in held for name in whole.intersection(same))
+    return bound | {_tokens.setdefault(each, uuid.uuid4().hex): "" for each in models}
 
 
 def move_into(around: Surroundings) -> str:

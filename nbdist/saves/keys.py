@@ -10,7 +10,7 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Sizes = tuple[int, ...]
 
@@ -34,6 +34,7 @@ class KeyEntry(NamedTuple):
     chunks: tuple[Chunk, ...]
     rule: str = ""
     place: str = ""  # its own expression, if it has no holder
+    is_linked: bool = False  # a tensor of the user's that was in a model's or optimizer's memory
 
     @property
     def is_tensor(self) -> bool:
@@ -64,7 +65,7 @@ class KeyTable:
     @classmethod
     def from_json(cls, text: bytes) -> KeyTable:
         def entry(
-            holder: str, dtype: str, shape: Sizes, chunks: list[Chunk], *rest: str
+            holder: str, dtype: str, shape: Sizes, chunks: list[Chunk], *rest: Any
         ) -> KeyEntry:
             made = (Chunk(tuple(offset), tuple(sizes), digest) for offset, sizes, digest in chunks)
             return KeyEntry(holder, dtype, tuple(shape), tuple(made), *rest)

@@ -83,7 +83,7 @@ async def read(
         )
     exact = not (difference or routing.others)
     lost = _lost_again(manifest, routing, ready.ranks)
-    for number in {number for numbers in lost.values() for number in numbers}:
+    for number in {number for name in manifest.models & lost.keys() for number in lost[name]}:
         head.ranks.all[number].replaced = True  # for a refill, and for the next save
     await settling.review_torn(head, operation)
     await restoring.after_restore(
@@ -146,8 +146,8 @@ def _refuse_mixing(manifest: SaveManifest, routing: Routing, ranks: Mapping[int,
     if mixed:
         raise SaveError(
             f"The save lacks {listed(mixed)} of {name_ranks(manifest.emptied)}, which had been "
-            "replaced, so a load would mix two states.\nLoad an earlier save, or load this one "
-            f"into empty ranks. There, {reports.describe_lost(manifest)}"
+            "replaced, so a load would mix two states.\nLoad an earlier save, name the other "
+            f"variables, or load into empty ranks. There, {reports.describe_lost(manifest)}"
         )
 
 

@@ -5,7 +5,7 @@ is decided by the digests of the contents.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from nbdist.protocol.saves import SaveOffer
@@ -49,9 +49,10 @@ def merge_keys(offers: Offers, records: Mapping[str, Record]) -> KeyTable:
     return KeyTable(common, own, records)
 
 
-def _whole(entries: Iterable[KeyEntry]) -> KeyEntry | None:
+def _whole(entries: Collection[KeyEntry]) -> KeyEntry | None:
     """If they are replicas or shards of one value. Chunks that differ in one place are too many."""
-    first, *others = distinct = list(dict.fromkeys(entries))
+    is_linked = any(each.is_linked for each in entries)  # an empty shard shares no memory
+    first, *others = distinct = list({e._replace(is_linked=is_linked): None for e in entries})
     if first.rule == NEVER_SHARED or any(e._replace(chunks=first.chunks) != first for e in others):
         return None
     whole = first._replace(chunks=tuple(sorted({c for each in distinct for c in each.chunks})))

@@ -93,8 +93,9 @@ def _obstacle(manifest: SaveManifest, name: str, ranks: Mapping[int, Presence]) 
         return TIED
     if saved.has_code and pythons != {manifest.platform.python}:
         return f"it has code of Python {manifest.platform.python}"
-    # The first rank's alone would be half of what all ranks had.
-    is_first_ranks = saved.is_first_ranks and (name not in manifest.lost or len(ranks) == 1)
+    # What another rank had lost must not come to the first alone, beside the others' own.
+    would_mix = name in manifest.lost and any(name in e.names for n, e in ranks.items() if n)
+    is_first_ranks = saved.is_first_ranks and not would_mix
     if not (saved.is_equal or is_first_ranks) and len(ranks) != manifest.world_size:
         return UNEQUAL[not saved.is_everywhere]
     return ""

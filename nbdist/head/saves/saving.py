@@ -92,11 +92,12 @@ async def write(
         offers = await steps.take(head, operation, "Looking through the variables", offering)
         before = await asyncio.to_thread(_manifest_in, path)
         had = list(before.variables if before else ())
-        lost = _lost(head, offers, had)
+        whole = [name for name in had if before and before.variables[name].is_everywhere]
+        lost = _lost(head, offers, whole)
         left_out = _gaps(offers, names)
         left_out |= {name: f"lost on the replaced {name_ranks(e)}" for name, e in lost.items()}
         if before and not keep_earlier:
-            _protect(had, offers, left_out, lost)
+            _protect(whole, offers, left_out, lost)
         if left_out and only_if_whole:
             raise SaveError(f"A save would leave out {reports.with_reasons(left_out)}.")
         files = await asyncio.to_thread(folders.begin, path)

@@ -1,14 +1,13 @@
-"""The tensors and plain values in a user's containers and objects, and setting them in place."""
+"""The tensors and plain values in a user's containers and objects."""
 
 from __future__ import annotations
 
-import ast
+import enum
 import sys
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +18,6 @@ from torch.utils.data import DataLoader, Sampler
 
 from nbdist.rank.c10d import torch_private
 from nbdist.rank.image import python_objects
-from nbdist.rank.shell import interpreter
 
 LARGEST_VALUE = 2**20  # items
 _DEEPEST, _WIDEST = 4, 4096
@@ -33,6 +31,7 @@ _OPAQUE: tuple[type, ...] = (
     Optimizer,
     LRScheduler,
     torch.amp.GradScaler,
+    enum.Enum,
     type,
     types.FunctionType,
 )
@@ -59,6 +58,10 @@ def _is_made_of(
         held = [*value, *value.values()] if isinstance(value, dict) else value
         return all(_is_made_of(e, containers, atoms, most // len(value), depth - 1) for e in held)
     return type(value) in atoms and not (isinstance(value, str | bytes) and len(value) > 2**16)
+
+
+def is_atom(value: Any) -> bool:
+    return type(value) in _ATOMS
 
 
 def walk(expression: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -89,6 +92,8 @@ def inside(value: Any) -> dict[str, Any]:
 def has_more(expression: str, value: Any, walked: Collection[str]) -> bool:
     """Whether it has data or a random state that a walk has not come to."""
     kind, held = type(value), inside(value)
+    if issubclass(kind, enum.Enum) or (vars(kind).get("__slots__") and _is_users(kind)):
+        return True
     if base := next((each for each in _CONTAINERS if issubclass(kind, each)), None):
         size = base.__len__(value)
     else:
@@ -123,55 +128,6 @@ def held_by(holder: Any) -> set[object]:
         held += [value for group in held for value in group.values()]
     held += [e for owner in owners for name, e in vars(owner).items() if name[:1] != "_"]
     return {identity(each) for each in held if type(each) not in _ATOMS} - {None}
-
-
-def setter(expression: str, value: Any) -> Callable[[], object] | None:
-    """What gives it this plain value, if anything can. A container stays the one that it is."""
-    with suppress(Exception):
-        if not is_plain(before := _evaluate(expression), LARGEST_VALUE):
-            return None
-        if type(before) is type(value) and hasattr(before, "clear"):
-            return partial(_refill, before, value)
-        if type(before) is type(value) and before == value:
-            return lambda: None
-    with suppress(Exception):
-        return partial(_binder(expression), value)
-    return None
-
-
-def _refill(before: Any, value: Any) -> None:
-    before.clear()
-    (before.extend if isinstance(before, list | deque) else before.update)(value)
-
-
-def bind(expression: str, value: Any) -> None:
-    _binder(expression)(value)
-
-
-def _binder(expression: str) -> Callable[[Any], object]:
-    """Raises if there is no such place."""
-    node: Any = ast.parse(expression, mode="eval").body
-    if isinstance(node, ast.Name):
-        return partial(interpreter.current().user_ns.__setitem__, node.id)
-    owner = _evaluate(above := ast.unparse(node.value))
-    if isinstance(node, ast.Attribute):
-        return partial(vars(owner).__setitem__, node.attr)
-    key = ast.literal_eval(node.slice)
-    if not (isinstance(owner, dict) or (isinstance(owner, list | tuple) and key < len(owner))):
-        raise LookupError(expression)
-    if isinstance(owner, tuple):
-        return partial(_bind_in_tuple, above, key)
-    return partial(owner.__setitem__, key)
-
-
-def _bind_in_tuple(expression: str, index: int, value: Any) -> None:
-    items = list(before := _evaluate(expression))
-    items[index] = value
-    bind(expression, getattr(before, "_make", type(before))(items))
-
-
-def _evaluate(expression: str) -> Any:
-    return eval(expression, interpreter.current().user_ns)
 
 
 def changes(expression: str, before: Any, after: Any, depth: int = 0) -> Iterator[tuple[str, str]]:

@@ -20,7 +20,7 @@ from nbdist.protocol.saves import FillOutcome
 from nbdist.rank.c10d import torch_private
 from nbdist.rank.incompatible import TorchIncompatible
 from nbdist.rank.recovery import history, live, namespace, torn, variables
-from nbdist.rank.saves import contents, holders, overlaps, states, tiles
+from nbdist.rank.saves import binding, contents, holders, overlaps, states, tiles
 from nbdist.rank.saves.holders import Holdership
 from nbdist.rank.saves.key_source import KeySource, Misfit
 from nbdist.rank.saves.loose import LooseTensors
@@ -46,16 +46,18 @@ class Filler:
     ) -> None:
         """Of the `staying` variables, the tensors and plain values are filled."""
         self._table, self._rank, self._reader, self._found = table, rank, reader, found
-        self._staying, self._buried = staying, overlaps.buried(found.contents, staying)
+        firsts = {key: e.get(rank or 0) or next(iter(e.values())) for key, e in table.own.items()}
+        self._entries, self._staying = firsts | dict(table.common), staying
+        places = (each for each in found.contents if holders.variable_of(each) in staying)
+        self._unsaved = [each for each in places if holders.key_of(each) not in self._entries]
+        self._buried = overlaps.buried(found.contents, self._unsaved)
         self._loose = LooseTensors(found, {*rebuilt, *staying}, self._buried)
         self._ready: dict[str, KeySource] = {}
         self._filled: dict[object, tuple[str, KeyEntry]] = {}  # by weight, from which key
 
     def prepare(self, saved: Mapping[str, Holder]) -> FillOutcome:
         keys, outcome = defaultdict(set), FillOutcome()
-        firsts = {key: next(iter(each.values())) for key, each in self._table.own.items()}
-        entries = firsts | dict(self._table.common)
-        for key, entry in entries.items():
+        for key, entry in self._entries.items():
             keys[entry.holder].add(key)
         # The largest first, so that a name for one of its layers finds that filled.
         for name in sorted(saved, key=lambda each: (-len(self._found.weights_of(each)), each)):
@@ -70,8 +72,7 @@ class Filler:
                 continue
             self._accept(name, source, outcome)
             outcome.unused[name] = frozenset(source.unused)
-        own = {key: self._table.own.get(key, {}).get(self._rank or 0) for key in keys[""]}
-        placed = {key: each or entries[key] for key, each in own.items()}
+        placed = {key: self._entries[key] for key in keys[""]}
         self._prepare_contents(
             {k: e for k, e in placed.items() if holders.variable_of(e.place) in self._staying},
             outcome,
@@ -89,6 +90,7 @@ class Filler:
     def _prepare_contents(self, entries: Mapping[str, KeyEntry], outcome: FillOutcome) -> None:
         clashes = overlaps.clashes({e.place: e.chunks for e in entries.values()}, self._buried)
         places = {key: each.place for key, each in entries.items()}
+        claims: dict[object, Any] = dict.fromkeys(self._buried)
         whole = set()  # the plain values that are set with all that they hold
         for key, place in sorted(places.items(), key=lambda each: (len(each[1]), each[1])):
             source = KeySource(self._table, {key}, self._rank, self._reader)
@@ -105,7 +107,7 @@ class Filler:
                     self._loose.fill(source, key, place, before)
                 elif source.entry(key).is_tensor:
                     raise Unkeyable("there is no tensor in its place here")
-                elif setter := contents.setter(place, value := source.value(key)):
+                elif setter := binding.setter(place, value := source.value(key), claims):
                     source.changes.append(setter)
                     outcome.changed.update(contents.changes(place, before, value))
                     whole.add(place)
@@ -116,6 +118,10 @@ class Filler:
                 continue
             self._accept(place, source, outcome)
             outcome.partly.add(holders.variable_of(place))
+        for place in self._unsaved:
+            if torch.is_tensor(self._found.contents[place]) and place not in self._found.all:
+                owner = place.rpartition("[")[0] if place.endswith("]") else place
+                outcome.notes[owner] = "what the save lacks of it has stayed"
 
     def _is_minor(self, name: str, filled: Collection[object]) -> bool:
         """What a loop or a step has left behind must not keep the models from loading."""

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 import types
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -111,6 +112,23 @@ class Holdership:
         if kind_of(value) in ("optimizer", "scheduler"):
             return set(map(id, variables.parameters_of(value)))
         return {id(each.owner) for each in self.weights_of(expression).values()}
+
+    @cached_property
+    def storages(self) -> dict[object, str]:
+        """By identity, those of the models, the optimizers and the tensors that are trained."""
+        held = ((name, each) for name in reversed(self.all) for each in self._held_by(name))
+        return {contents.identity(each): name for name, each in held if torch.is_tensor(each)}
+
+    def _held_by(self, expression: str) -> Iterator[Any]:
+        if (kind := kind_of(value := self.all[expression])) == "model":
+            shards = (each.owner for each in self.weights_of(expression).values())
+            yield from (*value.parameters(), *value.buffers(), *shards)
+        elif kind == "optimizer":
+            yield from variables.parameters_of(value)
+            for table in (*value.param_groups, *variables.inner(value).state.values()):
+                yield from table.values() if isinstance(table, dict) else ()
+        elif kind == "tensor" and value.requires_grad:
+            yield value
 
     def models_under(self, optimizer: Optimizer) -> list[str]:
         """The few holders that have its parameters, the outermost first."""

@@ -6,18 +6,20 @@ owner only, and any other tensor in it that does not then have its saved values 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+import sys
+from collections.abc import Collection, Mapping
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 
-from nbdist.rank.recovery import checksums, variables
-from nbdist.rank.saves import contents, holders, tiles
+from nbdist.rank.recovery import checksums
+from nbdist.rank.saves import binding, contents, holders, tiles
 from nbdist.rank.saves.holders import Holdership
 from nbdist.rank.saves.key_source import KeySource
 from nbdist.rank.saves.tiles import Tile, Tiled
 from nbdist.saves.keys import KeyEntry
+from nbdist.system import pages
 
 
 class LooseTensors:
@@ -31,14 +33,34 @@ class LooseTensors:
     @cached_property
     def _owners(self) -> dict[object, str]:
         """By storage: a model, an optimizer, what is not being loaded, or the first to ask."""
-        held = [(name, each) for name, e in self._found.all.items() for each in _tensors_of(e)]
-        held += [
-            (place, each)
+        others = {
+            contents.identity(each): place
             for place, each in self._found.contents.items()
-            if holders.variable_of(place) not in self._loaded
-        ]
-        tensors = (each for each in reversed(held) if issubclass(type(each[1]), torch.Tensor))
-        return {**self._buried} | {contents.identity(tensor): name for name, tensor in tensors}
+            if torch.is_tensor(each) and holders.variable_of(place) not in self._loaded
+        }
+        return {**self._buried, **others, **self._found.storages}
+
+    @cached_property
+    def _arrays(self) -> list[tuple[int, int]]:
+        """The address and the size of each of NumPy's."""
+        arrays = getattr(sys.modules.get("numpy"), "ndarray", ())
+        found = (each for each in self._found.contents.values() if issubclass(type(each), arrays))
+        return [(each.ctypes.data, each.nbytes) for each in found]
+
+    @cached_property
+    def _mapped(self) -> list[range]:
+        return pages.not_to_be_written()
+
+    def _is_writable(self, tensor: torch.Tensor) -> bool:
+        """Not a part of a larger tensor or array, nor a mapped file."""
+        local = checksums.local(tensor)
+        size, at = local.untyped_storage().nbytes(), local.data_ptr()
+        if local.nbytes != size or not tiles.is_one_stretch(local) or local.is_inference():
+            return False
+        return local.untyped_storage().resizable() or not (  # only lent memory is not
+            any(start <= at < start + more for start, more in self._arrays if more > size)
+            or any(at in each for each in self._mapped)
+        )
 
     def write(self, source: KeySource, key: str, tiled: Tiled) -> None:
         """In place, as for a weight."""
@@ -52,11 +74,12 @@ class LooseTensors:
             contents.identity(tensor),
         )
         alike = [self._written.get(_view(each)) for each in tiled.tiles]
-        if alike and all(each and each.chunks == entry.chunks for each in alike):
+        must_part = storage in self._found.storages and not entry.is_linked
+        if alike and not must_part and all(each and each.chunks == entry.chunks for each in alike):
             return  # as with a state_dict(), which then needs no room of its own
         saved = getattr(torch, entry.dtype) if entry.is_tensor else tiled.dtype
         dtype = tiled.dtype if torch.can_cast(saved, tiled.dtype) else saved
-        if dtype == tiled.dtype and storage not in self._owners and _is_writable(tensor):
+        if dtype == tiled.dtype and storage not in self._owners and self._is_writable(tensor):
             self.write(source, key, tiled)
             self._owners[storage] = place
             return
@@ -65,29 +88,21 @@ class LooseTensors:
         ]
         source.fill(key, tiled._replace(dtype=dtype, tiles=staged), is_new=True)
         if staged:
-            source.last = partial(self._replace, place, tensor, staged[0].values, entry)
+            source.last = partial(self._replace, place, tensor, staged[0].values, entry, must_part)
 
-    def _replace(self, place: str, tensor: Any, saved: torch.Tensor, entry: KeyEntry) -> str:
-        """Gives a note, if that has cut a link."""
-        if tensor.dtype == saved.dtype and _bytes(checksums.local(tensor)).equal(_bytes(saved)):
+    def _replace(
+        self, place: str, tensor: Any, saved: torch.Tensor, entry: KeyEntry, must: bool
+    ) -> str:
+        """Gives a note, unless the tensor has the saved values and can stay."""
+        may_stay = not must and tensor.dtype == saved.dtype
+        if may_stay and _bytes(checksums.local(tensor)).equal(_bytes(saved)):
             return ""
         if (same := (id(tensor), entry.chunks)) not in self._made:
             self._made[same] = torch.empty_like(tensor, dtype=saved.dtype)
             checksums.local(self._made[same]).copy_(saved)
-        contents.bind(place, self._made[same])
+        binding.bind(place, self._made[same])
         owner = self._owners.get(contents.identity(tensor))
-        return f"it no longer shares memory with {owner}" if owner else ""
-
-
-def _tensors_of(holder: Any) -> Iterator[Any]:
-    if (kind := holders.kind_of(holder)) == "model":
-        yield from (*holder.parameters(), *holder.buffers())
-    elif kind == "optimizer":
-        yield from variables.parameters_of(holder)
-        for table in (*holder.param_groups, *variables.inner(holder).state.values()):
-            yield from table.values() if isinstance(table, dict) else ()
-    elif kind == "tensor" and holder.requires_grad:
-        yield holder
+        return f"it no longer shares memory with {owner}" if owner else "it is a new tensor"
 
 
 def _view(tile: Tile) -> object:
@@ -100,14 +115,6 @@ def _view(tile: Tile) -> object:
         values.shape,
         values.stride(),
     )
-
-
-def _is_writable(tensor: torch.Tensor) -> bool:
-    """Not a part of something larger, nor memory that NumPy or a mapped file has lent."""
-    local = checksums.local(tensor)
-    storage = local.untyped_storage()
-    is_whole = local.nbytes == storage.nbytes() and tiles.is_one_stretch(local)
-    return is_whole and storage.resizable() and not local.is_inference()
 
 
 def _bytes(values: torch.Tensor) -> torch.Tensor:

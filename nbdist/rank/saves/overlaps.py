@@ -7,19 +7,21 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from nbdist.rank.saves import contents, holders
 
-_DEEPEST, _MANY = 3, 128
+_DEEPEST, _FEW = 3, 8
 
 
-def buried(walked: Mapping[str, Any], variables: Collection[str]) -> dict[object, str]:
+def buried(walked: Mapping[str, Any], among: Iterable[str]) -> dict[object, str]:
     """By identity, the tensors and containers in data too large for a walk, each with that data."""
     found: dict[object, str] = {}
-    for place, value in walked.items():
-        if holders.variable_of(place) in variables and contents.has_more(place, value, walked):
+    for place in among:
+        if not contents.is_builtin(value := walked[place]) and contents.has_more(
+            place, value, walked
+        ):
             seen = {id(e) for step, e in contents.inside(value).items() if place + step in walked}
             level = [each for each in _items(value) if id(each) not in seen]
             for _ in range(_DEEPEST):
@@ -29,9 +31,11 @@ def buried(walked: Mapping[str, Any], variables: Collection[str]) -> dict[object
 
 
 def _items(value: Any) -> Iterable[Any]:
-    """None of a long list of numbers, since a dataset has those by the million."""
+    """None of a list of numbers or words, since a dataset has those by the million."""
     items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()
-    return () if type(next(iter(items), 0)) in (int, float) and len(items) > _MANY else items
+    if type(value) is not dict and len(items) > _FEW and contents.is_atom(value[0]):
+        return ()
+    return [each for each in items if not contents.is_atom(each)]
 
 
 def clashes(saved: Mapping[str, object], unseen: Mapping[object, str]) -> dict[str, str]:

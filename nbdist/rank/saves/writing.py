@@ -94,6 +94,9 @@ def _keys(
         chunks = tuple(Chunk(at, tuple(e.shape), patchwork.add_keyed(e)) for at, e in parts)
         return KeyEntry(holder, tiles.dtype_name(value.dtype), value.shape, chunks, value.rule)
 
+    def is_linked(tensor: torch.Tensor) -> bool:
+        return contents.identity(tensor) in found.storages
+
     held, keys = {}, dict[str, KeyEntry]()
     for expression, value in found.all.items():
         if (name := holders.variable_of(expression)) not in image.variables:
@@ -109,7 +112,8 @@ def _keys(
             reason = str(error) if isinstance(error, Unkeyable) else repr(error)
             held[expression] = replace(held[expression], obstacle=reason)
         else:
-            keys |= {key: entry(expression, each) for key, each in own.items()}
+            linked = kind == "tensor" and is_linked(value)
+            keys |= {k: entry(expression, e)._replace(is_linked=linked) for k, e in own.items()}
     # For scripts, and for a variable that must stay the object that it is.
     for place, value in found.contents.items():
         if (
@@ -118,7 +122,9 @@ def _keys(
         ):
             with suppress(Unkeyable):
                 if issubclass(type(value), torch.Tensor):
-                    keys[key] = entry("", tiles.of_tensor(value))._replace(place=place)
+                    keys[key] = entry("", tiles.of_tensor(value))._replace(
+                        place=place, is_linked=is_linked(value)
+                    )
                 elif contents.is_plain(value, _MOST_ITEMS):
                     keys[key] = entry("", states.pickled(value))._replace(place=place)
     return held, keys

@@ -206,10 +206,14 @@ def test_a_save_is_kept_if_the_variables_do_not_go_on_from_it(pair, folder, tmp_
     pair.run(f"{build}; layer = model[0]")
     assert is_kept_by_the_next_save()
 
-    for _ in range(2):
-        pair.run("held = {'model': torch.nn.Linear(1, 1)}")
-        is_kept = is_kept_by_the_next_save()
-    assert is_kept
+    pair.run("held = {'model': torch.nn.Linear(1, 1)}")
+    assert not is_kept_by_the_next_save()
+    pair.run("alias = held['model']")
+    assert not is_kept_by_the_next_save()
+    pair.run("held['model'] = torch.nn.Linear(1, 1)")
+    assert is_kept_by_the_next_save()
+    pair.run("del held, alias")
+    pair.save(folder)
     pair.snapshot()
     pair.load(folder)  # which runs no cell
     pair.rollback()

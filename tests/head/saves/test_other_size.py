@@ -479,3 +479,46 @@ run.batch, run.x, run.pace = run.batches[0], run.batches[1]["x"], run.slow
         f"assert [e['x'] for e in run.batches] == list(range({count}))\n"
         "assert run.x == 2 and run.slow == {'lr': 1}"
     )
+
+
+def test_a_fill_keeps_the_links_that_the_save_had_and_no_others(ranks, tmp_path):
+    build = """
+import collections, copy, dataclasses, enum, types, numpy as np
+Phase, Slim = enum.Enum("Phase", "WARM MAIN"), dataclasses.make_dataclass("Slim", "n", slots=True)
+Slim.__module__ = "__main__"; torch.manual_seed(0)
+t = types.SimpleNamespace(model=torch.nn.Linear(1, 1), phase=Phase.WARM, slim=Slim(0))
+t.history, t.stages = collections.defaultdict(list), [{"lr": 1}, {"lr": 2}]
+t.losses, t.stage, t.cfg = t.history["loss"], t.stages[0], {"optim": {"lr": 1}}
+t.optim, t.best, t.queue = t.cfg["optim"], t.model.state_dict(), [torch.ones(1), torch.ones(1)]
+t.odds, t.array = torch.from_numpy(np.ones(2)), np.arange(4.0)
+t.sampler, t.cut = torch.utils.data.WeightedRandomSampler(t.odds, 1), torch.from_numpy(t.array[:2])
+"""
+    cluster = ranks(2)
+    cluster.run(
+        f"{build}t.losses.append(1); t.stage = t.stages[1]; t.optim['lr'] = 3; t.odds[0] = 9\n"
+        "t.best = copy.deepcopy(t.best); t.phase = Phase.MAIN; t.queue.pop(); t.cut = t.cut + 2"
+    )
+    cluster.save(tmp_path, "t")
+    ranks(1).run(build)
+    report = cluster.load(tmp_path)
+    assert "not as saved: t.phase, t.slim and t.array." in report and "Not filled" not in report
+    assert "t.queue (what the save lacks of it has stayed)" in report
+    cluster.run(
+        "assert t.history['loss'] is t.losses == [1] and t.cfg['optim'] is t.optim == {'lr': 3}\n"
+        "assert (t.stage, t.stages) == ({'lr': 2}, [{'lr': 1}, {'lr': 2}])\n"
+        "assert t.sampler.weights[0] == 9 and t.cut[0] == 2 and t.array[0] == 0\n"
+        "assert t.best['bias'] == t.model.bias and Phase.WARM.value == 1\n"
+        "assert t.best['bias'].data_ptr() != t.model.bias.data_ptr()"
+    )
+
+
+def test_a_death_that_was_made_good_does_not_cost_what_only_the_first_rank_has(ranks, tmp_path):
+    cluster = ranks(2)
+    with pytest.raises(nbdist.Error):
+        cluster.run("if rank == 1: __import__('os')._exit(1)")
+    cluster.run("step = 1\nif rank == 0: history = [1]")
+    cluster.save(folder := tmp_path / "run")
+    ranks(2).load(folder)
+    assert "Left out" not in cluster.save(tmp_path / "again")
+    ranks(3).load(folder)
+    assert cluster.pull("history", rank=0) == [1]
