@@ -32,7 +32,7 @@ def setter(expression: str, value: Any, claims: dict[object, Any]) -> Callable[[
 
 
 def _is_refillable(before: Any, value: Any) -> bool:
-    return type(before) is type(value) and hasattr(before, "clear")
+    return before is not value and type(before) is type(value) and hasattr(before, "clear")
 
 
 def _refill(before: Any, value: Any, claims: dict[object, Any]) -> Any:

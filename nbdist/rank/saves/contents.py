@@ -60,6 +60,11 @@ def _is_made_of(
     return type(value) in atoms and not (isinstance(value, str | bytes) and len(value) > 2**16)
 
 
+def is_tensor(value: Any) -> bool:
+    """`isinstance` would ask a proxy, which may raise."""
+    return issubclass(type(value), torch.Tensor)
+
+
 def is_atom(value: Any) -> bool:
     return type(value) in _ATOMS
 
@@ -69,7 +74,7 @@ def walk(expression: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any
     yield expression, value
     held = {} if depth == _DEEPEST or is_builtin(value) else inside(value)
     for step, each in held.items():
-        if len(held) <= _WIDEST_OF_ANYTHING or issubclass(type(each), torch.Tensor):
+        if len(held) <= _WIDEST_OF_ANYTHING or is_tensor(each):
             yield from walk(expression + step, each, depth + 1)
 
 
@@ -109,7 +114,7 @@ def _is_users(kind: type) -> bool:
 
 def identity(value: Any) -> object:
     """Equal for two if a change to one is a change to the other. None if it cannot change."""
-    if issubclass(type(value), torch.Tensor):
+    if is_tensor(value):
         with suppress(Exception):  # not every tensor has a storage
             storage = torch_private.local(value).untyped_storage()
             return (storage.device, storage.data_ptr()) if storage.nbytes() else id(value)

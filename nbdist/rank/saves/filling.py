@@ -103,7 +103,7 @@ class Filler:
             try:
                 if place in clashes:
                     raise Unkeyable(clashes[place])
-                if torch.is_tensor(before):
+                if contents.is_tensor(before):
                     self._loose.fill(source, key, place, before)
                 elif source.entry(key).is_tensor:
                     raise Unkeyable("there is no tensor in its place here")
@@ -119,7 +119,7 @@ class Filler:
             self._accept(place, source, outcome)
             outcome.partly.add(holders.variable_of(place))
         for place in self._unsaved:
-            if torch.is_tensor(self._found.contents[place]) and place not in self._found.all:
+            if contents.is_tensor(self._found.contents[place]) and place not in self._found.all:
                 owner = place.rpartition("[")[0] if place.endswith("]") else place
                 outcome.notes[owner] = "what the save lacks of it has stayed"
 

@@ -34,7 +34,9 @@ def kind_of(value: object) -> str:
         is_live = tensor.is_leaf and (tensor.requires_grad or variables.is_sharded(tensor))
         return "tensor" if is_live else ""
     kind = next((name for name, kind in _KINDS.items() if issubclass(type(value), kind)), "")
-    needed = {"model": "_modules", "scheduler": "optimizer"}.get(kind)
+    if kind == "optimizer" and any(issubclass(type(e), Optimizer) for e in vars(value).values()):
+        return kind  # a wrapper
+    needed = {"model": "_modules", "optimizer": "param_groups", "scheduler": "optimizer"}.get(kind)
     return "" if needed and needed not in vars(value) else kind  # its base was never set up
 
 
@@ -76,7 +78,7 @@ class Holdership:
             if name.strip("_") and name[:2] != "__" and name not in shell.user_ns_hidden
         }
         self.contents = dict(pair for each in named.items() for pair in contents.walk(*each))
-        tensors = {k: e for k, e in self.contents.items() if issubclass(type(e), torch.Tensor)}
+        tensors = {k: e for k, e in self.contents.items() if contents.is_tensor(e)}
         found: dict[str, Any] = variables.named_models(also=(GradScaler,)) | tensors
         found |= {name: _unwrapped(value) for name, value in named.items()} | dict(also)
         self.all = {name: found[name] for name in sorted(found) if kind_of(found[name])}
@@ -116,8 +118,12 @@ class Holdership:
     @cached_property
     def storages(self) -> dict[object, str]:
         """By identity, those of the models, the optimizers and the tensors that are trained."""
-        held = ((name, each) for name in reversed(self.all) for each in self._held_by(name))
-        return {contents.identity(each): name for name, each in held if torch.is_tensor(each)}
+        found: dict[object, str] = {}
+        for name in reversed(self.all):
+            with suppress(AttributeError):  # a wrapper need not pass everything on
+                tensors = filter(contents.is_tensor, self._held_by(name))
+                found |= dict.fromkeys(map(contents.identity, tensors), name)
+        return found
 
     def _held_by(self, expression: str) -> Iterator[Any]:
         if (kind := kind_of(value := self.all[expression])) == "model":

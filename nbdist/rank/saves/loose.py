@@ -36,7 +36,7 @@ class LooseTensors:
         others = {
             contents.identity(each): place
             for place, each in self._found.contents.items()
-            if torch.is_tensor(each) and holders.variable_of(place) not in self._loaded
+            if contents.is_tensor(each) and holders.variable_of(place) not in self._loaded
         }
         return {**self._buried, **others, **self._found.storages}
 
@@ -68,11 +68,8 @@ class LooseTensors:
         self._written |= dict.fromkeys(map(_view, tiled.tiles), source.entry(key))
 
     def fill(self, source: KeySource, key: str, place: str, tensor: torch.Tensor) -> None:
-        tiled, entry, storage = (
-            tiles.of_tensor(tensor),
-            source.entry(key),
-            contents.identity(tensor),
-        )
+        tiled, entry = tiles.of_tensor(tensor), source.entry(key)
+        storage = contents.identity(tensor)
         alike = [self._written.get(_view(each)) for each in tiled.tiles]
         must_part = storage in self._found.storages and not entry.is_linked
         if alike and not must_part and all(each and each.chunks == entry.chunks for each in alike):
@@ -106,15 +103,8 @@ class LooseTensors:
 
 
 def _view(tile: Tile) -> object:
-    values = tile.values
-    return (
-        tile.offset,
-        values.device,
-        values.data_ptr(),
-        values.dtype,
-        values.shape,
-        values.stride(),
-    )
+    offset, values = tile
+    return offset, values.device, values.data_ptr(), values.dtype, values.shape, values.stride()
 
 
 def _bytes(values: torch.Tensor) -> torch.Tensor:

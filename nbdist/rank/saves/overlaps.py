@@ -19,9 +19,8 @@ def buried(walked: Mapping[str, Any], among: Iterable[str]) -> dict[object, str]
     """By identity, the tensors and containers in data too large for a walk, each with that data."""
     found: dict[object, str] = {}
     for place in among:
-        if not contents.is_builtin(value := walked[place]) and contents.has_more(
-            place, value, walked
-        ):
+        value = walked[place]
+        if not contents.is_builtin(value) and contents.has_more(place, value, walked):
             seen = {id(e) for step, e in contents.inside(value).items() if place + step in walked}
             level = [each for each in _items(value) if id(each) not in seen]
             for _ in range(_DEEPEST):

@@ -290,6 +290,10 @@ class Hollow(torch.nn.Module):
 class Broken(torch.optim.lr_scheduler.StepLR):
     def state_dict(self): raise RuntimeError("no state")
 
+class Unready(torch.optim.SGD):
+    def __init__(self): pass
+
+import weakref; unready, gone = Unready(), weakref.proxy(set())
 torch.manual_seed(0)
 nets, hollow = {"a": Noting(2, 2), "b": torch.nn.Linear(2, 2)}, Hollow()
 opt = Counting([{"params": e.parameters()} for e in nets.values()], lr=torch.tensor(0.5))
@@ -490,13 +494,15 @@ t = types.SimpleNamespace(model=torch.nn.Linear(1, 1), phase=Phase.WARM, slim=Sl
 t.history, t.stages = collections.defaultdict(list), [{"lr": 1}, {"lr": 2}]
 t.losses, t.stage, t.cfg = t.history["loss"], t.stages[0], {"optim": {"lr": 1}}
 t.optim, t.best, t.queue = t.cfg["optim"], t.model.state_dict(), [torch.ones(1), torch.ones(1)]
+t.twice = [{}] * 2
 t.odds, t.array = torch.from_numpy(np.ones(2)), np.arange(4.0)
 t.sampler, t.cut = torch.utils.data.WeightedRandomSampler(t.odds, 1), torch.from_numpy(t.array[:2])
 """
     cluster = ranks(2)
     cluster.run(
         f"{build}t.losses.append(1); t.stage = t.stages[1]; t.optim['lr'] = 3; t.odds[0] = 9\n"
-        "t.best = copy.deepcopy(t.best); t.phase = Phase.MAIN; t.queue.pop(); t.cut = t.cut + 2"
+        "t.best = copy.deepcopy(t.best); t.phase = Phase.MAIN; t.queue.pop(); t.cut = t.cut + 2\n"
+        "t.twice[0]['new'] = [1]"
     )
     cluster.save(tmp_path, "t")
     ranks(1).run(build)
@@ -506,6 +512,7 @@ t.sampler, t.cut = torch.utils.data.WeightedRandomSampler(t.odds, 1), torch.from
     cluster.run(
         "assert t.history['loss'] is t.losses == [1] and t.cfg['optim'] is t.optim == {'lr': 3}\n"
         "assert (t.stage, t.stages) == ({'lr': 2}, [{'lr': 1}, {'lr': 2}])\n"
+        "assert t.twice == [{'new': [1]}] * 2\n"
         "assert t.sampler.weights[0] == 9 and t.cut[0] == 2 and t.array[0] == 0\n"
         "assert t.best['bias'] == t.model.bias and Phase.WARM.value == 1\n"
         "assert t.best['bias'].data_ptr() != t.model.bias.data_ptr()"
