@@ -127,7 +127,8 @@ def test_a_client_without_the_secret_gets_nothing_in_or_out(ranks, tmp_path):
                 stranger.linger = 0
                 events = stranger.get_monitor_socket(zmq.EVENT_DISCONNECTED)
                 stranger.connect(f"tcp://{at.address}:{at.port}")
-                stranger.send_pyobj(Payload())
+                with contextlib.suppress(zmq.Again):  # it may have been refused already
+                    stranger.send_pyobj(Payload(), zmq.NOBLOCK)
                 ranks.run("print('secret')")
                 assert events.poll(60_000)
                 assert not stranger.poll(0)
