@@ -70,7 +70,9 @@ def test_a_client_without_the_keys_is_turned_away(cluster):
                     transport.connect(client, "127.0.0.1", port, keys)
                 else:
                     client.connect(f"tcp://127.0.0.1:{port}")
-                client.send_multipart([b"", encode(0, bind_request(on_head.requests.describe))])
+                request = [b"", encode(0, bind_request(on_head.requests.describe))]
+                with contextlib.suppress(zmq.Again):  # it may have been refused already
+                    client.send_multipart(request, zmq.NOBLOCK)
                 ready = zmq.select([client, monitor], [], [], 60)[0]
                 client.disable_monitor()
                 assert ready
