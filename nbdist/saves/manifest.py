@@ -63,9 +63,8 @@ class SaveManifest:
     files: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # size, and any checksum
     nbdist: str = ""
     is_named: bool = False  # it is of some variables only
-    lost: Mapping[str, Sequence[int]] = field(
-        default_factory=dict
-    )  # the replaced ranks without each
+    # By variable, the replaced ranks that lacked it.
+    lost: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
     @property
     def size(self) -> int:

@@ -10,7 +10,6 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch.amp import GradScaler
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -29,7 +28,7 @@ _WITH_WEIGHTS = ("model", "tensor")
 
 def kind_of(value: object) -> str:
     """Empty for what is no holder. A tensor is one if a copy could not take its place."""
-    if issubclass(type(value), torch.Tensor):
+    if contents.is_tensor(value):
         tensor: Any = value
         is_live = tensor.is_leaf and (tensor.requires_grad or variables.is_sharded(tensor))
         return "tensor" if is_live else ""

@@ -54,8 +54,8 @@ def clashes(saved: Mapping[str, object], unseen: Mapping[object, str]) -> dict[s
 
 def _targets(place: str) -> Iterator[tuple[int, str]]:
     """What setting it would change: a container as a whole, and an entry of its owner."""
-    if hasattr(type(holders.look_up(place)), "clear"):
-        yield id(holders.look_up(place)), ""
+    if hasattr(type(value := holders.look_up(place)), "clear"):
+        yield id(value), ""
     node: Any = ast.parse(place, mode="eval").body
     whole = ast.unparse(node)
     while not isinstance(node, ast.Name):

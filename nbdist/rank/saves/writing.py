@@ -121,7 +121,7 @@ def _keys(
             and (key := holders.key_of(place)) not in keys
         ):
             with suppress(Unkeyable):
-                if issubclass(type(value), torch.Tensor):
+                if contents.is_tensor(value):
                     keys[key] = entry("", tiles.of_tensor(value))._replace(
                         place=place, is_linked=is_linked(value)
                     )
@@ -166,7 +166,7 @@ def _unkeyed(found: Holdership, keyed: set[str]) -> dict[str, list[str]]:
 
 
 def _role(value: object) -> str:
-    if issubclass(type(value), torch.Tensor) and not holders.kind_of(value):
+    if contents.is_tensor(value) and not holders.kind_of(value):
         return LEFTOVER
     return DEFINITION if issubclass(type(value), _DEFINITIONS) else ""
 
