@@ -5,13 +5,13 @@ from __future__ import annotations
 import gc
 import itertools
 import pickle
-import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdRef
 
 from nbdist.errors import ClusterError
 from nbdist.identity import context
@@ -31,7 +31,7 @@ from nbdist.transfer.shared_memory import BufferAddress, SharedBuffer
 class _Remains:
     """What a process has of a snapshot that it has taken, or was rolled back to."""
 
-    storages: list[weakref.ref[Any]]
+    storages: list[WeakIdRef]  # in torch 2.9, what a plain reference gives dies with its tensor
     held: list[Any] | None  # in the one that took it
 
 
@@ -72,7 +72,7 @@ def write(addresses: Mapping[int, BufferAddress]) -> None:
                 buffer.write([memoryview(storages.bytes_of(storage)).cast("B")], offset)
             elif storage.nbytes():
                 _mapped(buffer, offset, storage.nbytes()).copy_(storages.as_tensor(storage))
-    _remains[address.name] = _Remains(list(map(weakref.ref, captured.storages)), captured.held)
+    _remains[address.name] = _Remains(list(map(WeakIdRef, captured.storages)), captured.held)
 
 
 def keep_only(buffer: str) -> None:
@@ -134,7 +134,7 @@ def _rebuild(image: Image, buffer: SharedBuffer, start: int, name: str) -> Rebui
             storages.as_tensor(storage).copy_(_mapped(buffer, offset, block.size))
         filled[number] = storage
     held = remains.held if remains else None
-    _remains[name] = _Remains(list(map(weakref.ref, filled.values())), held)
+    _remains[name] = _Remains(list(map(WeakIdRef, filled.values())), held)
     return namespace.rebuild(image, filled, image.variables, held)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 
 from nbdist.rank.c10d import torch_private
@@ -26,6 +27,9 @@ def looking() -> Iterator[None]:
     """One pass over all objects serves every search inside."""
     for each in gc.get_objects():
         _by_type.setdefault(type(each), []).append(each)
+    # torch 2.9 warns when it frees one that was found this way and is still held.
+    for kind in [kind for kind in _by_type if _is(kind, (Tensor, UntypedStorage))]:
+        del _by_type[kind]
     try:
         yield
     finally:

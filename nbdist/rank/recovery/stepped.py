@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdRef
 
 from nbdist.rank.c10d import counters, torch_private
 from nbdist.rank.incompatible import TorchIncompatible
@@ -22,7 +23,7 @@ from nbdist.rank.recovery import variables
 class Stepped:
     kind: str  # what its twins have too, on every rank
     ordinal: int  # among those, by their first steps in the cell
-    anchor: weakref.ref[Any]
+    anchor: WeakIdRef
     first: int  # the id of its first parameter, since parameters can share a storage
     earlier: int  # steps of the cell that went to other models
     optimizers: weakref.WeakSet[Optimizer] = field(default_factory=weakref.WeakSet)

@@ -12,6 +12,7 @@ from types import FrameType
 
 import torch
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdRef
 
 from nbdist.rank import call_stack
 from nbdist.rank.recovery import loops, variables
@@ -66,7 +67,7 @@ class Trail:
             twins = (each for each in self.stepped if (each.kind, each.first) == (kind, id(first)))
             if (record := next((each for each in twins if each.anchor() is anchor), None)) is None:
                 earlier = max(self.most_steps - 1, 0)
-                record = Stepped(kind, self.kinds[kind], weakref.ref(anchor), id(first), earlier)
+                record = Stepped(kind, self.kinds[kind], WeakIdRef(anchor), id(first), earlier)
                 self.kinds[kind] += 1
                 # A loop may make a new optimizer in every turn.
                 old, new = self.stepped[:-_RECENT], self.stepped[-_RECENT:]

@@ -366,3 +366,19 @@ def test_push_pull_and_refill_keep_tensors_together_that_share_a_storage(cluster
     kill_rank_1(cluster)
     cluster.refill()
     cluster.run(TOGETHER)
+
+
+def test_a_storage_outlives_its_old_tensor_that_is_collected_during_the_rollback(cluster):
+    cluster.run(
+        "import gc\n"
+        "class Collects:\n"
+        "    def __reduce__(self): return gc.collect, ()\n"
+        "both = [Collects(), torch.ones(1000)]"
+    )
+    cluster.snapshot()
+    try:
+        cluster.run("gc.disable(); both.append(both); del both")
+        cluster.rollback()
+    finally:
+        cluster.run("import gc; gc.enable()")
+    cluster.run("assert both[1].sum() == 1000")
