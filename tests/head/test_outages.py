@@ -163,7 +163,8 @@ def test_a_suspended_job_and_a_paused_login_node_lose_and_double_nothing(slurm, 
             cell.wait()
         assert_whole(cluster)
         for rank, last in enumerate(cluster.pull("n")):
-            printed = [int(line) for line in cluster.logs(rank).split() if line != "on"]
+            lines = cluster.logs(rank).splitlines()  # torch 2.9's gloo prints too
+            printed = [int(line) for line in lines if line != "on" and "[Gloo]" not in line]
             assert printed in (list(range(last)), list(range(last + 1)))
 
 

@@ -49,8 +49,8 @@ def test_the_throttled_link_is_the_one_named(nodes):
     assert even.slow_links == ()
     with throttled(hosts[2], hosts[1]):
         result = nodes.p2p(sizes="8,1MiB", budget=1)
+    assert [(each.src, each.dst) for each in result.slow_links] == [(2, 1)], result.findings
     [slow] = result.slow_links
-    assert (slow.src, slow.dst) == (2, 1)
     assert 0.005 < slow.value < 0.011  # 80 Mbit/s
     assert any(f"Slow link: {hosts[2]} → {hosts[1]}" in each for each in result.findings)
 

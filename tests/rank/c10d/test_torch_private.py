@@ -6,6 +6,7 @@ away. Names that gloo never reaches, as NCCL's, are thereby left out.
 """
 
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -205,6 +206,7 @@ DISPENSABLE = {
     "_destroy",  # the collector does it
     "_source_rank",  # the trace counts the sender as unknown
 }
+NEEDED_WITH_OLDEST = {"_fsdp_param_group", "_training_state"}  # to reset FSDP2 by hand
 
 
 class Ranks:
@@ -258,7 +260,9 @@ def test_a_missing_name_costs_a_feature_with_a_note_and_never_the_ranks(ranks, n
         print(f"Without {name}")
         told, used = ranks.try_out(feature, gone=name)
         assert name in used, "nothing asked for it"
-        if name in DISPENSABLE and (feature, name) != (rollback, "_local_tensor"):
+        if name in NEEDED_WITH_OLDEST and version("torch").startswith("2.9."):
+            assert NOTE in told, told
+        elif name in DISPENSABLE and (feature, name) != (rollback, "_local_tensor"):
             assert NOTE not in told, told
         else:
             assert NOTE in told and f"{name}_gone" in told, told
