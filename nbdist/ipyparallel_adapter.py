@@ -16,6 +16,7 @@ from typing import Any
 from nbdist.errors import ClusterError
 
 _REGISTRATION_SECONDS = 60
+_PROBES = 10  # of a second each; an engine may also be busy with another client's request
 
 
 def run_controller(folder: str, address: str) -> None:
@@ -160,13 +161,24 @@ def client_for(connection: tuple[Mapping[str, Any], int], earlier: Any) -> Any:
     # An engine counts only from its first heartbeat, and a client that connects at that very
     # moment never hears of it. So connect again until all are there from the start.
     deadline = time.monotonic() + _REGISTRATION_SECONDS
+    probed = False
     while time.monotonic() < deadline:
         client = ipyparallel.Client(connection_info=dict(info), timeout=_REGISTRATION_SECONDS)
         if len(client.ids) == engines:
-            return client
+            if probed:
+                return client
+            _await_answers(client)
+            probed = True  # the user gets a client without the probes in its history
         client.close(linger=0)
         time.sleep(0.1)
     raise ClusterError(
         f"Not all {engines} ranks reached the ipyparallel controller within "
         f"{_REGISTRATION_SECONDS} s.\nCheck that no firewall stands between the nodes and it."
     )
+
+
+def _await_answers(client: Any) -> None:
+    """An engine can count before it has reached the queue, which drops requests until then."""
+    for _ in range(_PROBES):
+        if client[:].apply_async(int).wait(1):
+            return
