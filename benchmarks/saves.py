@@ -1,6 +1,6 @@
 """Snapshots beside a plain copy, and saves and loads beside bare torch.distributed.checkpoint.
 
-python benchmarks/saves.py [--nproc 2] [--mib 1024] [--rounds 5] [--device cpu] [--folder DIR]
+python benchmarks/saves.py [--nproc 2] [--mib 1024] [--rounds 15] [--device cpu] [--folder DIR]
 
 The state is a model and its AdamW. The contestants take turns, and each figure is a median. Memory
 is the most that the ranks and shared memory grow, in copies of what all ranks hold.
@@ -144,7 +144,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nproc", type=int, default=2)
     parser.add_argument("--mib", type=int, default=1024)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--folder", help="where to write; by default, among the temporary files")
     asked = parser.parse_args()

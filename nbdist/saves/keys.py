@@ -49,7 +49,7 @@ class Record(NamedTuple):
     rank: int  # in whose file it is
     offset: int
     length: int
-    values_at: int  # within it, if a large tensor's bytes can be read from there; else 0
+    values_at: int  # within it, if a tensor's bytes can be read from there; else 0
     checksum: str  # of all its bytes
 
 

@@ -72,14 +72,18 @@ def _memory(values: torch.Tensor) -> memoryview:
 class _RecordSink:
     """A file for `torch.save`, which would hide the cause of a failed write."""
 
-    def __init__(self, file: BinaryIO, size: int, scratch: memoryview) -> None:
+    def __init__(self, file: BinaryIO, values: memoryview | None, scratch: memoryview) -> None:
         self.hashed, self.length, self.values_at = xxhash.xxh3_128(), 0, 0
         self.error: OSError | None = None
-        self._file, self._size, self._scratch = file, size, scratch
+        self._file, self._values, self._scratch = file, values, scratch
 
     def write(self, data: Any) -> int:
         view = memoryview(data).cast("B") if len(data) else memoryview(b"")
-        if len(view) == self._size >= _LARGE:
+        if (
+            self._values
+            and len(view) == len(self._values)
+            and (len(view) >= _LARGE or view == self._values)
+        ):
             self.values_at = self.length
         try:
             for start in range(0, len(view), _AT_ONCE):
@@ -102,11 +106,12 @@ def write(files: SaveFiles, rank: int, contents: Mapping[str, Content]) -> dict[
     records, offset, scratch = {}, 0, memoryview(bytearray(_AT_ONCE))
     with open(files.folder / files.tensors(rank), "xb") as file, _without_crc():
         for digest, content in contents.items():
-            sink: Any = _RecordSink(file, size_of(content), scratch)
             if isinstance(content, bytes):
-                sink.write(content)
+                (sink := _RecordSink(file, None, scratch)).write(content)
             else:
-                _save(_alone(content), sink)
+                values = _alone(content)
+                _save(values, sink := _RecordSink(file, _memory(values), scratch))
+                del values  # or two copies from a GPU would be held at once
             if sink.error:
                 raise sink.error
             records[digest] = Record(
