@@ -32,6 +32,12 @@ _FUTURE = re.compile(r"\A(from __future__ import .*\n*)+")
 _SPAWNS = r"\b(spawn|forkserver)\b" + ("|num_workers" if sys.version_info >= (3, 14) else "")
 _GROUP_CALLS = ("init_process_group", "destroy_process_group")
 _ONLY_MEASURING = ("%%time", "%%prun", "%%capture")
+# destroy_process_group ends no thread of a group that a model or a mesh still holds, and torch has
+# no call that waits for them. Registered before torch's handlers, this runs after them.
+_PAUSE_AT_EXIT = (
+    "# gloo's threads abort the process if Python ends while they free their last tensors.\n"
+    "atexit.register(time.sleep, 0.5)"
+)
 
 Note = Callable[[str], None]
 
@@ -108,13 +114,15 @@ def _body(steps: Sequence[Step], codes: Sequence[str], has_group: bool) -> list[
 
 def _imports(options: ClusterOptions, code: str, from_folder: bool) -> list[str]:
     needs_sys = from_folder or "sys.displayhook(" in code
-    standard = ["os", *["subprocess"] * ("subprocess.run(" in code), *["sys"] * needs_sys]
+    needs_subprocess = "subprocess.run(" in code
+    standard = ["atexit", "os", *["subprocess"] * needs_subprocess, *["sys"] * needs_sys, "time"]
     early = [f"os.environ[{name!r}] = {value!r}" for name, value in options.env.items()]
     if from_folder:
         early.append("sys.path.insert(0, os.getcwd())  # as in the notebook")
     modules = ["torch", "torch.distributed as dist", *options.preload]
     return [
         "\n".join(f"import {name}" for name in standard),
+        _PAUSE_AT_EXIT,
         "\n".join(early),
         "\n".join(f"import {name}" for name in modules),
     ]

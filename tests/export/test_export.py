@@ -110,6 +110,26 @@ def test_fsdp2_gives_the_same_losses_in_the_notebook_and_in_its_script(new_kerne
     assert take_losses(folder) == in_notebook
 
 
+@pytest.mark.parametrize("end", ["", "exit()"])
+def test_a_script_ends_well_while_a_thread_of_gloo_still_needs_python(export, folder, end):
+    """Freeing a collective's tensors needs Python too, but is seldom late enough to show it."""
+    export(
+        f"""%%distributed
+import threading, time
+group = dist.group.WORLD  # keeps its threads, as a device mesh does
+reduced = threading.Event()
+def linger(_):
+    reduced.set()
+    for _ in range(20): time.sleep(0.002)
+if rank == 1: dist.recv(torch.ones(1), 0)
+future = dist.all_reduce(torch.ones(1), async_op=True).get_future().then(linger)
+if rank == 0: dist.send(torch.ones(1), 1)  # only now, so that gloo's thread calls linger
+reduced.wait()
+{end}"""
+    )
+    run_script(folder)
+
+
 def test_a_pasted_script_with_shell_commands_and_spawned_workers_runs(export, folder):
     export(
         """%%distributed
