@@ -32,10 +32,10 @@ _FUTURE = re.compile(r"\A(from __future__ import .*\n*)+")
 _SPAWNS = r"\b(spawn|forkserver)\b" + ("|num_workers" if sys.version_info >= (3, 14) else "")
 _GROUP_CALLS = ("init_process_group", "destroy_process_group")
 _ONLY_MEASURING = ("%%time", "%%prun", "%%capture")
-# destroy_process_group ends no thread of a group that a model or a mesh still holds, and torch has
-# no call that waits for them. Registered before torch's handlers, this runs after them.
+# A group's threads outlive destroy_process_group while a model, a mesh or torch itself holds it,
+# and torch has no call that waits for them. Registered before torch's handlers, this runs last.
 _PAUSE_AT_EXIT = (
-    "# gloo's threads abort the process if Python ends while they free their last tensors.\n"
+    "# gloo's threads can abort the process if Python ends while they free their last tensors.\n"
     "atexit.register(time.sleep, 0.5)"
 )
 
