@@ -9,7 +9,7 @@ from typing import Any
 
 from nbdist.errors import Failure
 from nbdist.head.hangs import messages
-from nbdist.head.hangs.gpu_queues import States
+from nbdist.head.hangs.gpu_queues import States, can_advance
 from nbdist.head.hangs.live_line import WORTH_SAYING_S, LiveLine
 from nbdist.head.hangs.verdict import FINISHED, Verdict, judge
 from nbdist.head.head import Head
@@ -28,6 +28,7 @@ _ALERT_S_PER_RANK = 0.005
 _ANSWER_S = 0.3  # a rank that takes longer counts as running in this round
 _PENDING_ERRORS_S = 0.6
 _ROUNDS_FOR_LATECOMERS = 4
+_CATCHING_UP_S = 5.0  # for GPUs that are behind their hosts, once the cell has a verdict
 
 
 class HangMonitor:
@@ -92,7 +93,7 @@ class HangMonitor:
             if not all(state.phase in FINISHED for state in states.values()):
                 states = {}
             elif before and (verdict := judge(before, states)):
-                return verdict
+                return await self._when_gpus_stop(verdict, before, states)
             elif before and (self.any_broken() or not any(map(_has_gpu_work, states.values()))):
                 if text := messages.describe_left_open(states) * (not self.failures()):
                     self._operation.note(text, warning=True)
@@ -165,6 +166,17 @@ class HangMonitor:
             await asyncio.sleep(_ALERT_S)
             after = await self._probe(_ALERT_S)
             verdict, before = judge(before, after) or verdict, after
+        return verdict
+
+    async def _when_gpus_stop(self, verdict: Verdict, before: States, after: States) -> Verdict:
+        """The counts tell that a call is left over. Its line is known once a GPU has reached it."""
+        deadline = time.monotonic() + _CATCHING_UP_S
+        while _gpus_move(before, after) and time.monotonic() < deadline:
+            await asyncio.sleep(_ALERT_S)
+            before, after = after, await self._probe(None)
+            if self.has_lost_a_rank():
+                break
+            verdict = judge(before, after) or verdict
         return verdict
 
     def _cell_counts(self) -> list[CellCounts]:
@@ -250,6 +262,10 @@ class HangMonitor:
 
 def _is_blocked(state: RankState) -> bool:
     return state.phase is Phase.WAITING or any(launch.started for launch in state.queue)
+
+
+def _gpus_move(before: States, after: States) -> bool:
+    return can_advance(after) or any(before[rank].queue != after[rank].queue for rank in after)
 
 
 def _has_gpu_work(state: RankState) -> bool:

@@ -75,6 +75,12 @@ def test_a_kernel_behind_a_long_computation_is_not_behind_an_open_collective(con
     )
 
 
+def test_a_leftover_gets_its_line_though_the_gpu_is_far_behind_the_host(connected):
+    code = f"if rank == 0: torch.cuda._sleep({SECOND})\nif rank != 1: dist.all_reduce(x)"
+    verdict = "Ranks 0,2 wait in all_reduce (line 2), which rank 1 will never join"
+    assert verdict in failure(connected, code)
+
+
 def test_a_cycle_through_events_between_streams(connected):
     code = (
         "side = torch.cuda.Stream()\n"

@@ -191,6 +191,13 @@ def test_a_step_behind_a_graphs_collective_is_guarded_though_it_gets_no_verdict(
     nccl.run("assert weight.tolist() == [1] * 4")
 
 
+@pytest.mark.gpu
+def test_a_leftover_gets_its_verdict_though_the_gpu_never_reaches_it(nccl):
+    nccl.run(UNSEEN + "replay(); dist.all_reduce(x)")
+    message = failure(nccl, "if rank: replay(); dist.all_reduce(x)")
+    assert "Ranks 1-2 began all_reduce, which rank 0 will never join" in message
+
+
 def test_a_step_that_raises_postpones_no_later_interrupt(gloo):
     gloo.run(HALVES + "Halves.step = torch.optim.SGD.profile_hook_step(lambda self: 1 / 0)")
     code = (
