@@ -272,6 +272,14 @@ def own_cluster(monkeypatch):
         yield cluster
 
 
+def test_late_news_of_the_agents_that_a_restart_replaces_does_not_fail_it(own_cluster):
+    own_cluster.request("faults_in_head:lose_the_agents")
+    with pytest.raises(nbdist.ClusterError, match="The job was cancelled"):
+        own_cluster.run("pass")
+    own_cluster.restart()
+    assert own_cluster.pull("rank") == [0]
+
+
 def test_a_background_task_that_fails_is_reported_and_logged(own_cluster, capsys):
     own_cluster.request("faults_in_head:fail_in_background")
     own_cluster.run("pass")

@@ -18,3 +18,19 @@ async def crash(head):
 
 async def leave(head, operation):
     raise SystemExit
+
+
+async def lose_the_agents(head):
+    """A job's end is told several times, and the last of it may come during the restart."""
+    nodes, provide = head.nodes, head.nodes.provide
+    [node] = nodes.all
+
+    async def provide_after_late_news(*arguments):
+        del nodes.provide
+        nodes.report_fault("The job was cancelled.")
+        head.nodes_changed(f"Lost the node {node.host}.")
+        head.process_ended(node, "store", "The store was killed.")
+        await provide(*arguments)
+
+    nodes.report_fault("The job was cancelled.")
+    nodes.provide = provide_after_late_news

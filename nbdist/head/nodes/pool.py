@@ -88,6 +88,11 @@ class NodePool:
         return enough and not silent.issuperset(state.members)
 
     @property
+    def is_launched(self) -> bool:
+        """If not, any agents that are left are about to be replaced."""
+        return self._launched_with is not None
+
+    @property
     def _replaceable(self) -> bool:
         """Whether a node can come without a new launch of them all."""
         return self.elastic or bool(self.launcher and self.launcher.started_by_user)
@@ -194,6 +199,11 @@ class NodePool:
         self.membership = self.membership.lose(member, time.monotonic())
         self._changed.set()
 
+    def write_off_failed_launch(self) -> None:
+        """As a restart begins."""
+        if self.needs_relaunch:
+            self._launched_with = None
+
     async def leave_the_silent(self) -> None:
         """Before a restart, which has no use for their ranks."""
         silent, self.all = self.silent, [node for node in self.all if not node.silent]
@@ -259,7 +269,7 @@ class NodePool:
 
     def _admit(self, sender: bytes, message: Mapping[str, Any]) -> None:
         launcher = self.launcher
-        if launcher is None or self._launched_with is None:
+        if launcher is None or not self.is_launched:
             self.agents.server.send(sender, dismissal(_STOPPED, failed=True))
             return
         try:
