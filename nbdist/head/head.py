@@ -113,8 +113,8 @@ class Head(StateMachine):
 
     def report_fault(self, reason: str, root_cause: bool = False) -> None:
         """No rank is in reach, or can come back. A root cause replaces earlier reasons."""
-        if self.state is HeadState.STARTING and not self.nodes.is_launched:
-            log.info("Of the agents that are being replaced: %s", reason)
+        if self.state is HeadState.STARTING and not self.nodes.are_chosen:
+            self.announce(reason, warning=True)  # of the earlier agents, so the start allows for it
             return
         if root_cause or not self.has_failed:
             self.enter(HeadState.FAILED, reason)

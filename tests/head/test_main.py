@@ -272,11 +272,12 @@ def own_cluster(monkeypatch):
         yield cluster
 
 
-def test_late_news_of_the_agents_that_a_restart_replaces_does_not_fail_it(own_cluster):
-    own_cluster.request("faults_in_head:lose_the_agents")
-    with pytest.raises(nbdist.ClusterError, match="The job was cancelled"):
-        own_cluster.run("pass")
+@pytest.mark.parametrize("is_known", [True, False])
+def test_late_news_of_the_earlier_agents_does_not_fail_a_restart(own_cluster, is_known, capsys):
+    own_cluster.request("faults_in_head:lose_the_agents", is_known=is_known)
+    assert bool(own_cluster.status().fault) == is_known
     own_cluster.restart()
+    assert "The job was cancelled." in capsys.readouterr().err
     assert own_cluster.pull("rank") == [0]
 
 

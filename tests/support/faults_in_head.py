@@ -20,8 +20,8 @@ async def leave(head, operation):
     raise SystemExit
 
 
-async def lose_the_agents(head):
-    """A job's end is told several times, and the last of it may come during the restart."""
+async def lose_the_agents(head, is_known):
+    """A job's end is told several times, and any of that may come during the restart."""
     nodes, provide = head.nodes, head.nodes.provide
     [node] = nodes.all
 
@@ -32,5 +32,6 @@ async def lose_the_agents(head):
         head.process_ended(node, "store", "The store was killed.")
         await provide(*arguments)
 
-    nodes.report_fault("The job was cancelled.")
+    if is_known:
+        nodes.report_fault("The job was cancelled.")
     nodes.provide = provide_after_late_news

@@ -47,6 +47,7 @@ class NodePool:
         self.membership = Membership(1, 1, 0)
         self.failure = ""  # why the last start failed, for agents that the user started
         self.needs_relaunch = False  # whether the agents must be launched again
+        self.are_chosen = False  # whether the latest start has settled on its agents
         self._id, self._folder, self._listener = cluster_id, folder, listener
         self._launched_with: object = None
         self._changed = asyncio.Event()
@@ -86,11 +87,6 @@ class NodePool:
         state, silent = self.membership, {node.member for node in self.silent}
         enough = not (self.elastic and state.would_be_short(silent))
         return enough and not silent.issuperset(state.members)
-
-    @property
-    def is_launched(self) -> bool:
-        """If not, any agents that are left are about to be replaced."""
-        return self._launched_with is not None
 
     @property
     def _replaceable(self) -> bool:
@@ -133,9 +129,11 @@ class NodePool:
         progress = BackgroundTasks().start(self._show_progress(launcher, say))
         try:
             complete = self.membership.can_run and not (self.needs_relaunch or launcher.is_spent)
-            if wanted != self._launched_with or not (complete or launcher.started_by_user):
+            keeps = wanted == self._launched_with and (complete or launcher.started_by_user)
+            self.are_chosen = keeps
+            if not keeps:
                 await self._launch(launcher, forkserver)
-                self._launched_with = wanted
+                self._launched_with, self.are_chosen = wanted, True
             elif not complete:
                 await launcher.replenish()
             await self._gather()
@@ -198,11 +196,6 @@ class NodePool:
         self.agents.dismiss(agents, reason)
         self.membership = self.membership.lose(member, time.monotonic())
         self._changed.set()
-
-    def write_off_failed_launch(self) -> None:
-        """As a restart begins."""
-        if self.needs_relaunch:
-            self._launched_with = None
 
     async def leave_the_silent(self) -> None:
         """Before a restart, which has no use for their ranks."""
@@ -269,7 +262,7 @@ class NodePool:
 
     def _admit(self, sender: bytes, message: Mapping[str, Any]) -> None:
         launcher = self.launcher
-        if launcher is None or not self.is_launched:
+        if launcher is None or self._launched_with is None:
             self.agents.server.send(sender, dismissal(_STOPPED, failed=True))
             return
         try:

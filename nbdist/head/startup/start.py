@@ -50,7 +50,7 @@ async def start(
     if head.ranks.all and head.nodes.all and same:
         lay_out(head.nodes.machines, options, first_cell)  # a refusal here keeps the variables
     head.drop_ranks()
-    head.nodes.write_off_failed_launch()
+    head.nodes.are_chosen = False
     head.enter(HeadState.STARTING, "The ranks are starting.")
     head.forkserver_config = ForkserverConfig(
         origin.folder, dict(options.env), list(options.preload), import_path
