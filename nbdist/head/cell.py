@@ -130,7 +130,7 @@ async def _supervise(
 
 
 def _trouble(head: Head, monitor: HangMonitor, over: asyncio.Task[Verdict | None]) -> _Stop | None:
-    if over.done() and (verdict := over.result()):
+    if verdict := over.result() if over.done() else monitor.leftover:
         text, damage = messages.describe_verdict(verdict), messages.describe_damage(verdict)
         return _Stop(text, hung=True, damage=damage)
     if errors := monitor.nccl_errors():

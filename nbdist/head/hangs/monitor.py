@@ -34,6 +34,7 @@ _CATCHING_UP_S = 5.0  # for GPUs that are behind their hosts, once the cell has 
 class HangMonitor:
     def __init__(self, head: Head, operation: Operation, answers: Answers[Outcome]) -> None:
         self.answers = answers
+        self.leftover: Verdict | None = None  # the best so far, while GPUs catch up
         self._head = head
         self._operation = operation
         self._probes: dict[Rank, asyncio.Future[RankState]] = {}
@@ -170,14 +171,15 @@ class HangMonitor:
 
     async def _when_gpus_stop(self, verdict: Verdict, before: States, after: States) -> Verdict:
         """The counts tell that a call is left over. Its line is known once a GPU has reached it."""
-        deadline = time.monotonic() + _CATCHING_UP_S
+        self.leftover, deadline = verdict, time.monotonic() + _CATCHING_UP_S
         while _gpus_move(before, after) and time.monotonic() < deadline:
+            self._show_waits(after)
             await asyncio.sleep(_ALERT_S)
             before, after = after, await self._probe(None)
             if self.has_lost_a_rank():
                 break
-            verdict = judge(before, after) or verdict
-        return verdict
+            self.leftover = judge(before, after) or self.leftover
+        return self.leftover
 
     def _cell_counts(self) -> list[CellCounts]:
         return [*self._counts_of_ended().values(), *self._of_excluded]

@@ -76,8 +76,8 @@ def test_a_kernel_behind_a_long_computation_is_not_behind_an_open_collective(con
 
 
 def test_a_leftover_gets_its_line_though_the_gpu_is_far_behind_the_host(connected):
-    code = f"if rank == 0: torch.cuda._sleep({SECOND})\nif rank != 1: dist.all_reduce(x)"
-    verdict = "Ranks 0,2 wait in all_reduce (line 2), which rank 1 will never join"
+    code = f"if rank == 0: torch.cuda._sleep({SECOND})\nif rank == 0: dist.all_reduce(x)"
+    verdict = "Rank 0 waits in all_reduce (line 2), which ranks 1-2 will never join"
     assert verdict in failure(connected, code)
 
 

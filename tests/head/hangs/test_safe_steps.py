@@ -192,9 +192,10 @@ def test_a_step_behind_a_graphs_collective_is_guarded_though_it_gets_no_verdict(
 
 
 @pytest.mark.gpu
-def test_a_leftover_gets_its_verdict_though_the_gpu_never_reaches_it(nccl):
+@pytest.mark.parametrize("timeout", [99, 4])  # after the wait for the GPU, and during it
+def test_a_leftover_gets_its_verdict_though_the_gpu_never_reaches_it(nccl, timeout):
     nccl.run(UNSEEN + "replay(); dist.all_reduce(x)")
-    message = failure(nccl, "if rank: replay(); dist.all_reduce(x)")
+    message = failure(nccl, "if rank: replay(); dist.all_reduce(x)", timeout=timeout)
     assert "Ranks 1-2 began all_reduce, which rank 0 will never join" in message
 
 
