@@ -24,7 +24,9 @@ if TYPE_CHECKING:
         TransferError,
     )
     from nbdist.identity import Context, context
+    from nbdist.metrics.logger import log
     from nbdist.notebook.magics import load_ipython_extension, unload_ipython_extension
+    from nbdist.rank.numerics.compare import compare
     from nbdist.timings.sweeps.results import load_timings
 
 __all__ = [
@@ -41,10 +43,12 @@ __all__ = [
     "TransferError",
     "__version__",
     "attach",
+    "compare",
     "context",
     "current",
     "load_ipython_extension",
     "load_timings",
+    "log",
     "start",
     "unload_ipython_extension",
 ]
@@ -56,10 +60,12 @@ _HOMES = {
     "Job": "cluster.cells",
     "Result": "cluster.cells",
     "attach": "cluster.session",
+    "compare": "rank.numerics.compare",
     "context": "identity",
     "current": "cluster.session",
     "load_ipython_extension": "notebook.magics",
     "load_timings": "timings.sweeps.results",
+    "log": "metrics.logger",
     "start": "cluster.session",
     "unload_ipython_extension": "notebook.magics",
 }

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import nbdist.head.hangs.stacks
     import nbdist.head.ipyparallel_engines
     import nbdist.head.mending
+    import nbdist.head.metrics
     import nbdist.head.recovery.heal
     import nbdist.head.refill_sync
     import nbdist.head.requests
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
     import nbdist.head.status
     import nbdist.head.timings.sweeps
     import nbdist.head.timings.trace
+    import nbdist.head.values.diff
+    import nbdist.head.values.peek
+    import nbdist.head.values.show
 
     on_head = nbdist.head
 else:

@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING
 from IPython.core.getipython import get_ipython
 from IPython.core.interactiveshell import InteractiveShell
 
-from nbdist.commands import backups, export, inspection, lifecycle, timings, variables  # noqa: F401
+from nbdist.commands import (  # noqa: F401
+    backups,
+    export,
+    inspection,
+    lifecycle,
+    looking,
+    timings,
+    variables,
+)
 from nbdist.commands.registry import CommandTable, Invocation, Where, command
 from nbdist.display import front_end
 from nbdist.display.front_end import FrontEnd

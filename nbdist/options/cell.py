@@ -48,6 +48,12 @@ class CellOptions:
     atomic: bool = option(
         False, values.switch, "", "Take a snapshot first, and roll back to it if the cell fails."
     )
+    check_nan: bool = option(
+        False, values.switch, "", "Fail at the first NaN or infinity, and say who made it."
+    )
+    profile: bool = option(
+        False, values.switch, "", "Run torch.profiler on every rank, and show one table."
+    )
 
     def __post_init__(self) -> None:
         if self.ranks and isinstance(self.show, tuple) and set(self.show) - set(self.ranks):

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import nbdist.rank.hangs.stacks
     import nbdist.rank.image.ambient
     import nbdist.rank.image.groups
+    import nbdist.rank.numerics.check_nan
     import nbdist.rank.pinning
     import nbdist.rank.recovery.abort
     import nbdist.rank.recovery.abort_nccl
@@ -48,9 +49,13 @@ if TYPE_CHECKING:
     import nbdist.rank.timings.clocks
     import nbdist.rank.timings.collective
     import nbdist.rank.timings.pair
+    import nbdist.rank.timings.profiler
     import nbdist.rank.timings.survey
     import nbdist.rank.timings.tracer
     import nbdist.rank.transfer
+    import nbdist.rank.values.diff
+    import nbdist.rank.values.peek
+    import nbdist.rank.values.show
 
     on_rank = nbdist.rank
 else:

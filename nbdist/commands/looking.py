@@ -1,0 +1,1 @@
+"""Showing and comparing what is on the ranks."""

@@ -1,0 +1,1 @@
+"""Showing and comparing the ranks' values."""

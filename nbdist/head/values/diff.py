@@ -1,0 +1,1 @@
+"""Finds where the ranks' values differ."""

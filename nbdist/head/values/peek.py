@@ -1,0 +1,1 @@
+"""Looks at values while a cell runs."""

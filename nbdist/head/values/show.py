@@ -1,0 +1,1 @@
+"""Has every rank summarise an expression."""

@@ -1,0 +1,1 @@
+"""What `nbdist.log` records, and its chart."""

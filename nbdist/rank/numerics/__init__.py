@@ -1,0 +1,1 @@
+"""Finds the module in which a number goes wrong."""

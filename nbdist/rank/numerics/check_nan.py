@@ -1,0 +1,1 @@
+"""Fails a cell at its first NaN or infinity."""

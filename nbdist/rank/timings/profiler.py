@@ -1,0 +1,1 @@
+"""Runs torch.profiler around a cell."""

@@ -1,0 +1,1 @@
+"""Summarises values where they live."""

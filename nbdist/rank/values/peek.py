@@ -1,0 +1,1 @@
+"""Evaluates an expression beside a running cell."""

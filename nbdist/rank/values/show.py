@@ -1,0 +1,1 @@
+"""Summarises an expression for `show`."""

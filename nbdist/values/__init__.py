@@ -1,0 +1,1 @@
+"""What is known of the ranks' values, and how it is shown. No torch."""
