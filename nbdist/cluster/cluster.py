@@ -21,6 +21,7 @@ from nbdist.head.api import on_head
 from nbdist.options import presets, values
 from nbdist.options.cell import CELL_OPTIONS, CellOptions, check_ranks
 from nbdist.options.cluster import CLUSTER_OPTIONS, ClusterOptions
+from nbdist.options.expression import DIFF_OPTIONS, read_expression
 from nbdist.options.parser import read_keywords
 from nbdist.protocol.replicas import KEY
 from nbdist.protocol.rpc import Call, bind_operation, bind_request
@@ -29,8 +30,11 @@ from nbdist.protocol.status import ClusterStatus, Progress
 if TYPE_CHECKING:
     import ipyparallel
 
+    from nbdist.metrics.table import Metrics
     from nbdist.timings.sweeps.results import CollectivesResult, P2PResult
     from nbdist.timings.tracing.trace import Trace
+    from nbdist.values.diff import Diff
+    from nbdist.values.show import Shown
 
 # As in trainer.model, models[0] or state['model'].
 _PATH = re.compile(rf"[^\W\d]\w*(\.[^\W\d]\w*|\[[0-9]+\]|\['{KEY}'\])*")
@@ -90,6 +94,10 @@ class Cluster:
         pulled = transfer.pull(self.connection, (name, *more), rank)
         return tuple(pulled) if more else pulled[0]
 
+    def eval(self, expression: str, /, *, rank: int | None = None) -> Any:
+        """An expression's values as a list by rank, or one rank's. It waits for running cells."""
+        return transfer.evaluate(self.connection, read_expression(expression, "eval"), rank)
+
     @property
     def client(self) -> ipyparallel.Client:
         """The ipyparallel client of the ranks. An engine's id is its rank.
@@ -129,6 +137,38 @@ class Cluster:
     def stacks(self) -> str:
         """Where every rank is now, with equal stacks folded. It answers during a cell too."""
         return self.connection.request(on_head.hangs.stacks.of_all)
+
+    def show(self, expression: str, /, *, ranks: int | str | Iterable[int] | None = None) -> Shown:
+        """A summary of an expression's value on each rank, or a DTensor's or a model's layout."""
+        text, given = read_expression(expression, "show"), _read_looking(ranks=ranks)
+        show = bind_operation(on_head.values.show.show, text, given.get("ranks"))
+        return operations.perform(self.connection, show)
+
+    def peek(self, expression: str, /, *, ranks: int | str | Iterable[int] | None = None) -> Shown:
+        """Like `show`, but it answers during a cell, and sees the local variables there too."""
+        text, given = read_expression(expression, "peek"), _read_looking(ranks=ranks)
+        return self.connection.request(on_head.values.peek.peek, text, given.get("ranks"))
+
+    def diff(
+        self,
+        expression: str,
+        /,
+        *,
+        rtol: float = 0,
+        atol: float = 0,
+        ranks: int | str | Iterable[int] | None = None,
+    ) -> Diff:
+        """Where an expression's values differ between ranks. `.equal` says whether they agree."""
+        text = read_expression(expression, "diff")
+        given = _read_looking(rtol=rtol, atol=atol, ranks=ranks)
+        how = given.get("rtol", 0.0), given.get("atol", 0.0), given.get("ranks")
+        diff = bind_operation(on_head.values.diff.diff, text, *how)
+        return operations.perform(self.connection, diff)
+
+    @property
+    def metrics(self) -> Metrics:
+        """What the ranks have logged with `nbdist.log`."""
+        return self.connection.request(on_head.metrics.latest)
 
     # Recovery. Each gives its report.
 
@@ -386,6 +426,10 @@ class Cluster:
     def _at_exit(self) -> None:
         if os.getpid() == self._owner and self.options.keep is None:
             self.stop()
+
+
+def _read_looking(**options: Any) -> dict[str, Any]:
+    return read_keywords(options, DIFF_OPTIONS)
 
 
 def _read_copying(into: Any, force: Any, dry_run: Any) -> tuple[Sequence[int] | None, bool, bool]:

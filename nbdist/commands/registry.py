@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from nbdist.errors import OptionError
+from nbdist.options.expression import read_expression
 from nbdist.options.parser import Option, describe_options, read_arguments
 from nbdist.options.values import suggest
 
@@ -74,6 +75,7 @@ class Command:
     words: int
     where: Where
     export_ignores: bool
+    expression: bool
 
 
 COMMANDS: list[Command] = []
@@ -87,16 +89,18 @@ def command(
     where: Where = Where.NOTEBOOK,
     help: str = "",
     export_ignores: bool = False,
+    expression: bool = False,
 ) -> Callable[[CommandFunction], CommandFunction]:
     """Add a function to the table. If its help or options differ by place, do so once for each.
 
     `words` is the most arguments that it takes besides options. `help` defaults to the docstring.
     `export_ignores` says that a script loses nothing without it, so export leaves no note.
+    With `expression`, its one word is a Python expression, as it was typed.
     """
 
     def add(run: CommandFunction) -> CommandFunction:
         text = help or inspect.getdoc(run) or name
-        COMMANDS.append(Command(name, run, text, options, words, where, export_ignores))
+        COMMANDS.append(Command(name, run, text, options, words, where, export_ignores, expression))
         return run
 
     return add
@@ -122,10 +126,17 @@ class CommandTable:
         return commands[name]
 
     def run(
-        self, name: str, argv: Sequence[str], namespace: dict[str, Any], assigned: bool = False
+        self,
+        name: str,
+        argv: Sequence[str],
+        namespace: dict[str, Any],
+        assigned: bool = False,
+        expression: str = "",
     ) -> Any:
         found = self.find(name)
         given, words = read_arguments(argv, found.options, found.words)
+        if found.expression:
+            words = [read_expression(expression, name)]
         in_terminal = self.where is Where.TERMINAL
         return found.run(Invocation(given, words, in_terminal, namespace, assigned))
 

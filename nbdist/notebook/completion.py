@@ -87,8 +87,10 @@ def _complete_option(code: str, cursor: int) -> Matches | None:
     elif not before:
         known = list(NOTEBOOK.commands)
     elif before[0] in ("push", "pull") and not word.startswith("-"):
-        return _complete_rank_name(word, cursor) if before[0] == "pull" else None
+        return _complete_on_rank(word, cursor) if before[0] == "pull" else None
     elif command := NOTEBOOK.commands.get(before[0]):
+        if command.expression and not (word.startswith("--") or before[-1].startswith("--")):
+            return _complete_on_rank(word, cursor)
         known = _options_after(before, command.options)
     else:
         known = []
@@ -104,7 +106,7 @@ def _options_after(before: Sequence[str], options: Sequence[Option]) -> list[str
     return [each.flag for each in options]
 
 
-def _complete_rank_name(word: str, cursor: int) -> Matches | None:
+def _complete_on_rank(word: str, cursor: int) -> Matches | None:
     cell = f"%%distributed\n{word}"
     found = _complete_code(cell, len(cell))
-    return (cursor - len(word), cursor, found[2]) if found else None
+    return (cursor - len(cell) + found[0], cursor, found[2]) if found else None

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import no_var_expand
 
 from nbdist.cluster import session
 from nbdist.display.current_view import open_view
@@ -16,6 +17,7 @@ from nbdist.identity import RANK_NAMES
 from nbdist.notebook import completion, routing
 from nbdist.options.cell import CELL_OPTIONS, CellOptions
 from nbdist.options.cluster import CLUSTER_OPTIONS
+from nbdist.options.expression import split_expression
 from nbdist.options.parser import describe_options, read_arguments, split_line
 from nbdist.protocol.rpc import bind
 from nbdist.rank.api import on_rank
@@ -97,17 +99,24 @@ class NbdistMagic:
 
     __name__ = "nbdist"
 
+    def __init__(self) -> None:
+        no_var_expand(self)  # it would fill in the braces of an expression
+
     def __call__(self, line: str) -> Any:
         from nbdist.notebook.commands import NOTEBOOK
 
-        name, *argv = split_line(line) or ["--help"]
+        shell, expression = InteractiveShell.instance(), ""
+        name, *rest = line.split(maxsplit=1) or [""]
+        if (found := NOTEBOOK.commands.get(name)) and found.expression:
+            expression, options = split_expression("".join(rest), found.options)
+            line = f"{name} {options}"
+        name, *argv = split_line(shell.var_expand(line, depth=2)) or ["--help"]
         if name in ("help", "-h", "--help"):
             print(self.getdoc())
         elif "--help" in argv:
             print(NOTEBOOK.help(name))
         else:
-            namespace = InteractiveShell.instance().user_ns
-            return NOTEBOOK.run(name, argv, namespace, routing.cell_assigns_magic())
+            return NOTEBOOK.run(name, argv, shell.user_ns, routing.cell_assigns_magic(), expression)
         return None
 
     def getdoc(self) -> str:
