@@ -30,7 +30,6 @@ if TYPE_CHECKING:
     import nbdist.rank.recovery.refill
     import nbdist.rank.recovery.replicas
     import nbdist.rank.recovery.safe_steps
-    import nbdist.rank.recovery.sharing
     import nbdist.rank.recovery.step_stop
     import nbdist.rank.recovery.sync
     import nbdist.rank.recovery.torn
@@ -45,6 +44,7 @@ if TYPE_CHECKING:
     import nbdist.rank.shell.introspection
     import nbdist.rank.shell.prompts
     import nbdist.rank.snapshot
+    import nbdist.rank.summaries.sharing
     import nbdist.rank.timings.benchmark_group
     import nbdist.rank.timings.clocks
     import nbdist.rank.timings.collective

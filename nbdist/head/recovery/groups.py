@@ -95,7 +95,7 @@ async def disband(head: Head, operation: Operation, ranks: Sequence[Rank]) -> li
     head.ranks.call(ranks, on_rank.recovery.heal.drop_handles)
     for rank in ranks:
         rank.released = None
-    head.ranks.call(ranks, on_rank.recovery.sharing.forget_numbers)
+    head.ranks.call(ranks, on_rank.summaries.sharing.forget_numbers)
     head.lineage = Lineage()  # its ranks' numbers are about to change
     names = head.ranks.call(ranks, on_rank.recovery.variables.tied_to_groups)
     return sorted(

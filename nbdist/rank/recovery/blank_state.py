@@ -11,7 +11,8 @@ from functools import cache
 from torch.optim import Optimizer
 
 from nbdist.rank.c10d import hooks, torch_private
-from nbdist.rank.recovery import checksums, gradients, torn
+from nbdist.rank.recovery import gradients, torn
+from nbdist.rank.summaries import checksums
 
 under_way: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # such a step is none of the user's
 _made: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()  # its checksum

@@ -22,9 +22,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from nbdist.protocol.replicas import History, Mark, Marks
 from nbdist.rank.c10d import counters, nccl_queue, torch_private
 from nbdist.rank.incompatible import TorchIncompatible
-from nbdist.rank.recovery import checksums
 from nbdist.rank.recovery.variables import avoid, inner, is_sharded, named_models, parameters_of
 from nbdist.rank.shell import interpreter
+from nbdist.rank.summaries import checksums, summary
 
 _SMALL = 2**24  # values, up to which a full comparison takes too little time to avoid
 _MOST_SAMPLED = 16  # parameters of a model, among those whose replicas torch names
@@ -149,7 +149,7 @@ def _history(model: TrackedModel, schedulers: Sequence[LRScheduler]) -> History:
     first = next((each.first for each in counted if each.first), None)
     trained = parameters_of(stepping[0]) if stepping else model.parameters
     gradients = first[0] if first else _sample_gradients(trained)
-    telling = any(map(torch.any, gradients)) and checksums.count_nonfinite(gradients) == (0, 0)
+    telling = any(map(torch.any, gradients)) and summary.count_nonfinite(gradients) == (0, 0)
     return History(
         before=before.mark if before else None,
         sample=checksums.digest(_sample(model)),

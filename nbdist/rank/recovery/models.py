@@ -15,7 +15,8 @@ from nbdist.identity import context
 from nbdist.protocol.recovery import Reset, ResetDone, Survey
 from nbdist.rank.c10d import counters, torch_private
 from nbdist.rank.incompatible import TorchIncompatible
-from nbdist.rank.recovery import blank_state, gradients, live, sharing, standings, torn, trail
+from nbdist.rank.recovery import blank_state, gradients, live, standings, torn, trail
+from nbdist.rank.summaries import sharing
 
 
 def survey(operation: int, healed: bool) -> Survey:

@@ -17,8 +17,9 @@ from nbdist.rank.image import capture as capturing
 from nbdist.rank.image import rebuild as rebuilding
 from nbdist.rank.image.image import Image
 from nbdist.rank.image.taker import Rules
-from nbdist.rank.recovery import gradients, history, sharing, torn, variables
+from nbdist.rank.recovery import gradients, history, torn, variables
 from nbdist.rank.shell import interpreter, output
+from nbdist.rank.summaries import sharing
 from nbdist.transfer.cell_objects import Deferred
 
 

@@ -5,22 +5,20 @@ from __future__ import annotations
 import io
 import sys
 import threading
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.amp import GradScaler
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nbdist.errors import ClusterError
-from nbdist.identity import context
 from nbdist.protocol.replicas import Difference, Holdings, Part
-from nbdist.rank.recovery import checksums, history, sharing, torn
-from nbdist.rank.recovery.sharing import Share
+from nbdist.rank.recovery import history, torn
 from nbdist.rank.recovery.variables import inner, is_zero, named_models, parameters_of
+from nbdist.rank.summaries import checksums, sharing, summary
+from nbdist.rank.summaries.sharing import Share
 
 _MOST_ROWS = 256  # of one tensor, that are sent to another rank to measure a difference
 
@@ -80,17 +78,11 @@ class Models:
         shares = {each.share for each in pieces if each.share.members}
         spread = set.intersection(*(set(each.members) for each in shares)) if shares else set()
         share = Share(tuple(sorted(spread)), tuple(sorted(spread)))
-        wrappers = (each for each in module.modules() if isinstance(each, DistributedDataParallel))
-        ignored = {
-            id(buffer)
-            for each in wrappers
-            for label, buffer in each.module.named_buffers()
-            if label in each.parameters_to_ignore
-        }
+        ignored = sharing.ignored_by_ddp(module)
         for label, buffer in module.named_buffers():
             own = self.shares.of(buffer)
             if id(buffer) in ignored:
-                own = Share((context().rank,), (context().rank,))
+                own = sharing.alone()
             model, layout = pieces[0].model if pieces else "", _layout(buffer)
             yield Piece(
                 label, own if own.members else share, {label: buffer}, model, layout, None, True
@@ -114,8 +106,7 @@ class Models:
                 tensors = {label: parameter, **tensors}
             piece = self.piece(label, parameter, tensors)._replace(settings=skips_rate or rate)
             if is_zero(optimizer):
-                group = sharing.members_of(getattr(optimizer, "process_group", None))
-                piece = piece._replace(share=Share((context().rank,), group))
+                piece = piece._replace(share=sharing.of_zero(optimizer))
             yield piece
 
     def piece(self, label: str, parameter: torch.Tensor, tensors: Mapping[str, Any]) -> Piece:
@@ -164,12 +155,12 @@ def _unless_given_up(piece: Piece) -> Part:
 
 
 def fingerprint(piece: Piece) -> Part:
-    tensors = piece.tensors.values()
-    nans, infinities = checksums.count_nonfinite(tensors)
+    found = summary.summarise(piece.tensors.values(), checksum=not piece.is_buffer)
+    nans, infinities = sum(each.nans for each in found), sum(each.infinities for each in found)
     part = Part(piece.label, piece.model, *piece.share, piece.layout, None, nans)
     if piece.is_buffer:  # a mask may hold infinities by design
         return part
-    checksum = zlib.crc32(repr(piece.settings).encode(), checksums.checksum(tensors))
+    checksum = checksums.of_text(repr((piece.settings, [each.checksum for each in found])))
     return part._replace(checksum=checksum, infinities=infinities)
 
 

@@ -17,7 +17,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from nbdist.protocol.standing import Standing
 from nbdist.rank.c10d import torch_private
 from nbdist.rank.incompatible import TorchIncompatible
-from nbdist.rank.recovery import gradients, live, sharing, stepped, trail, variables
+from nbdist.rank.recovery import gradients, live, stepped, trail, variables
+from nbdist.rank.summaries import sharing
 
 
 @dataclass

@@ -21,11 +21,12 @@ from nbdist.identity import context
 from nbdist.protocol.replicas import PICKLED, Part, Routes
 from nbdist.rank.c10d import torch_private
 from nbdist.rank.image.pickler import LivePickler
-from nbdist.rank.recovery import checksums, history, refill
+from nbdist.rank.recovery import history, refill
 from nbdist.rank.recovery.links import Link
 from nbdist.rank.recovery.replicas import Models, Piece, fingerprint
 from nbdist.rank.recovery.variables import is_sharded, is_zero, parameters_of
 from nbdist.rank.shell import interpreter
+from nbdist.rank.summaries import checksums, summary
 
 
 class _Blank(NamedTuple):
@@ -119,7 +120,7 @@ class _Contents(LivePickler):
 
     def count_nonfinite(self) -> tuple[int, int]:
         distinct = {id(each): each for each in self.tensors}.values()
-        nans, infinities = checksums.count_nonfinite(distinct)
+        nans, infinities = summary.count_nonfinite(distinct)
         return nans + self._nans, infinities + self._infinities
 
 

@@ -15,7 +15,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from nbdist.errors import Error
 from nbdist.protocol.standing import Standing
-from nbdist.rank.recovery import checksums, standings, variables
+from nbdist.rank.recovery import standings, variables
+from nbdist.rank.summaries import checksums
 
 _Place = tuple[weakref.ref[Module], str]
 _Checksums = tuple[list[list[int]], dict[int, int]]  # of each optimizer's weights; of its state

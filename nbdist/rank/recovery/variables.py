@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-import sys
 import types
 from collections import deque
 from collections.abc import Collection, Iterable
@@ -23,6 +22,10 @@ from nbdist.protocol.replicas import KEY
 from nbdist.rank.c10d import torch_private
 from nbdist.rank.recovery import live
 from nbdist.rank.shell import interpreter
+from nbdist.rank.summaries.kinds import inner as inner
+from nbdist.rank.summaries.kinds import is_sharded as is_sharded
+from nbdist.rank.summaries.kinds import is_zero as is_zero
+from nbdist.rank.summaries.kinds import parameters_of as parameters_of
 
 _KINDS = (torch.nn.Module, torch.optim.Optimizer, LRScheduler)
 _WIDEST_SEARCH = 64  # entries of a list or a dict that are looked at for models
@@ -59,30 +62,6 @@ def _variables() -> list[tuple[str, Any]]:
         if name.strip("_") and not name.startswith("__") and name not in shell.user_ns_hidden
     ]
     return sorted(found, key=lambda each: each[0].startswith("_"))
-
-
-def is_sharded(tensor: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and issubclass(type(tensor), module.DTensor)
-
-
-def parameters_of(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, LRScheduler):
-        value = value.optimizer
-    if isinstance(value, torch.optim.Optimizer):
-        return [parameter for group in value.param_groups for parameter in group["params"]]
-    return list(value.parameters())
-
-
-def is_zero(value: object) -> bool:
-    """Whether it is an optimizer that keeps a shard of the state on each rank."""
-    kind = type(value)
-    return issubclass(kind, torch.optim.Optimizer) and hasattr(kind, "consolidate_state_dict")
-
-
-def inner(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-    """The optimizer that holds this rank's state."""
-    return getattr(optimizer, "optim", optimizer) if is_zero(optimizer) else optimizer
 
 
 def named_models(also: tuple[type, ...] = ()) -> dict[str, Any]:

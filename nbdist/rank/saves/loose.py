@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
-from nbdist.rank.recovery import checksums
 from nbdist.rank.saves import binding, contents, holders, tiles
 from nbdist.rank.saves.holders import Holdership
 from nbdist.rank.saves.key_source import KeySource
 from nbdist.rank.saves.tiles import Tile, Tiled
+from nbdist.rank.summaries import checksums
 from nbdist.saves.keys import KeyEntry
 from nbdist.system import pages
 

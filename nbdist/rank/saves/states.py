@@ -14,16 +14,18 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from nbdist.rank.image import python_objects
-from nbdist.rank.recovery import checksums, variables
+from nbdist.rank.recovery import variables
 from nbdist.rank.saves import contents, tiles, weights
 from nbdist.rank.saves.holders import Holdership, kind_of
 from nbdist.rank.saves.tiles import Tiled, Unkeyable
 from nbdist.rank.saves.weights import Weight
+from nbdist.rank.summaries import checksums
 from nbdist.saves.keys import BUILTIN, FIRST_RANKS, OBJECT
 from nbdist.transfer.cell_objects import CellPickler
 
 GENERAL_STATE = "general_state"  # an optimizer's that belongs to no parameter
 TRAITS, GRADIENTS = "@traits", "its gradients"
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class PickledValue(NamedTuple):
@@ -110,10 +112,23 @@ def traits(found: Holdership, model: Module) -> dict[str, object]:
             own = {k: e for k, e in vars(layer).items() if k[:1] != "_" and k != "training"}
             for name, each in (own | dict(layer.named_buffers(recurse=False))).items():
                 if type(each) is torch.Tensor and prefix + name not in kept:
-                    noted[prefix + name] = checksums.checksum([each])
+                    noted[prefix + name] = _stored_checksum(each)
                 elif contents.is_builtin(each):
                     noted[prefix + name] = repr(each)
     return noted
+
+
+def _stored_checksum(tensor: torch.Tensor) -> int:
+    """Saves hold this number, so it must stay as it is, and be the same on every device."""
+    sums = []
+    for flat in (each.reshape(-1) for each in checksums.readable([tensor])):
+        whole = len(flat) // 1024 * 1024
+        if whole:
+            bits = flat[:whole].contiguous().view(_INTEGERS[flat.element_size()])
+            for chunk in bits.view(-1, 1024).split(4096):
+                sums += [chunk.sum(0), chunk.sum(1)]
+        sums.append(flat[whole:])
+    return checksums.digest(sums)
 
 
 class _StatePickler(CellPickler):

@@ -7,18 +7,17 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn import DataParallel, Module
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn import Module
 
 from nbdist.rank.c10d import torch_private
 from nbdist.rank.incompatible import TorchIncompatible
 from nbdist.rank.recovery import live
 from nbdist.rank.saves import tiles
 from nbdist.rank.saves.tiles import Tiled, Unkeyable
+from nbdist.rank.summaries.entries import layers as layers
 from nbdist.saves.keys import Sizes
 
 EXTRA_STATE = "_extra_state"
-_WRAPPED = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
 
 class FlatRange(NamedTuple):
@@ -129,14 +128,3 @@ def _own_state(layer: Module) -> dict[str, Any]:
         return torch_private.own_state(layer)
     except Exception as error:  # the user's code may run in it
         raise Unkeyable(f"its state cannot be read ({error})") from None
-
-
-def layers(model: Module) -> Iterator[tuple[str, Module]]:
-    found: dict[str, tuple[str, Module]] = {}
-    for path, layer in model.named_modules(remove_duplicate=False):
-        above, _, name = path.rpartition(".")
-        prefix, parent = found.get(above, ("", None))
-        is_wrapper = isinstance(parent, DistributedDataParallel | DataParallel)
-        is_hidden = not path or name in _WRAPPED or (is_wrapper and name == "module")
-        found[path] = prefix if is_hidden else f"{prefix}{name}.", layer
-        yield found[path]

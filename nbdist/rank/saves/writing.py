@@ -17,13 +17,14 @@ from nbdist.protocol.saves import SaveOffer, WrittenTensors
 from nbdist.rank.image import ambient
 from nbdist.rank.image.image import Image
 from nbdist.rank.incompatible import TorchIncompatible
-from nbdist.rank.recovery import checksums, namespace
+from nbdist.rank.recovery import namespace
 from nbdist.rank.saves import contents, holders, metadata, progress, records, states, steps, tiles
 from nbdist.rank.saves.blocks import Patch, Patchwork
 from nbdist.rank.saves.holders import Holdership
 from nbdist.rank.saves.records import RecordPool
 from nbdist.rank.saves.states import PickledValue
 from nbdist.rank.saves.tiles import Tiled, Unkeyable
+from nbdist.rank.summaries import checksums
 from nbdist.saves.files import SaveError, SaveFiles, cannot_write, checksum, read_seal
 from nbdist.saves.keys import Chunk, KeyEntry, KeyTable
 from nbdist.saves.manifest import DEFINITION, LEFTOVER, Holder, SavedVariable

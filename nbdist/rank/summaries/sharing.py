@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from nbdist.identity import context
 from nbdist.protocol.replicas import Members
 from nbdist.rank.c10d import counters, torch_private
-from nbdist.rank.recovery.variables import is_sharded
+from nbdist.rank.summaries.kinds import is_sharded
 
 _ALL_RANKS = (-1,)  # however many there are
 
@@ -28,11 +29,15 @@ class Shares:
     def __init__(self, modules: Iterable[torch.nn.Module]) -> None:
         self._by_layout: dict[object, Share] = {}
         self.of_fsdp1: dict[int, Share] = {}
+        self.add(modules)
+
+    def add(self, modules: Iterable[torch.nn.Module]) -> None:
         fsdp = sys.modules.get("torch.distributed.fsdp")
         for module in modules if fsdp else ():
             for layer in module.modules():  # from the outside in, so the innermost wrapper wins
                 if fsdp and isinstance(layer, fsdp.FullyShardedDataParallel):
-                    ids = map(id, layer.parameters())
+                    flat = torch_private.fsdp1_flat_parameters(layer)
+                    ids = map(id, (*layer.parameters(), *flat))
                     self.of_fsdp1.update(dict.fromkeys(ids, _of_fsdp1(layer)))
 
     def of(self, parameter: Any) -> Share:
@@ -43,6 +48,32 @@ class Shares:
             return self._by_layout[layout]
         members = ddp_members(parameter)
         return self.of_fsdp1.get(id(parameter)) or Share(members, members)
+
+    def around(self, parameters: Iterable[torch.Tensor]) -> Share:
+        """Of what belongs to all of these and is not sharded, such as a buffer or a setting."""
+        spreads = {each.spread for each in set(map(self.of, parameters))} - {()}
+        ranks = tuple(sorted(set.intersection(*map(set, spreads)))) if spreads else ()
+        return Share(ranks, ranks)
+
+
+def alone() -> Share:
+    return Share((context().rank,), (context().rank,))
+
+
+def of_zero(optimizer: torch.optim.Optimizer) -> Share:
+    """Of the state of an optimizer that keeps each parameter's on one rank."""
+    return Share((context().rank,), members_of(getattr(optimizer, "process_group", None)))
+
+
+def ignored_by_ddp(module: torch.nn.Module) -> set[int]:
+    """The ids of the buffers that DDP has been told to leave to each rank."""
+    wrappers = (each for each in module.modules() if isinstance(each, DistributedDataParallel))
+    return {
+        id(buffer)
+        for each in wrappers
+        for label, buffer in each.module.named_buffers()
+        if label in each.parameters_to_ignore
+    }
 
 
 def ddp_members(parameter: torch.Tensor) -> Members:

@@ -1,0 +1,1 @@
+"""The one way of walking and summarising a value on its rank."""
