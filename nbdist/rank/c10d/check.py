@@ -21,8 +21,6 @@ from nbdist.text.ranges import name_ranks
 
 _STRAGGLERS_S = 1.0  # how long a disagreement waits for the other ranks, to tell who is odd
 
-_REDUCTIONS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM")
-
 
 class CollectiveMismatch(Error):
     """The ranks disagree about a collective."""
@@ -94,9 +92,7 @@ def _signature(call: OperatorCall) -> str:
     elif tensors:
         shapes, dtypes = zip(*((tensor.shape, tensor.dtype) for tensor in tensors), strict=True)
         text += f" of {flight_recorder.describe_tensors(shapes, dtypes)}"
-    # torch 2.9 cannot say which reduction it is.
-    reduce_op: Any = arguments.get("reduce_op")
-    if hasattr(reduce_op, "op") and (reduction := _REDUCTIONS[reduce_op.op()]) != "SUM":
+    if (reduction := operators.reduction_of(arguments)) not in ("", "SUM"):
         text += f" with {reduction}"
     if "root_rank" in arguments:
         text += f" with root {dist.get_global_rank(group, arguments['root_rank'])}"

@@ -1,8 +1,8 @@
 """The one layer of hooks on torch.distributed.
 
 Sends, receives and waits are wrapped once. The wrappers keep `counters`, and note what each thread
-waits in. Around that run the subscribers: the NCCL queue, --trace and --check. An operator is
-intercepted only while it has a subscriber, so gloo's collectives otherwise run no Python of ours.
+waits in. Around that run the subscribers: the NCCL queue, --trace, --check and --check-nan. An
+operator is intercepted only while it has one, so gloo's collectives otherwise run no Python of ours.
 """
 
 from __future__ import annotations
@@ -99,15 +99,21 @@ def subscribe(
         return undo.pop_all()
 
 
-def wrap(owner: Any, name: str, around: Callable[..., Any], alias: Any = None) -> None:
-    """Replace some other function of torch for good. `around` gets it, and then its arguments."""
+def wrap(owner: Any, name: str, around: Callable[..., Any], alias: Any = None) -> ExitStack:
+    """Replace some other function of torch, for good unless the result is closed.
+
+    `around` gets the function, and then its arguments.
+    """
     original = _look_up(owner, name)
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs)
 
+    undo = ExitStack()
     for each in (owner, alias or owner):
         setattr(each, name, _disguise(wrapper, original))
+        undo.callback(setattr, each, name, original)
+    return undo
 
 
 def awaited_by(thread: int, top: FrameType) -> Awaited | None:

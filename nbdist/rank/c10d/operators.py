@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -37,6 +37,13 @@ if not hasattr(torch.ops.c10d, "gather_into_tensor_"):  # new in torch 2.14
 PEER_ARGUMENTS = {"send": "dst", "recv_": "src"}
 MONITORED_BARRIER = "monitored_barrier_"  # only gloo has it, and makes it of sends and receives
 COLLECTIVES = [each for each in OPERATORS if each not in (*PEER_ARGUMENTS, MONITORED_BARRIER)]
+_REDUCTIONS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM")
+
+
+def reduction_of(arguments: Mapping[str, Any]) -> str:
+    """Empty if an operator has none, and on torch 2.9, which cannot say which it is."""
+    reduce_op: Any = arguments.get("reduce_op")
+    return _REDUCTIONS[reduce_op.op()] if hasattr(reduce_op, "op") else ""
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:

@@ -11,7 +11,7 @@ import json
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from functools import wraps
 from types import CodeType, FunctionType
@@ -654,6 +654,91 @@ def local(tensor: Any) -> torch.Tensor:
     return tensor._local_tensor if hasattr(tensor, "to_local") else tensor  # type: ignore[no-any-return]
 
 
+# Operators and autograd
+
+ITEM = "_local_scalar_dense"  # the operator of `Tensor.item`
+
+
+def around_operators(
+    around: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any],
+) -> AbstractContextManager[Any]:
+    """For the operators of this thread and its backward passes. A DTensor's run on its shard."""
+
+    class AroundOperators(cast(Any, torch.utils)._python_dispatch.TorchDispatchMode):  # type: ignore[misc]
+        supports_higher_order_operators = True
+
+        def __torch_dispatch__(
+            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if any(hasattr(each, "__tensor_flatten__") for each in types):
+                return NotImplemented
+            return around(op, args, kwargs or {})
+
+    return AroundOperators()
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """No mode sees the operators inside, and autograd makes no node."""
+    with _C._DisableTorchDispatch(), _C.DisableTorchFunction(), torch.no_grad():
+        yield
+
+
+@contextmanager
+def dispatching_to(mode: Any) -> Iterator[None]:
+    """On this thread alone. A TorchDispatchMode also sets flags that torch.compile reads on all."""
+    _C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        _C._pop_torch_dispatch_stack(None)
+
+
+def written_arguments(operator: Any) -> dict[str, bool]:
+    """An operator's parameters in order, and whether it writes to each."""
+    parameters = operator._schema.arguments
+    return {each.name: bool(each.alias_info and each.alias_info.is_write) for each in parameters}
+
+
+def plain_values(tensor: Any) -> torch.Tensor | None:
+    """This rank's, if they can be read without waiting for a collective."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        if hasattr(tensor, "trigger_wait"):  # an AsyncCollectiveTensor
+            return plain_values(tensor.elem) if tensor.completed else None
+        if hasattr(tensor, "to_local"):
+            return plain_values(tensor._local_tensor)
+        if _C._dispatch_keys(tensor).has(_C.DispatchKey.Python):
+            return None
+    if tensor.is_sparse:
+        return plain_values(tensor._values())
+    is_plain = tensor.layout == torch.strided and _C._has_storage(tensor) and not tensor.is_nested
+    return tensor if is_plain and not _C._functorch.is_functorch_wrapped_tensor(tensor) else None
+
+
+def newest_node_number() -> int:
+    """Of the nodes that autograd has made on this thread."""
+    return int(_C._autograd._get_sequence_nr()) - 1
+
+
+def running_node() -> tuple[str, int] | None:
+    """Its name and its number."""
+    node = _C._current_autograd_node()
+    return None if node is None else (node.name().rpartition("::")[2], node._sequence_nr())
+
+
+def in_backward_pass() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def is_rehearsal(code: CodeType) -> bool:
+    """Whether this function runs a pipeline's stage on made-up values, to learn its shapes."""
+    return code.co_name.endswith("_inference") and "/distributed/pipelining/" in code.co_filename
+
+
+def is_fsdp1_flat(parameter: torch.Tensor) -> bool:
+    return bool(getattr(parameter, "_is_flat_param", False))
+
+
 # Live objects, taken apart and put together
 
 
@@ -815,6 +900,34 @@ def fsdp1_reshard(module: Any) -> None:
     if handle and handle.flat_param.data_ptr() != fsdp1_shard(handle.flat_param).data_ptr():
         handle.reshard(handle.uses_sharded_strategy)
         handle._prefetched = False
+
+
+# The profiler
+
+# Functions for `hooks.wrap`, one of which comes first in every start of a profiler.
+PROFILER_STARTS = [
+    (torch.autograd.profiler, "_prepare_profiler"),
+    (torch.autograd.profiler, "_enable_profiler"),
+]
+
+
+def on_all_threads() -> Any:
+    """The profiler's `experimental_config`. With it, any thread can pause the profiler."""
+    return _C._profiler._ExperimentalConfig(profile_all_threads=True)
+
+
+def is_profiling() -> bool:
+    return bool(torch.autograd.profiler._is_profiler_enabled)
+
+
+def is_profiler_full() -> bool:
+    """Whether its buffers for the GPU have run out. An older torch does not tell."""
+    return bool(getattr(_C._autograd, "_is_kineto_stopped", bool)())
+
+
+def show_to_profiler(shown: bool) -> None:
+    """The operators of this thread."""
+    _C._autograd._enable_record_function(shown)
 
 
 # All at once, so that none can be forgotten.
