@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from nbdist.identity import Context, context
     from nbdist.metrics.logger import log
     from nbdist.notebook.magics import load_ipython_extension, unload_ipython_extension
-    from nbdist.rank.numerics.compare import compare
+    from nbdist.rank.compare.compare import compare
     from nbdist.timings.sweeps.results import load_timings
 
 __all__ = [
@@ -60,7 +60,7 @@ _HOMES = {
     "Job": "cluster.cells",
     "Result": "cluster.cells",
     "attach": "cluster.session",
-    "compare": "rank.numerics.compare",
+    "compare": "rank.compare.compare",
     "context": "identity",
     "current": "cluster.session",
     "load_ipython_extension": "notebook.magics",
@@ -74,7 +74,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'nbdist' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"nbdist.{_HOMES.get(name, 'errors')}"), name)
+    home = importlib.import_module(f"nbdist.{_HOMES.get(name, 'errors')}")
+    return globals().setdefault(name, getattr(home, name))  # `log` is looked up at every step
 
 
 def __dir__() -> list[str]:

@@ -1,0 +1,1 @@
+"""`nbdist.compare`: a parallel model beside a plain one."""

@@ -1,0 +1,91 @@
+"""Hooks that show what goes into and out of each module of a model, forward and backward."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from nbdist.rank.compare.findings import Call, Place, Role, Span
+from nbdist.rank.summaries.entries import layers, walk
+from nbdist.rank.summaries.kinds import is_sharded
+
+
+def tensors_in(value: Any) -> list[tuple[str, torch.Tensor]]:
+    return [(e.path, e.value) for e in walk(value, "") if isinstance(e.value, torch.Tensor)]
+
+
+def named_layers(model: Module) -> dict[str, Module]:
+    """Each by its first name. Of wrappers and what they wrap, only the innermost."""
+    innermost = {prefix.removesuffix("."): layer for prefix, layer in layers(model)}
+    first = {id(layer): name for name, layer in reversed(innermost.items())}
+    return {name: layer for name, layer in innermost.items() if first[id(layer)] == name}
+
+
+class Watch:
+    def __init__(self, see: Callable[[Place, torch.Tensor], None]) -> None:
+        self.spans: dict[Call, Span] = {}
+        self.meshes: dict[Call, Any] = {}  # of the calls that computed a DTensor
+        self._see = see
+        self._open: list[tuple[Call, int]] = []
+        self._calls: Counter[str] = Counter()
+        self._clock = itertools.count()
+
+    @contextlib.contextmanager
+    def forward_of(self, model: Module) -> Iterator[None]:
+        """Only that long, so that checkpointing's second forward pass is not seen."""
+        with contextlib.ExitStack() as hooks:
+            for name, layer in named_layers(model).items():
+                enter = partial(self._enter, name)
+                for handle in (
+                    layer.register_forward_pre_hook(enter, prepend=True, with_kwargs=True),
+                    # Before tensor parallelism's own hook has taken the DTensor's shard out.
+                    layer.register_forward_hook(self._note_mesh, prepend=True),
+                    layer.register_forward_hook(self._leave, always_call=True),
+                ):
+                    hooks.enter_context(handle)
+            yield
+
+    def _enter(self, name: str, _: Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        call = Call(name, self._calls[name])
+        self._calls[name] += 1
+        self._open.append((call, next(self._clock)))
+        aliases: dict[int, torch.Tensor] = {}  # attention asks whether `query is key`
+
+        def watched(key: int | str, value: Any) -> Any:
+            """An alias gets this module's part of the gradient, and not all users' sum."""
+            if isinstance(value, torch.Tensor) and id(value) not in aliases:
+                can_alias = _has_gradient(value) and value.layout == torch.strided
+                aliases[id(value)] = value.view_as(value) if can_alias else value
+                self._show(Place(call, Role.INPUT, str(key)), aliases[id(value)])
+            return aliases.get(id(value), value)
+
+        args = tuple(itertools.starmap(watched, enumerate(args)))
+        return args, {key: watched(key, value) for key, value in kwargs.items()}
+
+    def _note_mesh(self, _: Module, __: Any, output: Any) -> None:
+        if is_sharded(output):
+            self.meshes[self._open[-1][0]] = output.device_mesh
+
+    def _leave(self, _: Module, __: Any, output: Any) -> None:
+        call, start = self._open.pop()
+        self.spans[call] = Span(start, next(self._clock), self._open[-1][0] if self._open else None)
+        for path, tensor in tensors_in(output):
+            self._show(Place(call, Role.OUTPUT, path), tensor)
+
+    def _show(self, place: Place, tensor: torch.Tensor) -> None:
+        self._see(place, tensor)
+        if _has_gradient(tensor) and not tensor.is_leaf:  # a hook would stay on a parameter
+            role = Role.INPUT_GRADIENT if place.role is Role.INPUT else Role.OUTPUT_GRADIENT
+            there = place._replace(role=role)
+            tensor.register_hook(lambda found: None if found is None else self._see(there, found))
+
+
+def _has_gradient(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()

@@ -1,1 +1,0 @@
-"""`nbdist.compare`."""
