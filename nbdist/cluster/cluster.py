@@ -168,7 +168,10 @@ class Cluster:
     @property
     def metrics(self) -> Metrics:
         """What the ranks have logged with `nbdist.log`."""
-        return self.connection.request(on_head.metrics.latest)
+        from nbdist.metrics.table import Metrics
+
+        request = self.connection.request
+        return Metrics(request(on_head.metrics.latest), lambda: request(on_head.metrics.clear))
 
     # Recovery. Each gives its report.
 

@@ -12,19 +12,19 @@ if TYPE_CHECKING:
     from nbdist.values.show import Shown
 
 
-@command("show", SHOW_OPTIONS, expression=True, export_ignores=True)
+@command("show", SHOW_OPTIONS, expression=True)
 def show(call: Invocation) -> Shown:
     """Summarise a value on each rank, or the layout of a DTensor or a model: show EXPR"""
     return call.cluster.show(*call.words, **call.given)
 
 
-@command("diff", DIFF_OPTIONS, expression=True, export_ignores=True)
+@command("diff", DIFF_OPTIONS, expression=True)
 def diff(call: Invocation) -> Diff:
     """Say where the ranks' values differ, and by how much: diff EXPR"""
     return call.cluster.diff(*call.words, **call.given)
 
 
-@command("peek", SHOW_OPTIONS, expression=True, export_ignores=True)
+@command("peek", SHOW_OPTIONS, expression=True)
 def peek(call: Invocation) -> Shown:
     """Like show, while a background cell runs. It sees local variables too: peek EXPR"""
     return call.cluster.peek(*call.words, **call.given)

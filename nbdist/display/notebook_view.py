@@ -22,10 +22,11 @@ from nbdist.text.ranges import label
 
 if TYPE_CHECKING:
     from nbdist.display.widgets.channel import CellWidget
+    from nbdist.metrics.table import ChartDisplay
 
 _LIVE_LINES, _LIVE_WIDTH, _LIVE_CHARACTERS = 100, 1000, 30_000
 _REDRAW_SECONDS = 0.09
-_BYTES_PER_SECOND = 250_000
+_BYTES_PER_SECOND, _CHART_BYTES_PER_SECOND = 250_000, 100_000
 _WIDGET_SECONDS = 0.6  # a widget for less time than this would only be a flicker
 # Text goes with a widget, for a page that cannot load it. One that can hides the text.
 _STAND_IN_DELAY, _STAND_IN_SECONDS, _STAND_IN_LINES = 1.5, 1.0, 20
@@ -59,12 +60,14 @@ class NotebookView(View):
         self._widget: CellWidget | None = None
         self._widget_place: _Place | None = None
         self._text_place: _Place | None = None
-        self._next_draw = self._next_text = 0.0
+        self._chart_place: _Place | None = None
+        self._chart_drawn: ChartDisplay | None = None
+        self._next_draw = self._next_text = self._next_chart = 0.0
         self._notes_drawn = 0
         self._widget_due = _WIDGET_SECONDS
         if background:
             if self._front_end is not FrontEnd.TEXT:
-                self._widget_place = _Place()
+                self._widget_place, self._chart_place = _Place(), _Place()
             self._text_place = _Place()
 
     def show_live(self) -> None:
@@ -75,7 +78,7 @@ class NotebookView(View):
             return
         self._fold.update(self.outputs, began)
         if self._front_end is FrontEnd.TEXT:
-            sent = self._show_text({"text/plain": self._live_text(_LIVE_LINES)})
+            sent = self._show_text(self._with_chart(self._live_text(_LIVE_LINES)))
         else:
             sent = self._show_widget()
         # Folding many ranks takes time, of which the kernel spends a fifth at most.
@@ -93,6 +96,8 @@ class NotebookView(View):
             self._widget_place.show({"text/plain": ""})
         if self._widget:
             self._widget.close()
+        if self._chart_place:
+            self._chart_place.show({"text/plain": ""})
         if self._background:
             parts += map(Note, self.error_lines())
             self._show_text(self._as_one_output(parts))
@@ -149,6 +154,10 @@ class NotebookView(View):
             self._widget_place = self._widget_place or _Place()
             self._widget_place.show(self._widget.output(""))
             self._next_text = self.age + _STAND_IN_DELAY
+        if self.chart is not self._chart_drawn and self.age >= self._next_chart:
+            self._chart_place, self._chart_drawn = self._chart_place or _Place(), self.chart
+            size = self._chart_place.show(self._with_chart(""))
+            self._next_chart = self.age + size / _CHART_BYTES_PER_SECOND
         sent = self._widget.follow(self, self._fold.rows)
         if self.age >= self._next_text:
             self._next_text = self.age + _STAND_IN_SECONDS
@@ -156,6 +165,12 @@ class NotebookView(View):
             markup = _pre(text, ' class="nbdist-stand-in"')
             sent += self._show_text({"text/plain": text, "text/html": markup})
         return sent
+
+    def _with_chart(self, text: str) -> dict[str, str]:
+        if not self.chart:
+            return {"text/plain": text}
+        markup = (text and _pre(text)) + self.chart.html()
+        return {"text/plain": f"{text}\n{self.chart!r}".lstrip("\n"), "text/html": markup}
 
     def _show_text(self, data: Mapping[str, str]) -> int:
         if not (self._text_place or data["text/plain"]):

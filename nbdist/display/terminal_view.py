@@ -87,6 +87,7 @@ class TerminalView(View):
         columns, rows = shutil.get_terminal_size()
         bars = fold({rank: output.unfinished for rank, output in self.outputs.items()})
         lines = [without_colours(labelled(bar, self.logs))[:-1] for bar in bars][: rows // 2]
+        lines += [self.chart.brief()] if self.chart else []
         lines += [" ".join(self.status.splitlines())] if self.status else []
         return [line.expandtabs()[: columns - 1] for line in lines]
 

@@ -5,9 +5,13 @@ from __future__ import annotations
 import dataclasses
 import time
 from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 from nbdist.output.transcript import Output, Shown
 from nbdist.protocol.status import Note, Progress
+
+if TYPE_CHECKING:
+    from nbdist.metrics.table import ChartDisplay
 
 QUIET_SECONDS = 0.3  # what ends sooner is shown only once, when it has ended
 
@@ -27,6 +31,7 @@ class View:
         self.outputs: dict[int, Output] = {}
         self.earlier: dict[int, Output] = {}
         self.extra_outputs: list[dict[str, str]] = []  # shown after the ranks' output; by MIME type
+        self.chart: ChartDisplay | None = None  # of what the ranks have logged
         self.logs = ""
         self.error: BaseException | None = None  # what ended the `with` block
         self._opened = self._looked = time.monotonic()
@@ -50,6 +55,10 @@ class View:
         for rank, output in progress.outputs.items():
             self.outputs[rank] = _with_pictures(output, self.outputs.get(rank, Output()))
         self.earlier.update(progress.earlier)
+        if progress.chart:
+            from nbdist.metrics.table import ChartDisplay
+
+            self.chart = ChartDisplay(progress.chart) if progress.chart.plots else None
         if not progress.done and age > QUIET_SECONDS:
             self.show_live()
 
@@ -81,6 +90,8 @@ class View:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self.error = error
+        if self.chart:
+            self.extra_outputs.insert(0, self.chart.bundle())
         self.show_record()
 
 

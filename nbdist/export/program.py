@@ -31,7 +31,11 @@ _WITHOUT = {
     "torch.distributed.checkpoint reads the tensors, from the save's folder tensors/.",
     "rollback": "The script goes on with the variables as they are, so its results may differ.",
     "atomic": "If the cell fails, the script ends.",
+    "check_nan": "The script goes on past a NaN or an infinity.",
+    "profile": "Use torch.profiler in the cell.",
+    "diff": "The script goes on whether or not the ranks agree.",
 }
+_TAKE_PYTHON = ("show", "diff", "peek")  # their lines are not a shell's words
 
 UNKNOWN = "\ue000"  # stands for a value that only a run could tell
 
@@ -134,7 +138,9 @@ class Program:
             self._note(f"{flag_of(name)} has no counterpart in a script, and is left out.{cost}")
 
     def _take_command(self, magic: Magic) -> None:
-        name, *argv = self._split(magic.line) or ["help"]
+        name, *argv = magic.line.split() or ["help"]
+        if name not in _TAKE_PYTHON:
+            name, *argv = self._split(magic.line) or ["help"]
         if "--help" in argv or name in self._ignored_commands:
             self._running &= name != "stop"
         elif name == "auto":

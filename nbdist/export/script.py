@@ -38,6 +38,48 @@ _PAUSE_AT_EXIT = (
     "# gloo's threads can abort the process if Python ends while they free their last tensors.\n"
     "atexit.register(time.sleep, 0.5)"
 )
+# Logging alone is no reason to install nbdist where the job runs.
+_LOG_WITHOUT_NBDIST = '''def _stand_in_for_nbdist():
+    """Its log prints a line every 10 s, and only then waits for the GPU."""
+    import sys
+    import types
+    from time import monotonic
+
+    from torch import Tensor, compiler
+
+    label, steps, latest, due = f"[rank {rank}]", {}, {}, 0.0
+
+    def print_latest():
+        while latest:
+            name = next(iter(latest))
+            line = f"{label} step {steps[name]}: {name} {float(latest.pop(name)):.5g}\\n"
+            print(line, end="", flush=True)
+
+    @compiler.disable
+    def log(values=(), /, **named):
+        nonlocal due
+        named = {**dict(values or ()), **named}
+        step = named.pop("step", None)
+        for name, value in named.items():
+            if hasattr(value, "placements"):
+                name += " (partial)" * any(each.is_partial() for each in value.placements)
+                if not (value := value.to_local()).numel():
+                    continue
+            steps[name] = steps.get(name, -1) + 1 if step is None else step
+            latest[name] = value.detach().clone() if isinstance(value, Tensor) else value
+        if monotonic() >= due:
+            due = monotonic() + 10
+            print_latest()
+
+    atexit.register(print_latest)
+    sys.modules["nbdist"] = module = types.ModuleType("nbdist")
+    module.log = log
+
+
+try:
+    import nbdist
+except ImportError:
+    _stand_in_for_nbdist()'''
 
 Note = Callable[[str], None]
 
@@ -77,6 +119,11 @@ def _plain_code(step: Step, has_group: bool) -> str:
         return commented(step.code)
     if re.search(r"\.end_training\(", code) and has_group:
         step.notes.append("In a script, end_training() ends the process group for good.")
+    if "compare" in _taken_from_nbdist(code):
+        step.notes.append(
+            "nbdist.compare is kept, so the script needs nbdist. Its result is seen only if it is "
+            "printed, or is the cell's last value."
+        )
     if re.search(r"(?<![\w.])(sys\.)?exit\(", code):
         step.notes.append("On the ranks exit() ends only the cell, and here it ends the script.")
     return code
@@ -171,12 +218,25 @@ def _stand_ins(code: str) -> list[str]:
     found = []
     if re.search(r"(?<![\w.])display\(", code):
         found.append("display = print")
+    if not re.search(_SPAWNS, code) and _taken_from_nbdist(code) == {"log"}:
+        found.append(_LOG_WITHOUT_NBDIST)
     if re.search(_SPAWNS, code):
         found.append(
             "# Or each spawned worker would run this whole script again.\n"
             "from nbdist.rank.children import spare_the_script\n\nspare_the_script()"
         )
     return found
+
+
+def _taken_from_nbdist(code: str) -> set[str]:
+    names = set()
+    for node in ast.walk(ast.parse(code)):
+        match node:
+            case ast.Attribute(ast.Name("nbdist"), name):
+                names.add(name)
+            case ast.ImportFrom("nbdist", aliases):
+                names.update(each.name for each in aliases)
+    return names
 
 
 def _translate(source: str, has_group: bool, note: Note) -> str:

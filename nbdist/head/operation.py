@@ -3,16 +3,22 @@
 import asyncio
 import contextlib
 import dataclasses
+import time
 from collections.abc import Awaitable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from nbdist.errors import Interrupted
 from nbdist.head.state import log
+from nbdist.metrics.plots import chart_of
+from nbdist.metrics.store import MetricStore
 from nbdist.output.events import Clear, Display, Text
 from nbdist.output.transcript import Entry, Output, Shown, Transcript
+from nbdist.protocol.metrics import Chart
 from nbdist.protocol.status import Note, Progress
 
 T = TypeVar("T")
+
+_CHART_SECONDS = 0.5
 
 
 class Operation:
@@ -31,6 +37,10 @@ class Operation:
         self._transcripts: dict[int, Transcript] = {}
         self._changed_at: dict[int, int] = {}  # the version in which each rank last spoke
         self._sent_at: dict[int, dict[str, int]] = {}  # by rank, each picture's first version
+        self._logged: dict[str, None] = {}  # the names, in their order
+        self._uncharted: MetricStore | None = None  # while it has points that the chart lacks
+        self._chart: Chart | None = None
+        self._charted_at, self._next_chart = 0, 0.0  # a version, and a time
         self._version = 1
         self._delivered = 0  # the last version that a kernel has been given
         self._answered = 0  # the last version that the user had been shown at an interrupt
@@ -120,6 +130,18 @@ class Operation:
             self._version += 1
             self._changed_at[rank] = self._version
 
+    def add_to_chart(self, store: MetricStore, names: Iterable[str]) -> None:
+        self._logged.update({name: None for name in names if name in store.metrics})
+        self._uncharted = store
+
+    def _renew_chart(self) -> None:
+        if store := self._uncharted:
+            began = time.monotonic()
+            self._chart, self._uncharted = chart_of(store, self._logged), None
+            self._charted_at = self._version = self._version + 1
+            # The head spends a tenth of its time on this at most.
+            self._next_chart = began + max(_CHART_SECONDS, 10 * (time.monotonic() - began))
+
     def warn_of_interrupt(self, text: str, status: str) -> int:
         """Say what the next interrupt will cost. Gives a ticket for `is_confirmed`."""
         log.info("Warning of the next interrupt: %s", status)
@@ -165,6 +187,7 @@ class Operation:
         self.status = ""
         self._version += 1
         self._finished.set()
+        self._renew_chart()
 
     async def watch(self, seen: int, seconds: float) -> Progress:
         """What has changed since version `seen`, once it is done or some time has passed."""
@@ -180,6 +203,8 @@ class Operation:
             outputs = {
                 rank: self._with_new_pictures(rank, seen, each) for rank, each in outputs.items()
             }
+        if time.monotonic() >= self._next_chart:
+            self._renew_chart()
         self._delivered = self._version
         return Progress(
             operation=self.number,
@@ -193,6 +218,7 @@ class Operation:
             value=self._value,
             error=self._error,
             hosts=self.hosts,
+            chart=self._chart if self._charted_at > seen else None,
         )
 
     def _with_new_pictures(self, rank: int, seen: int, output: Output) -> Output:

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from nbdist.head.nodes.pool import NodePool
 from nbdist.head.operation import Operation
 from nbdist.head.pending import PendingCalls
 from nbdist.head.state import log
+from nbdist.metrics.store import MetricStore
 from nbdist.node.api import on_agent
 from nbdist.output.events import Clear, Display, Text
 from nbdist.output.transcript import Output, Transcript
@@ -26,11 +27,13 @@ from nbdist.protocol.events import (
     Answer,
     Began,
     Exited,
+    Logged,
     RankEvent,
     Signalled,
     State,
     ToRanks,
 )
+from nbdist.protocol.metrics import unpack_points
 from nbdist.protocol.recovery import ReleasedGroups
 from nbdist.protocol.rpc import Call, P, R
 from nbdist.protocol.run import Outcome, RunRequest
@@ -75,6 +78,7 @@ class Rank:
     fresh: bool = False  # a heal that has yet to come through has made it
     replaced: bool = False  # it came after the start, empty, and has not been refilled
     between_cells: Transcript | None = None
+    owed_points: int = 0  # it has logged them, and its GPU has yet to compute them
 
     @property
     def alive(self) -> bool:
@@ -100,6 +104,7 @@ class Ranks:
         self.all: list[Rank] = []  # by number
         self.failed_with: ClusterError | None = None  # what `fail_calls` was last given
         self.logs = RankLogs(folder)
+        self.metrics = MetricStore()
         self._by_slot: dict[int, Rank] = {}
         self._slots = itertools.count()
         self._ids = itertools.count()
@@ -155,7 +160,9 @@ class Ranks:
         self, on: Sequence[Rank], request: RunRequest, operation: Operation
     ) -> dict[Rank, asyncio.Future[Outcome]]:
         """Have living ranks run a cell. What they say meanwhile goes to the operation."""
-        answers = self.call(on, on_rank.execute.run, request)
+        steps, clears = self.metrics.begin_cell(), self.metrics.clears
+        hooks = (rpc.bind(on_rank.metrics.recorder.recording, steps, clears), *request.hooks)
+        answers = self.call(on, on_rank.execute.run, replace(request, hooks=hooks))
         for rank in (each for each in on if each.in_reach):
             rank.runs += 1
             rank.latest = Assignment(operation, rank.calls.outlast(answers[rank]))
@@ -229,10 +236,21 @@ class Ranks:
         elif isinstance(event, State):
             if rank.run:
                 rank.run.operation.set_state(rank.number, event.name)
+        elif isinstance(event, Logged):
+            self._take_points(rank, event)
         elif isinstance(event, Text) and (rank.crash_dump or _CRASH in event.text):
             self._hold_crash_dump(rank, event)
         elif not isinstance(event, Signalled):  # the pool has seen to that
             self._take_output(rank, event)
+
+    def _take_points(self, rank: Rank, event: Logged) -> None:
+        rank.owed_points = event.owed
+        if event.lost:
+            self.metrics.lost[rank.number] = self.metrics.lost.get(rank.number, 0) + event.lost
+        for name, packed in event.points.items():
+            self.metrics.add(rank.number, name, *unpack_points(packed))
+        if event.points and rank.latest and rank.began and not rank.latest.operation.done:
+            rank.latest.operation.add_to_chart(self.metrics, event.points)
 
     def _take_output(self, rank: Rank, event: Text | Display | Clear) -> None:
         if isinstance(event, Text):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nbdist.errors import ClusterError, Error, Interrupted
-from nbdist.head import signatures
+from nbdist.head import metrics, signatures
 from nbdist.head.automatic import turns
 from nbdist.head.head import Head
 from nbdist.head.operation import Operation
@@ -45,7 +45,10 @@ async def _perform(head: Head, operation: Operation, call: Call[Any]) -> None:
         signatures.check(call, head, operation)
         async with head.turn_of(operation):
             log.info("Operation %d begins: %s", operation.number, call.function)
-            value = await turns.run(head, operation, call)
+            try:
+                value = await turns.run(head, operation, call)
+            finally:
+                await metrics.collect(head, operation)
     except (Error, Interrupted) as error:
         failure = error
     except (Exception, KeyboardInterrupt, SystemExit) as error:

@@ -88,6 +88,15 @@ class Question:
 
 
 @dataclass(frozen=True)
+class Logged:
+    """Points of `nbdist.log`."""
+
+    points: dict[str, str]  # by name, as `metrics.pack_points` gives them
+    owed: int  # how many more wait for the rank's GPU
+    lost: int
+
+
+@dataclass(frozen=True)
 class Exited:
     status: int  # negative for a signal
     out_of_memory: bool = False  # the kernel's out-of-memory killer sent it
@@ -98,7 +107,7 @@ class Answer:
     reply: bytes  # which the agent passes on unread
 
 
-RankEvent = Began | Text | Display | Clear | State | Signalled | Exited | Answer
+RankEvent = Began | Text | Display | Clear | State | Logged | Signalled | Exited | Answer
 
 
 def check(event: object) -> RankEvent:
@@ -110,6 +119,7 @@ def check(event: object) -> RankEvent:
             | Display({"text/plain": _}, dict(), str() | None, bool())
             | Clear(bool())
             | State(str())
+            | Logged(dict(), int(), int())
             | Signalled(int())
             | Exited(int(), bool())
             | Answer(bytes())

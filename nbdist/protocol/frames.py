@@ -15,13 +15,13 @@ from collections.abc import Callable
 from typing import Any
 
 from nbdist.output.events import Clear, Display, Text
-from nbdist.protocol.events import Began, RankEvent, Signalled, State, check
+from nbdist.protocol.events import Began, Logged, RankEvent, Signalled, State, check
 
 STDERR, EVENT_PART, EVENT_END, EVENT_START = range(4)
 
 _HEADER = struct.Struct("!BH")  # kind, length
 _DEEPEST = 200
-_EVENTS = {kind.__name__: kind for kind in (Began, Display, Clear, State, Signalled)}
+_EVENTS = {kind.__name__: kind for kind in (Began, Display, Clear, State, Logged, Signalled)}
 
 
 def marker(pid: int) -> bytes:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from nbdist.placement.machine import Machine
     from nbdist.placement.plan import Plan, RankPlacement
     from nbdist.protocol.events import Runtime
+    from nbdist.protocol.metrics import Chart
 
 WAY_BACK_FILE = "way-back.txt"  # in the head's folder
 
@@ -49,6 +50,7 @@ class Progress:
     value: Any = None
     error: BaseException | None = None
     hosts: Mapping[int, str] = field(default_factory=dict)  # by rank
+    chart: Chart | None = None  # of the names that it has logged, if that has changed
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import nbdist.rank.hangs.stacks
     import nbdist.rank.image.ambient
     import nbdist.rank.image.groups
+    import nbdist.rank.metrics.recorder
     import nbdist.rank.numerics.check_nan
     import nbdist.rank.pinning
     import nbdist.rank.recovery.abort

@@ -1,8 +1,10 @@
 """The canvas, the theme and the palette of every picture."""
 
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from html import escape
+from typing import Any
 
 WIDTH, MARGIN, COLUMN = 864, 14, 410
 COLUMNS = (MARGIN, WIDTH - MARGIN - COLUMN)  # where each of two charts in a row begins
@@ -15,6 +17,7 @@ ALARM = "#f0303c"
 GREY = "#8c959f"
 DARK_INK = "#14171b"  # on a light colour, in both themes
 
+_FINE = 4  # a trace's units in a pixel
 _LIGHT = "--ink:#1f2328;--quiet:#59636e;--warn:#a04100;--ground:#fff;--card:#f3f5f7;--rule:#d0d7de"
 _DARK = (
     "--ink:#e6edf3;--quiet:#9fa8b2;--warn:#f0a35c;--ground:#14171b;--card:#21262d;--rule:#3d444d"
@@ -63,6 +66,20 @@ class Canvas:
 
     def line(self, points: Iterable[tuple[float, float]], paint: str, **more: object) -> None:
         self.add("polyline", points=_points(points), fill="none", **_paint(paint, "stroke"), **more)
+
+    def trace(
+        self, parts: Iterable[Sequence[tuple[float, float]]], colour: str, **more: object
+    ) -> None:
+        """Lines of very many points, in few bytes. A part of one point is a dot."""
+        path = ""
+        for part in parts:
+            points = [(round(x * _FINE), round(y * _FINE)) for x, y in part]
+            moves = (f"{c - a} {d - b}" for (a, b), (c, d) in itertools.pairwise(points))
+            path += f"M{points[0][0]} {points[0][1]}l{' '.join(moves) or '0 0'}".replace(" -", "-")
+        style: dict[str, Any] = {"fill": "none", "stroke_width": 1, **more}
+        style["stroke_width"] *= _FINE
+        style.update(stroke_linecap="round", stroke_linejoin="round")
+        self.add("path", d=path, stroke=colour, transform=f"scale({1 / _FINE})", **style)
 
     def area(self, points: Iterable[tuple[float, float]], colour: str) -> None:
         self.add("polygon", points=_points(points), fill=colour, opacity=0.15)

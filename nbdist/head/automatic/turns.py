@@ -35,6 +35,7 @@ async def run(head: Head, operation: Operation, call: Call[Any]) -> Any:
             given, begin = _arguments(call), partial(call.run, head, operation)
             await starting.start(head, operation, given["options"], given["origin"], begin)
             head.backups.owed_rollback = False  # the new ranks are meant to be empty
+            head.ranks.metrics.clear()
             return None
         if vigil.release and not _is_among(call, taking.drop):
             await release.wake(head, operation, vigil.release)

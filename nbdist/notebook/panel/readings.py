@@ -13,6 +13,7 @@ from nbdist.display.status import describe_backups, headline
 from nbdist.display.topology import as_reported
 from nbdist.errors import Error, fault_error
 from nbdist.head.api import on_head
+from nbdist.metrics.table import ChartDisplay
 from nbdist.output.events import Text
 from nbdist.output.folding import LiveFold
 from nbdist.output.transcript import Output, Transcript
@@ -21,6 +22,7 @@ from nbdist.text.ranges import format_ranges
 
 _READ_BYTES, _LEAST_BYTES = 512_000, 4000  # at one look over all ranks, and for each
 _MOST_LINES = 2000  # over all ranks
+_CHART_BYTES_PER_SECOND = 50_000
 
 
 class Readings:
@@ -37,11 +39,13 @@ class Readings:
             "placements": [],
             "figures": None,
             "topology": None,
+            "metrics": "",
         }
         self.logs = LogTails()
         self.stacks: dict[str, str] | None = None
         self._used: dict[int, Usage] = {}
         self._drawn: object = None
+        self._charted, self._next_chart = -1, 0.0
 
     def look(self) -> None:
         try:
@@ -60,6 +64,7 @@ class Readings:
         }
         self._draw_topology(status)
         try:
+            self._draw_metrics()
             used = self.cluster.connection.request(on_head.status.usage)
         except Error:
             return
@@ -73,6 +78,16 @@ class Readings:
         except Error as error:
             text = str(error)
         self.stacks = {"text": text, "at": time.strftime("%H:%M:%S")}
+
+    def _draw_metrics(self) -> None:
+        if (began := time.monotonic()) < self._next_chart:
+            return
+        self._charted, chart = self.cluster.connection.request(on_head.metrics.chart, self._charted)
+        if chart:
+            markup = ChartDisplay(chart).html()
+            self.state = {**self.state, "metrics": markup}
+            pause = max(10 * (time.monotonic() - began), len(markup) / _CHART_BYTES_PER_SECOND)
+            self._next_chart = began + pause
 
     def _draw_topology(self, status: ClusterStatus) -> None:
         reports = [rank.observed for rank in status.ranks]

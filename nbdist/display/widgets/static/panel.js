@@ -57,10 +57,12 @@ function clusterView(store, act) {
     el("option", { value: "collectives" }, "Collectives"));
   const run = button("Run", () => act(kind.value));
   const timings = el(".picture.timings");
-  timings.classList.add("jp-RenderedHTMLCommon");
+  const metrics = el(".picture.metrics");
+  for (const each of [timings, metrics]) each.classList.add("jp-RenderedHTMLCommon");
   const node = tabsView({
     Ranks: [table.node],
     Output: [output.node, el(".quiet", {}, "The latest lines of each rank. %nbdist logs shows them all.")],
+    Metrics: [metrics],
     Stacks: [el(".bar", {}, refresh, stacksAt), stacks],
     Topology: [topology],
     Timings: [el(".bar", {}, kind, run), timings],
@@ -76,8 +78,10 @@ function clusterView(store, act) {
     stacks.hidden = !state.stacks;
     const taken = state.stacks ? `Taken at ${state.stacks.at}. ` : "";
     setText(stacksAt, `${taken}Renewed every 5 s while a rank waits for others.`);
-    // The result's own markup, whose script adds its menus. innerHTML would not run that.
-    fill(timings, state.timings, () => [document.createRange().createContextualFragment(state.timings)]);
+    // A result's own markup, whose script adds its menus and its theme. innerHTML would not run that.
+    for (const [place, markup] of [[timings, state.timings], [metrics, state.metrics]]) {
+      fill(place, markup, () => [document.createRange().createContextualFragment(markup)]);
+    }
     disable(refresh, unreachable);
     disable(run, blocked);
   }

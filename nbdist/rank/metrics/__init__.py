@@ -1,0 +1,1 @@
+"""Takes what `nbdist.log` is given, and sends it on."""
