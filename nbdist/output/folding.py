@@ -5,10 +5,11 @@ import json
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from nbdist.output import fingerprint
 from nbdist.output.ansi import clip
 from nbdist.output.transcript import Line, Output, Shown
 from nbdist.text.ranges import label
@@ -78,10 +79,11 @@ def _clipped(folded: Folded, length: int) -> Folded:
 
 def fold(by_rank: Mapping[int, Sequence[Item]]) -> list[Folded]:
     """Keeps each rank's own order. Between shared items, lower ranks come first."""
-    numbers: dict[Item, int] = {}  # equal items get one number, which is quicker to compare
+    numbers: dict[object, int] = {}  # equal items get one number, which is quicker to compare
     alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for rank in sorted(by_rank):
-        alike[tuple(numbers.setdefault(item, len(numbers)) for item in by_rank[rank])].append(rank)
+        looks = (item.looks if isinstance(item, Shown) else item for item in by_rank[rank])
+        alike[tuple(numbers.setdefault(each, len(numbers)) for each in looks)].append(rank)
     merged: list[tuple[int, Folded]] = []
     present: set[int] = set()
     for keys, ranks in alike.items():
@@ -100,7 +102,22 @@ def fold(by_rank: Mapping[int, Sequence[Item]]) -> list[Folded]:
         else:
             merged += own
         present.update(keys)
-    return [Folded(folded.item, sorted(folded.ranks)) for _, folded in merged]
+    rows = [Folded(folded.item, sorted(folded.ranks)) for _, folded in merged]
+    return list(_by_value(rows, by_rank))
+
+
+def _by_value(rows: Sequence[Folded], by_rank: Mapping[int, Sequence[Item]]) -> Iterator[Folded]:
+    """Takes apart the rows whose values only look alike."""
+    shown = {rank: (e for e in items if isinstance(e, Shown)) for rank, items in by_rank.items()}
+    for row in rows:
+        if not isinstance(row.item, Shown):
+            yield row
+            continue
+        own = {rank: next(shown[rank]) for rank in row.ranks}
+        camps, line = fingerprint.camps({rank: each.fingerprint for rank, each in own.items()})
+        yield from (Folded(own[ranks[0]], ranks) for ranks in camps)
+        if line and len(own) > 1:
+            yield Folded(Line("stdout", line), row.ranks)
 
 
 def _matches(old: Sequence[int], new: Sequence[int], shared: set[int]) -> list[tuple[int, int]]:

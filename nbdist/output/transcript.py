@@ -11,8 +11,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from nbdist.output import fingerprint
 from nbdist.output.ansi import LONGEST_LINE, AnsiDecoder
 from nbdist.output.events import Clear, Display, Text
+from nbdist.output.fingerprint import Fingerprint
 
 _MOST_LINES, _MOST_CHARACTERS = 8_000, 800_000  # in a cell, over all ranks
 _MOST_DISPLAYED = 64 * 2**20  # characters in a cell's displays, over all ranks
@@ -29,13 +31,18 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class Shown:
-    """A display, or the value of the cell's last line. Two that look alike are equal."""
+    """A display, or the value of the cell's last line. Equal if it looks and is alike."""
 
-    digest: str
+    digest: str  # of its looks, and after a colon of its fingerprint
     data: Mapping[str, Any] = field(compare=False)  # by MIME type, always with text/plain
     metadata: Mapping[str, Any] = field(default_factory=dict, compare=False)
     display_id: str | None = field(default=None, compare=False)
     size: int = field(default=0, compare=False)
+    fingerprint: Fingerprint = field(default_factory=Fingerprint, compare=False)
+
+    @property
+    def looks(self) -> str:
+        return self.digest.partition(":")[0]
 
     @property
     def text(self) -> str:
@@ -230,9 +237,11 @@ class Transcript:
             text = f"{text[:-more]} … {more:,} more characters"
         # The address in a default repr must not keep equal pictures apart.
         data["text/plain"] = re.sub(r" at 0x[0-9a-f]+>", ">", text) if len(data) > 1 else text
-        whole = json.dumps([data, display.metadata], sort_keys=True).encode()
-        digest = hashlib.blake2b(whole, digest_size=16).hexdigest()
-        return Shown(digest, data, display.metadata, display.display_id, len(whole))
+        metadata = dict(display.metadata)
+        own = fingerprint.from_json(metadata.pop(fingerprint.KEY, None))
+        whole = json.dumps([data, metadata], sort_keys=True).encode()
+        digest = f"{hashlib.blake2b(whole, digest_size=16).hexdigest()}:{hash(own):x}"
+        return Shown(digest, data, metadata, display.display_id, len(whole), own)
 
     def _update(self, update: Shown) -> None:
         for entries in (self._head, self._tail or []):

@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     import nbdist.rank.shell.introspection
     import nbdist.rank.shell.prompts
     import nbdist.rank.snapshot
+    import nbdist.rank.summaries.blocks
     import nbdist.rank.summaries.sharing
     import nbdist.rank.timings.benchmark_group
     import nbdist.rank.timings.clocks

@@ -30,6 +30,8 @@ def apply_placement(placement: RankPlacement, threads: int | None) -> str:
     """Give the rank its cores, its device and random numbers of its own. Names the device."""
     import torch
 
+    from nbdist.rank.summaries import fingerprints
+
     with descriptors.claiming():  # the GPU's
         device = pinning.apply(placement, threads)
     if device.type == "cuda":
@@ -45,6 +47,7 @@ def apply_placement(placement: RankPlacement, threads: int | None) -> str:
     os.environ.setdefault("PYTHONUNBUFFERED", "1")  # for the rank's subprocesses
     environment.remember()
     interpreter.current().user_ns.update(torch=torch, dist=torch.distributed, device=device)
+    interpreter.current().fingerprint = fingerprints.of_shown
     gc.enable()
     return str(device)
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
 from nbdist.errors import ClusterError, Failure
+from nbdist.head import mismatches
 from nbdist.head.hangs.messages import agree, fold
 from nbdist.head.hangs.root_errors import began_on
 from nbdist.head.head import Head
@@ -15,9 +16,10 @@ from nbdist.head.recovery import drift, kinship
 from nbdist.head.recovery.refill_plan import beyond_refill, variable_of
 from nbdist.head.waiting import Answers, GivenUp, T, outcomes_of, wait_for_ranks
 from nbdist.protocol.recovery import Rescued
-from nbdist.protocol.replicas import Holdings, Marks
+from nbdist.protocol.replicas import Difference, Holdings, Marks
 from nbdist.rank.api import on_rank
 from nbdist.text.ranges import name_ranks
+from nbdist.values.outline import Tolerance
 
 _MARK_S = 0.25  # how long the marks may delay the end of a cell
 _PATIENCE_S = 1.0  # an interrupt before this is meant for the cell
@@ -98,16 +100,20 @@ async def survey(head: Head, operation: Operation) -> dict[int, Holdings]:
 
 async def _measure(head: Head, operation: Operation, repair: drift.Repair) -> None:
     name, number, labels = repair.example()
-    labels = labels[:_MOST_LABELS]
-    source, odd = [head.ranks.all[repair.source]], [head.ranks.all[number]]
-    call, there = head.ranks.call, on_rank.recovery.replicas
-    for sums in (
-        await _values(head, operation, call(source, there.row_sums, name, labels))
-    ).values():
-        unlike = call(odd, there.rows_unlike, name, labels, sums)
-        for rows in (await _values(head, operation, unlike)).values():
-            gaps = call(source, there.largest_gap, name, labels, rows)
-            repair.gap = (await _values(head, operation, gaps)).get(repair.source)
+    pair = head.ranks.all[repair.source], head.ranks.all[number]
+    wait = partial(_values, head, operation)
+    try:
+        held = head.ranks.call(pair, on_rank.recovery.replicas.hold, name, labels[:_MOST_LABELS])
+        layouts = await wait(held)
+        theirs, ours = (layouts.get(rank.number, {}) for rank in pair)
+        keys = [key for key, layout in ours.items() if theirs.get(key) == layout]
+        found = await mismatches.measure(head, wait, *pair, keys, Tolerance())
+    finally:
+        head.ranks.call(pair, on_rank.summaries.blocks.hold, {})
+    if any(each.largest for each in found.values()):
+        label = max(found, key=lambda key: found[key].largest)
+        complete = all(each.complete for each in found.values())
+        repair.gap = Difference(label, found[label].largest, complete)
 
 
 async def _values(head: Head, operation: Operation, answers: Answers[T]) -> dict[int, T]:

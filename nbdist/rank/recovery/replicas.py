@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,13 +13,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nbdist.errors import ClusterError
-from nbdist.protocol.replicas import Difference, Holdings, Part
+from nbdist.protocol.replicas import Holdings, Part
 from nbdist.rank.recovery import history, torn
 from nbdist.rank.recovery.variables import inner, is_zero, named_models, parameters_of
-from nbdist.rank.summaries import checksums, sharing, summary
+from nbdist.rank.summaries import blocks, checksums, sharing, summary
 from nbdist.rank.summaries.sharing import Share
-
-_MOST_ROWS = 256  # of one tensor, that are sent to another rank to measure a difference
 
 _given_up = threading.Event()
 
@@ -164,58 +161,10 @@ def fingerprint(piece: Piece) -> Part:
     return part._replace(checksum=checksum, infinities=infinities)
 
 
-# A difference is measured in three calls, so that only rows which differ travel.
-
-
-def row_sums(name: str, labels: Sequence[str]) -> bytes:
-    """On one rank."""
-    tensors = _tensors(name, labels).items()
-    return _pack({label: checksums.row_sums(checksums.rows(each)[0]) for label, each in tensors})
-
-
-def rows_unlike(name: str, labels: Sequence[str], packed: bytes) -> bytes:
-    """On the other, given those sums."""
-    sums, found = _unpack(packed), {}
-    for label, tensor in _tensors(name, labels).items():
-        whole, rest = checksums.rows(tensor)
-        if label in sums and len(sums[label]) == len(whole):
-            unlike = (checksums.row_sums(whole) != sums[label]) | (len(whole) <= _MOST_ROWS)
-            index = unlike.nonzero().flatten()
-            some = index[:: -(-len(index) // _MOST_ROWS) or 1].clone()
-            values = torch.cat([whole[some.to(whole.device)].flatten(), rest]).cpu()
-            found[label] = some, values, len(some) == len(index)
-    return _pack(found)
-
-
-def largest_gap(name: str, labels: Sequence[str], packed: bytes) -> Difference | None:
-    """On the first again, given those rows."""
-    tensors, gaps = _tensors(name, labels), []
-    for label, (index, theirs, exact) in _unpack(packed).items():
-        whole, rest = checksums.rows(tensors[label])
-        ours = torch.cat([whole[index.to(whole.device)].flatten(), rest]).cpu()
-        if ours.shape == theirs.shape and len(ours):
-            apart = (ours.double() - theirs.double()).abs().nan_to_num(0, 0, 0)
-            gaps.append(Difference(label, float(apart.max()), exact))
-    largest = max(gaps, key=lambda gap: gap.amount, default=None)
-    if largest is None or not largest.amount:
-        return None
-    return Difference(largest.label, largest.amount, all(gap.exact for gap in gaps))
-
-
-def _tensors(name: str, labels: Sequence[str]) -> dict[str, torch.Tensor]:
+def hold(name: str, labels: Sequence[str]) -> dict[str, str]:
+    """The tensors of these parts, for the head to measure. Gives their layouts."""
     found = Models()
-    pieces = (
-        each for each in found.pieces((found.named | found.scalers)[name]) if each.label in labels
-    )
-    pairs = (pair for piece in pieces for pair in piece.tensors.items())
-    return {label: each for label, tensor in pairs for each in checksums.readable([tensor])}
-
-
-def _pack(value: object) -> bytes:
-    """The head, which passes it on, has no torch."""
-    torch.save(value, data := io.BytesIO())
-    return data.getvalue()
-
-
-def _unpack(data: bytes) -> Any:
-    return torch.load(io.BytesIO(data), weights_only=True)
+    pieces = found.pieces((found.named | found.scalers)[name])
+    held = {k: e for piece in pieces if piece.label in labels for k, e in piece.tensors.items()}
+    blocks.hold(held)
+    return {label: _layout(each) for label, each in held.items()}

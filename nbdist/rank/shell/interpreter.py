@@ -11,7 +11,7 @@ import contextlib
 import gc
 import re
 import sys
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
 from pathlib import Path
 from types import TracebackType
@@ -21,11 +21,13 @@ from ipykernel.displayhook import ZMQShellDisplayHook
 from ipykernel.zmqshell import ZMQDisplayPublisher, ZMQInteractiveShell
 from IPython.core.compilerop import CachingCompiler
 from IPython.core.error import UsageError
+from IPython.core.formatters import DisplayFormatter
 from IPython.core.profiledir import ProfileDir
 from traitlets import Type
 from traitlets.config import Config
 
 from nbdist.identity import context
+from nbdist.output import fingerprint
 from nbdist.output.events import Clear, Display
 from nbdist.rank.shell import output
 from nbdist.rank.shell.tracebacks import format_exception
@@ -61,6 +63,17 @@ class _Publisher(ZMQDisplayPublisher):
             output.send(Clear(bool(wait)))
 
 
+class _Formatter(DisplayFormatter):
+    """Adds a fingerprint of the value, since its text may hide how the ranks' differ."""
+
+    def format(self, obj: Any, include: Any = None, exclude: Any = None) -> Any:
+        data, metadata = super().format(obj, include, exclude)
+        shell = current()
+        if data and not shell.serving_engine and (found := shell.fingerprint(obj)):
+            metadata[fingerprint.KEY] = found
+        return data, metadata
+
+
 class _ValueHook(ZMQShellDisplayHook):
     """Shows a cell's last value. It keeps only the latest, since values can pin GPU memory."""
 
@@ -88,6 +101,7 @@ class RankShell(ZMQInteractiveShell):
     display_pub_class = Type(_Publisher)
 
     serving_engine = False
+    fingerprint: Callable[[Any], object] = staticmethod(lambda value: None)  # until torch is there
     _source = ""  # of the running cell
     failed_frames: TracebackType | None = None  # of the last cell, for a post-mortem
     failed_variables: dict[str, Any] | None = None  # as it left them, if they were rolled back
@@ -169,6 +183,10 @@ class RankShell(ZMQInteractiveShell):
 
     def ask_exit(self) -> None:
         raise SystemExit
+
+    def init_display_formatter(self) -> None:
+        self.display_formatter = _Formatter(parent=self)
+        self.configurables.append(self.display_formatter)  # type: ignore[arg-type]
 
     def init_hooks(self) -> None:
         super().init_hooks()

@@ -15,12 +15,10 @@ import xxhash
 from nbdist.rank.summaries.kinds import inner, is_sharded, parameters_of
 from nbdist.text.table import group_by
 
-ROW = 1024  # values that are summed together
 _ROW = 4096  # words that a GPU hashes into one
 _SMALL = 2**12  # bytes: such an array has the same checksum on any device, as Adam's step must
 _CPU_CHUNK, _GPU_CHUNK = 2**18, 2**22  # values at a time: within a cache, and worth a launch
 _SAMPLE, _SMALLEST_SAMPLE = 2**15, 16  # values of a model, and of each of its tensors
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -74,16 +72,17 @@ def of_text(text: str) -> int:
 
 
 def of_each(
-    arrays: Sequence[torch.Tensor], visit: Callable[[int, torch.Tensor], None] | None = None
+    arrays: Iterable[torch.Tensor], visit: Callable[[int, torch.Tensor], None] | None = None
 ) -> list[int]:
     """Of the bits in the order of their indices, whatever the strides. It waits once for a GPU.
 
     A large array's depends on its kind of device. `visit` gets each chunk while it is in the cache.
     """
-    hashes = [xxhash.xxh3_64() for _ in arrays]
+    hashes = []
     pending: list[tuple[int, torch.Tensor]] = []
     keys = functools.cache(_keys)
     for i, array in enumerate(arrays):
+        hashes.append(xxhash.xxh3_64())
         for chunk in chunks(array):
             if visit:
                 visit(i, chunk)
@@ -153,18 +152,3 @@ def of_state(optimizer: torch.optim.Optimizer) -> int:
     state = inner(optimizer).state
     held = (state.get(each, {}) for each in parameters_of(optimizer))
     return checksum(v for e in held for _, v in sorted(e.items()) if torch.is_tensor(v))
-
-
-def rows(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Its values as whole rows, and those that are left over."""
-    flat = tensor.reshape(-1)
-    count = len(flat) // ROW
-    return flat[: count * ROW].reshape(count, ROW), flat[count * ROW :]
-
-
-def row_sums(whole: torch.Tensor) -> torch.Tensor:
-    return torch.cat([chunk.sum(1) for chunk in _bits(whole).split(_GPU_CHUNK // ROW)]).cpu()
-
-
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.contiguous().view(_INTEGERS[tensor.element_size()])

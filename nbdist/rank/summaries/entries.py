@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections import deque
+from argparse import Namespace
+from collections import UserDict, deque
 from collections.abc import Iterable, Iterator, Mapping, MappingView
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -38,11 +40,17 @@ class ValueEntry(NamedTuple):
     role: str  # parameter, gradient, buffer, state, value or container
     share: Share
     whole: tuple[int, ...] | None = None  # the shape of a parameter that FSDP1 has flattened
+    key: str = ""  # in place of a path that has a name which another rank may not know
 
 
-def walk(value: Any, name: str, models: Iterable[Any] = (), most: int = MOST) -> list[ValueEntry]:
-    """The value itself comes first. `models` tell whose parameters are met outside a module."""
-    walker = _Walker([each for each in models if isinstance(each, Module)])
+def walk(
+    value: Any, name: str, models: Iterable[Any] = (), most: int = MOST, cautious: bool = False
+) -> list[ValueEntry]:
+    """The value itself comes first. `models` tell whose parameters are met outside a module.
+
+    A cautious walk stays out of libraries' objects, which may load what they hold when asked.
+    """
+    walker = _Walker(models, cautious)
     found = list(itertools.islice(walker.visit(value, name, Share(), "value"), most + 1))
     if len(found) > most:
         raise TooManyEntries(f"{name} has more than {most:,} entries.\nName a part of it.")
@@ -71,8 +79,9 @@ class _Held(NamedTuple):
 
 
 class _Walker:
-    def __init__(self, models: list[Module]) -> None:
-        self._models = models
+    def __init__(self, models: Iterable[Any], cautious: bool) -> None:
+        self._models = [each for each in models if isinstance(each, Module)]
+        self._cautious = cautious
         self._within: dict[int, str] = {}  # the containers on the way here
 
     @cached_property
@@ -92,8 +101,9 @@ class _Walker:
     def visit(self, value: Any, path: str, share: Share, role: str) -> Iterator[ValueEntry]:
         kind = type(value)
         if issubclass(kind, torch.Tensor):
-            own = self._shares.of(value) if is_sharded(value) or not share.members else share
-            yield ValueEntry(path, value, role, own)
+            if is_sharded(value) or not share.members:
+                share = self._shares.of_alias(value)
+            yield ValueEntry(path, value, role, share)
         elif issubclass(kind, Module):
             yield from self._of_module(value, path)
         elif issubclass(kind, Optimizer):
@@ -102,7 +112,7 @@ class _Walker:
             yield ValueEntry(path, value.get_state(), role, share)
         elif id(value) in self._within:
             yield ValueEntry(path, f"<{self._within[id(value)]} again>", role, share)
-        elif (children := _children(value)) is None:
+        elif (children := _children(value, self._cautious)) is None:
             yield ValueEntry(path, value, role, share)
         elif len(self._within) >= _DEEPEST:
             raise TooManyEntries(f"It is nested more than {_DEEPEST} deep.\nName a part of it.")
@@ -119,7 +129,7 @@ class _Walker:
         seen: set[int] = set()
         for prefix, layer in layers(model):
             own = layer.named_parameters(recurse=False)
-            held = {n: _Held(p, p, p.grad) for n, p in own if not _is_flat(p)}
+            held = {n: _Held(p, p, p.grad) for n, p in own if not torch_private.is_fsdp1_flat(p)}
             for name, each in (held | self._shards.get(id(layer), {})).items():
                 if id(each.value) not in seen:  # or else it is tied to an earlier one
                     seen.add(id(each.value))
@@ -157,19 +167,19 @@ class _Walker:
             share = self._shares.of(parameter)
             if is_zero(optimizer):
                 share = sharing.of_zero(optimizer)
-            name = i if _is_flat(parameter) else self._names.get(id(parameter), i)
+            name = (
+                i if torch_private.is_fsdp1_flat(parameter) else self._names.get(id(parameter), i)
+            )
             for key, each in state.get(parameter, {}).items():
                 # Every shard counts the same steps.
                 is_common = key == "step" and is_sharded(parameter)
                 own = Share(share.spread, share.spread) if is_common else share
-                yield from self.visit(each, f"{path}.state[{name}]{_step(key)}", own, "state")
+                named, numbered = f"{path}.state[{name}]", f"{path}.state[{i}]"
+                for entry in self.visit(each, named + _step(key), own, "state"):
+                    yield entry._replace(key=numbered + entry.path.removeprefix(named))
         for key, each in state.items():
             if isinstance(key, str):
                 yield from self.visit(each, f"{path}.state{_step(key)}", around, "state")
-
-
-def _is_flat(parameter: torch.Tensor) -> bool:
-    return is_a(parameter, _FSDP, "FlatParameter")
 
 
 def _fsdp_shards(models: Iterable[Module]) -> dict[int, dict[str, _Held]]:
@@ -181,11 +191,12 @@ def _fsdp_shards(models: Iterable[Module]) -> dict[int, dict[str, _Held]]:
                 found.setdefault(id(layer), {})[name] = _Held(shard, shard, shard.grad)
         elif is_a(wrapper, _FSDP, "FullyShardedDataParallel"):
             for flat in torch_private.fsdp1_flat_parameters(wrapper):
-                shard, whole = torch_private.fsdp1_shard(flat), flat.grad
-                is_reduced = whole is not None and whole.shape == shard.shape
+                shard = torch_private.fsdp1_shard(flat)
+                is_reduced = flat.grad is not None and flat.grad.shape == shard.shape
+                reduced = flat.grad if is_reduced else None
                 for places, shape, own, start, _, length in torch_private.fsdp1_contents(flat):
                     span = slice(start, start + length)
-                    gradient = whole[span] if is_reduced else None
+                    gradient = None if reduced is None else reduced[span]
                     held = _Held(flat if own is None else own, shard[span], gradient, tuple(shape))
                     for layer, name in places:
                         found.setdefault(id(layer), {})[name] = held
@@ -196,12 +207,12 @@ def _step(key: object) -> str:
     return f"[{summary.text_of(key) or f'<{type(key).__name__}>'}]"
 
 
-def _children(value: Any) -> Iterable[tuple[str, Any]] | None:
+def _children(value: Any, cautious: bool) -> Iterable[tuple[str, Any]] | None:
     """Each with what it adds to the path. None for what is no container."""
     kind = type(value)
     if kind in (int, float, str, bool, type(None), torch.Size) or issubclass(kind, type):
         return None
-    if issubclass(kind, Mapping):
+    if issubclass(kind, dict | UserDict if cautious else Mapping):
         return _items(value)
     if issubclass(kind, tuple) and (names := getattr(kind, "__match_args__", ())):
         return zip((f".{name}" for name in names), value, strict=False)
@@ -222,7 +233,8 @@ def _children(value: Any) -> Iterable[tuple[str, Any]] | None:
     if issubclass(kind, LRScheduler | GradScaler):
         return ((f".{name}", each) for name, each in value.state_dict().items())
     # A library's object that cannot be compared with == may lead anywhere, as a figure does.
-    is_record = kind.__module__ == "__main__" or kind.__eq__ is not object.__eq__
+    is_record = kind.__module__ == "__main__" or issubclass(kind, SimpleNamespace | Namespace)
+    is_record |= not cautious and any("__eq__" in vars(each) for each in kind.__mro__[:-1])
     if is_record and kind.__dictoffset__:
         return ((f".{name}", each) for name, each in vars(value).items())
     return None

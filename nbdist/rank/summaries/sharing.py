@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -46,14 +47,33 @@ class Shares:
             if layout not in self._by_layout:
                 self._by_layout[layout] = _of_dtensor(parameter)
             return self._by_layout[layout]
-        members = ddp_members(parameter)
-        return self.of_fsdp1.get(id(parameter)) or Share(members, members)
+        if (noted := counters.replicated.get(parameter, ())) not in self._by_layout:
+            members = ddp_members(parameter)
+            self._by_layout[noted] = Share(members, members)
+        return self.of_fsdp1.get(id(parameter)) or self._by_layout[noted]
+
+    def of_alias(self, tensor: torch.Tensor) -> Share:
+        """Also knows a DDP parameter's gradient, and what `state_dict` gives in its place."""
+        own = self.of(tensor)
+        return own if own.members else self._by_address.get(_address(tensor), own)
+
+    @cached_property
+    def _by_address(self) -> dict[int | None, Share]:
+        held = (
+            (each, owner) for owner in list(counters.replicated) for each in (owner, owner.grad)
+        )
+        return {at: self.of(owner) for each, owner in held if (at := _address(each))}
 
     def around(self, parameters: Iterable[torch.Tensor]) -> Share:
         """Of what belongs to all of these and is not sharded, such as a buffer or a setting."""
         spreads = {each.spread for each in set(map(self.of, parameters))} - {()}
         ranks = tuple(sorted(set.intersection(*map(set, spreads)))) if spreads else ()
         return Share(ranks, ranks)
+
+
+def _address(tensor: Any) -> int | None:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return tensor.data_ptr() if is_plain else None
 
 
 def alone() -> Share:

@@ -70,10 +70,10 @@ def text_of(value: Any) -> str | None:
     if issubclass(kind, set | frozenset):  # each process has its own order
         items = [text_of(each) for each in value]
         return None if None in items else f"{{{', '.join(sorted(map(str, items)))}}}"
-    if kind in (tuple, torch.Size):  # in a set, or as a key
+    if kind is tuple:  # in a set, or as a key
         items = [text_of(each) for each in value]
-        return None if None in items else f"({', '.join(map(str, items))})"
-    if issubclass(kind, _SCALARS):
+        return None if None in items else f"({', '.join(map(str, items))}{',' * (len(items) == 1)})"
+    if issubclass(kind, _SCALARS) or kind is torch.Size:
         return repr(value)
     if kind.__module__ in _SCALARS_OF or is_a(value, "numpy", "generic", "dtype"):
         is_hidden = issubclass(kind, torch.Tensor | tuple) or " at 0x" in repr(value)

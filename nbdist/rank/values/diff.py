@@ -1,1 +1,137 @@
-"""A rank's part in `diff`."""
+"""A rank's side of `diff`: which ranks should agree on each entry, and a checksum for each such
+circle. The head asks for more only where those differ."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from nbdist.identity import context
+from nbdist.rank.recovery import live, variables
+from nbdist.rank.summaries import blocks, checksums, entries, summary
+from nbdist.rank.summaries.entries import ValueEntry
+from nbdist.rank.values.evaluate import evaluate
+from nbdist.values.outline import Circle, Listed, Outline, Remarks, Tally
+from nbdist.values.summary import LAZY, META, Summary
+
+_STAGE = "torch.distributed.pipelining.PipelineStage"
+_LONGEST_NAME, _LONGEST_ERROR = 60, 300
+
+_listings: dict[Circle, dict[str, Listed]] = {}
+
+
+def outline(expression: str) -> Outline | str:
+    """Or the error. It keeps the entries until `release`, so the expression runs only once."""
+    try:
+        with evaluate(expression) as value:
+            models = variables.named_models().values()
+            found = entries.walk(_listed(value, expression), _name(expression), models)
+            summaries = summary.summarise(each.value for each in found)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"[:_LONGEST_ERROR]
+    blocks.hold({each.key or each.path: each.value for each in found})
+    _listings.clear()
+    _listings.update(_by_circle(found, summaries))
+
+    def remarks(is_wanted: Callable[[Summary], object]) -> Remarks:
+        pairs = zip(found, summaries, strict=True)
+        paths = [
+            entry.path for entry, each in pairs if entry.role != "container" and is_wanted(each)
+        ]
+        return Remarks(paths[0], len(paths)) if paths else Remarks()
+
+    return Outline(
+        {circle: _tally(listing) for circle, listing in _listings.items()},
+        summaries[0],
+        nans=remarks(lambda each: each.nans),
+        unread=remarks(lambda each: each.unread not in ("", META, LAZY)),
+        empty=remarks(lambda each: each.unread in (META, LAZY)),
+        partial=remarks(lambda each: any("Partial" in one for one in each.placements)),
+    )
+
+
+def listing(circle: Circle) -> dict[str, Listed]:
+    return _listings.get(circle, {})
+
+
+def release() -> None:
+    _listings.clear()
+    blocks.hold({})
+
+
+def _name(expression: str) -> str:
+    """For the start of each path."""
+    if len(expression) > _LONGEST_NAME or "\n" in expression:
+        return "value"
+    node = ast.parse(expression, mode="eval").body
+    is_whole = isinstance(node, ast.Name | ast.Attribute | ast.Subscript | ast.Call)
+    return expression if is_whole or expression[0] + expression[-1] in "[]{}" else f"({expression})"
+
+
+def _listed(value: Any, expression: str) -> Any:
+    """A generator such as `model.parameters()`. One that a variable holds must not be used up."""
+    is_made = isinstance(ast.parse(expression, mode="eval").body, ast.Call | ast.GeneratorExp)
+    if is_made and inspect.isgenerator(value) and inspect.getgeneratorstate(value) == "GEN_CREATED":
+        return list(itertools.islice(value, entries.MOST))
+    return value
+
+
+def _by_circle(
+    found: Sequence[ValueEntry], summaries: Sequence[Summary]
+) -> dict[Circle, dict[str, Listed]]:
+    everyone = tuple(range(context().world_size))
+    staged = list(_stages(found))
+    # By identity, since a tuple of a thousand ranks is slow to hash.
+    numbered: dict[tuple[int, tuple[int, ...]], dict[str, Listed]] = {}
+    listings: dict[Circle, dict[str, Listed]] = defaultdict(dict)
+
+    def put(ranks: tuple[int, ...], each: Summary) -> None:
+        entry, stages = found[position], staged[position]
+        if (place := (id(ranks), stages)) not in numbered:
+            numbered[place] = listings[Circle(ranks or everyone, stages)]
+        numbered[place][entry.key or entry.path] = Listed(position, entry.path, entry.role, each)
+
+    for position, (entry, own) in enumerate(zip(found, summaries, strict=True)):
+        members, spread = entry.share
+        if entry.role == "container" and issubclass(type(entry.value), dict):
+            own = own._replace(text="")  # the key that is missing says more than the length
+        if not position and spread:
+            put(everyone, Summary(own.type))
+        if own.placements and context().rank in spread:
+            put(spread, Summary(own.type, "", own.shape, own.dtype, own.placements, own.mesh))
+        elif entry.whole and entry.role == "parameter":
+            put(spread, Summary(own.type, "", entry.whole, own.dtype))
+        put(members, own)
+    return listings
+
+
+def _tally(listing: dict[str, Listed]) -> Tally:
+    text = repr(sorted((key, *each.compared) for key, each in listing.items()))
+    read = (each for each in listing.values() if each.summary.checksum is not None)
+    is_missing = ("gradient", "NoneType")
+    return Tally(checksums.of_text(text), sum((e.role, e.summary.type) != is_missing for e in read))
+
+
+def _stages(found: Sequence[ValueEntry]) -> Iterator[tuple[int, ...]]:
+    """For each entry, the pipeline stages that it belongs to. Other stages hold other layers."""
+    kinds = torch.nn.Module, torch.optim.Optimizer, torch.nn.Parameter
+    numbers: dict[int, int] = {}
+    if live.classes(_STAGE) and any(issubclass(type(each.value), kinds) for each in found):
+        with live.looking():
+            for stage in (*live.instances(_STAGE), *live.stages()):
+                parts = (*stage.submod.modules(), *stage.submod.parameters())
+                numbers.update(dict.fromkeys(map(id, parts), stage.stage_index))
+    within, stages = "", tuple[int, ...]()
+    for each in found:
+        if not (stages and each.path.startswith(f"{within}.")):
+            within, stages = each.path, ()
+            if numbers and issubclass(type(value := each.value), kinds):
+                parts = value, *(() if torch.is_tensor(value) else variables.parameters_of(value))
+                stages = tuple(sorted({numbers[id(e)] for e in parts if id(e) in numbers}))
+        yield stages
