@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from nbdist.timings.sweeps.results import CollectivesResult, P2PResult
     from nbdist.timings.tracing.trace import Trace
     from nbdist.values.diff import Diff
-    from nbdist.values.show import Shown
+    from nbdist.values.show import Overview
 
 # As in trainer.model, models[0] or state['model'].
 _PATH = re.compile(rf"[^\W\d]\w*(\.[^\W\d]\w*|\[[0-9]+\]|\['{KEY}'\])*")
@@ -138,13 +138,17 @@ class Cluster:
         """Where every rank is now, with equal stacks folded. It answers during a cell too."""
         return self.connection.request(on_head.hangs.stacks.of_all)
 
-    def show(self, expression: str, /, *, ranks: int | str | Iterable[int] | None = None) -> Shown:
+    def show(
+        self, expression: str, /, *, ranks: int | str | Iterable[int] | None = None
+    ) -> Overview:
         """A summary of an expression's value on each rank, or a DTensor's or a model's layout."""
         text, given = read_expression(expression, "show"), _read_looking(ranks=ranks)
         show = bind_operation(on_head.values.show.show, text, given.get("ranks"))
         return operations.perform(self.connection, show)
 
-    def peek(self, expression: str, /, *, ranks: int | str | Iterable[int] | None = None) -> Shown:
+    def peek(
+        self, expression: str, /, *, ranks: int | str | Iterable[int] | None = None
+    ) -> Overview:
         """Like `show`, but it answers during a cell, and sees the local variables there too."""
         text, given = read_expression(expression, "peek"), _read_looking(ranks=ranks)
         return self.connection.request(on_head.values.peek.peek, text, given.get("ranks"))

@@ -55,24 +55,39 @@ def push(connection: HeadConnection, variables: Mapping[str, Any]) -> None:
 
 def pull(connection: HeadConnection, names: Sequence[str], rank: int | None) -> list[Any]:
     """For each name, a list by rank or the one rank's value. One out of reach gives None."""
+    check_names(names, "pull")
+    return _pull(connection, names, rank, is_expression=False)
+
+
+def evaluate(connection: HeadConnection, expression: str, rank: int | None) -> Any:
+    """As `pull`. With `rank`, the others evaluate it only if it turns out to need them."""
+    return _pull(connection, [expression], rank, is_expression=True)[0]
+
+
+def _pull(
+    connection: HeadConnection, names: Sequence[str], rank: int | None, is_expression: bool
+) -> list[Any]:
     from nbdist.transfer import payload
 
-    check_names(names, "pull")
     chosen = None if rank is None else (read_rank(rank, "--rank"),)
     if chosen:
         check_ranks(chosen, len(connection.request(on_head.status.status).ranks), "--rank")
-    with _transfer(connection, "pull from") as transfer:
+    with _transfer(connection, "" if is_expression else "pull from") as transfer:
         asked = chosen or transfer.choose_all("The lists have None for {}.")
-        offers = transfer.run(asked, on_rank.transfer.offer, names, gather=not asked)
+        offers = transfer.run(asked, on_rank.transfer.offer, names, not asked, is_expression)
         if None in offers and connection.request(on_head.requests.has_outage):
             raise TransferError(
-                "A DTensor cannot be gathered while the process groups are down.\nGive its "
+                "The expression needs the other ranks, and the process groups are down.\n"
+                "Of a DTensor, take to_local(). See %nbdist status."
+                if is_expression
+                else "A DTensor cannot be gathered while the process groups are down.\nGive its "
                 "to_local() a name in a cell with --ranks, and pull that. See %nbdist status."
             )
         if None in offers:
             if not chosen:  # the outage has just ended
-                return pull(connection, names, rank)
-            together = transfer.run(None, on_rank.transfer.offer_together, names, giver=chosen[0])
+                return _pull(connection, names, rank, is_expression)
+            step = on_rank.transfer.offer_together
+            together = transfer.run(None, step, names, chosen[0], is_expression)
             offers = [together[chosen[0]]]
         manifests = [offer for offer in offers if offer is not None]
         if parts := [part for manifest in manifests for part in payload.large_parts(manifest)]:
@@ -190,13 +205,14 @@ class _Transfer:
 
 @contextlib.contextmanager
 def _transfer(connection: HeadConnection, verb: str) -> Iterator[_Transfer]:
+    """Without a verb, the ranks' errors stay as a cell's are."""
     with open_view() as view:
         transfer = _Transfer(connection, view)
         try:
             yield transfer
         except BaseException as error:
             transfer.ranks_hold_parts = True  # some ranks may hold an offer
-            if isinstance(error, RankError) and error.failures:
+            if verb and isinstance(error, RankError) and error.failures:
                 said = (f"Cannot {verb} {name_ranks(f.ranks)}. {f.message}" for f in error.failures)
                 raise TransferError("\n".join(said)) from None
             raise

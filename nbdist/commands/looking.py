@@ -9,11 +9,11 @@ from nbdist.options.expression import DIFF_OPTIONS, SHOW_OPTIONS
 
 if TYPE_CHECKING:
     from nbdist.values.diff import Diff
-    from nbdist.values.show import Shown
+    from nbdist.values.show import Overview
 
 
 @command("show", SHOW_OPTIONS, expression=True)
-def show(call: Invocation) -> Shown:
+def show(call: Invocation) -> Overview:
     """Summarise a value on each rank, or the layout of a DTensor or a model: show EXPR"""
     return call.cluster.show(*call.words, **call.given)
 
@@ -25,6 +25,6 @@ def diff(call: Invocation) -> Diff:
 
 
 @command("peek", SHOW_OPTIONS, expression=True)
-def peek(call: Invocation) -> Shown:
+def peek(call: Invocation) -> Overview:
     """Like show, while a background cell runs. It sees local variables too: peek EXPR"""
     return call.cluster.peek(*call.words, **call.given)

@@ -1,5 +1,6 @@
 """The rank's side of push and pull."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,8 @@ from nbdist.errors import TransferError
 from nbdist.identity import context
 from nbdist.options.values import suggest
 from nbdist.rank.shell import interpreter
+from nbdist.rank.values.alone import Refused
+from nbdist.rank.values.evaluate import evaluate
 from nbdist.transfer import cell_objects, payload, pickler
 from nbdist.transfer.shared_memory import BufferAddress, SharedBuffer
 
@@ -40,26 +43,43 @@ def assign(transfer: str, manifest: payload.Manifest) -> None:
     cell_objects.assign(payload.unpack(manifest, _large.pop(transfer, [])))
 
 
-def offer(transfer: str, names: Sequence[str], gather: bool) -> payload.Manifest | None:
-    """None if the values hold a DTensor, and the other ranks are not there to `gather` it."""
-    namespace = interpreter.current().user_ns
-    for name in names:
-        if name not in namespace:
-            fix = suggest(name, namespace) or "Set it there first, or choose a rank with --rank."
-            raise TransferError(f"There is no variable {name}.\n{fix}")
+def offer(
+    transfer: str, names: Sequence[str], gather: bool, is_expression: bool = False
+) -> payload.Manifest | None:
+    """None if the values need the other ranks, as a DTensor does, and those do not `gather`."""
     try:
-        manifest, large = payload.pack({name: namespace[name] for name in names}, gather)
-    except pickler.Sharded:
+        if is_expression:
+            with evaluate(names[0], by_itself=not gather) as value:
+                manifest, large = payload.pack({names[0]: value}, gather)
+        else:
+            manifest, large = payload.pack(_variables(names), gather)
+    except (pickler.Sharded, Refused):
         return None
     if large:
         _large[transfer] = large
     return manifest
 
 
-def offer_together(transfer: str, names: Sequence[str], giver: int) -> payload.Manifest | None:
+def _variables(names: Sequence[str]) -> dict[str, Any]:
+    namespace = interpreter.current().user_ns
+    for name in names:
+        if name not in namespace:
+            fix = suggest(name, namespace) or "Set it there first, or choose a rank with --rank."
+            raise TransferError(f"There is no variable {name}.\n{fix}")
+    return {name: namespace[name] for name in names}
+
+
+def offer_together(
+    transfer: str, names: Sequence[str], giver: int, is_expression: bool = False
+) -> payload.Manifest | None:
     """One rank offers its values, and the others add their shards."""
     if context().rank == giver:
-        return offer(transfer, names, gather=True)
+        return offer(transfer, names, True, is_expression)
+    if is_expression:
+        # A rank that the giver does not need may lack the variables. One that it needs is missed.
+        with contextlib.suppress(NameError), evaluate(names[0]) as value:
+            pickler.help_gather([value])
+        return None
     namespace = interpreter.current().user_ns
     pickler.help_gather(namespace[name] for name in names if name in namespace)
     return None

@@ -42,7 +42,7 @@ def of_tensor(tensor: Any) -> Tiled:
     if is_sharded(tensor) and tensor.device_mesh.get_coordinate() is None:
         return Tiled(tensor.dtype, tuple(tensor.shape), [])
     if is_sharded(tensor):
-        box = tensor.__create_chunk_list__()[0] if _is_one_box(tensor) else None
+        box = box_of(tensor)
         if box is not None and (tuple(box.sizes) == shape or not local.numel()):
             shape, offset = tuple(tensor.shape), tuple(box.offsets)
         else:
@@ -57,6 +57,11 @@ def _is_plain(tensor: torch.Tensor) -> bool:
         and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
         and bool(tensor.untyped_storage().nbytes() or not tensor.numel())
     )
+
+
+def box_of(tensor: Any) -> Any:
+    """The `offsets` and `sizes` that a DTensor's placements give this rank, if they are one box."""
+    return tensor.__create_chunk_list__()[0] if _is_one_box(tensor) else None
 
 
 def _is_one_box(tensor: Any) -> bool:

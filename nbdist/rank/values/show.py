@@ -1,1 +1,159 @@
-"""Summarises an expression for `show`."""
+"""Tells what an expression is on this rank, in a few numbers."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from nbdist.errors import Error
+from nbdist.rank.saves import tiles
+from nbdist.rank.shell import tracebacks
+from nbdist.rank.summaries import checksums, entries, summary
+from nbdist.rank.summaries.entries import ValueEntry
+from nbdist.rank.summaries.kinds import is_sharded
+from nbdist.rank.values import holdings
+from nbdist.rank.values.evaluate import evaluate
+from nbdist.values.look import Flaw, Look, ShardPlace
+from nbdist.values.names import fold_names
+from nbdist.values.summary import OPAQUE, Summary
+
+_MOST_WALKED = 50_000
+_MOST_LISTED = 24  # entries, and flaws
+_LONGEST_TEXT = 200
+
+
+def show(expression: str) -> Look:
+    try:
+        with evaluate(expression) as value:
+            return look_at(value)
+    except (Exception, SystemExit) as error:
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+        in_model = any("/torch/distributed/fsdp/" in e or "/torch/nn/" in e for e in files)
+        return Look(error=describe_error(error), cut_a_pass=in_model)
+
+
+def describe_error(error: BaseException) -> str:
+    failure = tracebacks.describe(error, "")
+    text = failure.message[:1000]
+    if not isinstance(error, Error):
+        text = f"{failure.name}: {text}" if text else failure.name
+    return f"{text} ({failure.where})" if failure.where else text
+
+
+def look_at(value: Any, read: bool = True) -> Look:
+    """Without `read`, only what is known while the GPU is stuck."""
+    if (found := holdings.entries_of(value)) is not None:
+        return _of_model(value, found, read)
+    try:
+        first, *inside = entries.walk(value, "", most=_MOST_WALKED)
+    except entries.TooManyEntries:
+        note = f"It has more than {_MOST_WALKED:,} entries, or is nested too deep. Show a part."
+        return Look(summary.describe(value)[0], notes=(note,))
+    if first.role == "container":
+        return _of_container(value, inside, read)
+    (own,) = _summarise([first], read, statistics=True)
+    return Look(_with_text(own, value), piece=_piece(value) if is_sharded(value) else None)
+
+
+def _summarise(found: Sequence[ValueEntry], read: bool, **how: bool) -> list[Summary]:
+    if read:
+        return summary.summarise([each.value for each in found], **how)
+    described = (summary.describe(each.value) for each in found)
+    return [own if array is None else own._replace(unread="busy") for own, array in described]
+
+
+def _of_model(value: Any, found: list[ValueEntry], read: bool) -> Look:
+    summaries = _summarise(found, read)
+    compared = "state" if isinstance(value, torch.optim.Optimizer) else "parameter"
+    own = _total(value, summaries)
+    digest = _digest([p for p in zip(found, summaries, strict=True) if p[0].role == compared])
+    held = holdings.tally(value, found, summaries)
+    note = "No optimizer of it was found among the variables, so there is no state."
+    notes = (note,) * ("state" not in held.nbytes and bool(held.parameters))
+    flaws = _flaws(found, summaries)
+    return Look(own._replace(checksum=digest), holdings=held, flaws=flaws, notes=notes)
+
+
+def _of_container(value: Any, inside: list[ValueEntry], read: bool) -> Look:
+    leaves = [each for each in inside if each.role != "container"]
+    first, rest = leaves[:_MOST_LISTED], leaves[_MOST_LISTED:]
+    listed = _summarise(first, read, statistics=True)
+    listed = [_with_text(own, each.value) for own, each in zip(listed, first, strict=True)]
+    summaries = [*listed, *_summarise(rest, read)]
+    own, flaws = _total(value, summaries), _flaws(leaves, summaries)
+    containers = [(e, summary.describe(e.value)[0]) for e in inside if e.role == "container"]
+    own = own._replace(checksum=_digest([*zip(leaves, summaries, strict=True), *containers]))
+    notes = [f"It holds {len(leaves):,} entries. The first {len(first)} are listed."] * bool(rest)
+    if opaque := [e.path for e, s in zip(leaves, summaries, strict=True) if s.unread == OPAQUE]:
+        notes.append(f"{opaque[0][:80]} cannot be compared by value. It is folded by its text.")
+    if not rest and not any(each.dtype or each.unread for each in listed):
+        text = _repr(value)
+        if len(text) < _LONGEST_TEXT and " at 0x" not in text:
+            return Look(own._replace(text=text), flaws=flaws)
+    paths = (each.path[:_LONGEST_TEXT] for each in first)
+    return Look(own, entries=tuple(zip(paths, listed, strict=True)), flaws=flaws, notes=(*notes,))
+
+
+def _total(value: Any, summaries: Sequence[Summary]) -> Summary:
+    arrays = [each for each in summaries if each.dtype]
+    return summary.describe(value)[0]._replace(
+        nbytes=sum(each.nbytes for each in summaries),
+        nans=sum(each.nans for each in summaries),
+        infinities=sum(each.infinities for each in summaries),
+        unread=arrays[0].unread if arrays and all(each.unread for each in arrays) else "",
+    )
+
+
+def _digest(pairs: Sequence[tuple[ValueEntry, Summary]]) -> int:
+    """A dict's order does not count, nor the number of a GPU."""
+    keys = ((e.path, s.type, s.text, s.local_shape, s.dtype, s.checksum) for e, s in pairs)
+    return checksums.of_text("\n".join(sorted(map(repr, keys))))
+
+
+def _flaws(found: Sequence[ValueEntry], summaries: Sequence[Summary]) -> tuple[Flaw, ...]:
+    paths = [each.path.lstrip(".")[:_LONGEST_TEXT] for each in found]
+    nans = fold_names(path for path, each in zip(paths, summaries, strict=True) if each.nans)
+    others = fold_names(path for path, e in zip(paths, summaries, strict=True) if e.infinities)
+    return (
+        *(Flaw(each, True, False) for each in nans[:_MOST_LISTED]),
+        *(Flaw(each, False, True) for each in others[:_MOST_LISTED]),
+    )
+
+
+def _with_text(own: Summary, value: Any) -> Summary:
+    return own._replace(text=_repr(value)) if own.unread == OPAQUE and not own.dtype else own
+
+
+def _repr(value: Any) -> str:
+    try:
+        text = str.__str__(repr(value))
+    except Exception as error:
+        return f"<its repr raised {type(error).__name__}>"
+    return text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 1]}…"
+
+
+def _piece(tensor: Any) -> ShardPlace:
+    names = tuple(map(str, tensor.device_mesh.mesh_dim_names or ()))
+    if tensor.device_mesh.get_coordinate() is None:
+        return ShardPlace(names, None, "not in the mesh")
+    if (box := tiles.box_of(_without_partial(tensor))) is None:
+        return ShardPlace(names, None, "strided")
+    own = summary.describe(tensor)[0].local_shape or ()
+    spans = tuple((at, at + size) for at, size in zip(box.offsets, box.sizes, strict=True))
+    if tuple(box.sizes) != own and not (0 in own and 0 in box.sizes):
+        return ShardPlace(names, None, f"should have shape {tuple(box.sizes)}")
+    return ShardPlace(names, spans)
+
+
+def _without_partial(tensor: Any) -> Any:
+    """A term has the place that a replica would have, but torch names only the latter's."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    if not any(each.is_partial() for each in tensor.placements):
+        return tensor
+    placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
+    empty, mesh = torch.empty(0, device="meta"), tensor.device_mesh
+    return DTensor.from_local(empty, mesh, placements, shape=tensor.shape, stride=tensor.stride())
