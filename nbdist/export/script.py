@@ -4,7 +4,6 @@ import ast
 import io
 import re
 import shlex
-import sys
 import textwrap
 import tokenize
 import warnings
@@ -12,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from nbdist.export.cells import Magic, magic_of, parse, spell
 from nbdist.export.program import Step
+from nbdist.export.stand_ins import stand_ins, taken_from_nbdist
 from nbdist.options.cluster import ClusterOptions
 from nbdist.system.nccl_settings import HOST_ID, POSING, SOCKETS_ONLY
 
@@ -28,8 +28,6 @@ CARRIED = (
 )
 
 _FUTURE = re.compile(r"\A(from __future__ import .*\n*)+")
-# From Python 3.14 on, workers are started by forkserver unless the code says otherwise.
-_SPAWNS = r"\b(spawn|forkserver)\b" + ("|num_workers" if sys.version_info >= (3, 14) else "")
 _GROUP_CALLS = ("init_process_group", "destroy_process_group")
 _ONLY_MEASURING = ("%%time", "%%prun", "%%capture")
 # A group's threads outlive destroy_process_group while a model, a mesh or torch itself holds it,
@@ -38,48 +36,6 @@ _PAUSE_AT_EXIT = (
     "# gloo's threads can abort the process if Python ends while they free their last tensors.\n"
     "atexit.register(time.sleep, 0.5)"
 )
-# Logging alone is no reason to install nbdist where the job runs.
-_LOG_WITHOUT_NBDIST = '''def _stand_in_for_nbdist():
-    """Its log prints a line every 10 s, and only then waits for the GPU."""
-    import sys
-    import types
-    from time import monotonic
-
-    from torch import Tensor, compiler
-
-    label, steps, latest, due = f"[rank {rank}]", {}, {}, 0.0
-
-    def print_latest():
-        while latest:
-            name = next(iter(latest))
-            line = f"{label} step {steps[name]}: {name} {float(latest.pop(name)):.5g}\\n"
-            print(line, end="", flush=True)
-
-    @compiler.disable
-    def log(values=(), /, **named):
-        nonlocal due
-        named = {**dict(values or ()), **named}
-        step = named.pop("step", None)
-        for name, value in named.items():
-            if hasattr(value, "placements"):
-                name += " (partial)" * any(each.is_partial() for each in value.placements)
-                if not (value := value.to_local()).numel():
-                    continue
-            steps[name] = steps.get(name, -1) + 1 if step is None else step
-            latest[name] = value.detach().clone() if isinstance(value, Tensor) else value
-        if monotonic() >= due:
-            due = monotonic() + 10
-            print_latest()
-
-    atexit.register(print_latest)
-    sys.modules["nbdist"] = module = types.ModuleType("nbdist")
-    module.log = log
-
-
-try:
-    import nbdist
-except ImportError:
-    _stand_in_for_nbdist()'''
 
 Note = Callable[[str], None]
 
@@ -100,7 +56,7 @@ def script_text(
         *_imports(options, everything, imports_from_folder),
         _identity(options),
         _group(options),
-        *_stand_ins(everything),
+        *stand_ins(everything),
         *body,
         # Not `dist`, which a cell may have taken for a distance.
         "\nif torch.distributed.is_initialized():\n    torch.distributed.destroy_process_group()",
@@ -119,7 +75,7 @@ def _plain_code(step: Step, has_group: bool) -> str:
         return commented(step.code)
     if re.search(r"\.end_training\(", code) and has_group:
         step.notes.append("In a script, end_training() ends the process group for good.")
-    if "compare" in _taken_from_nbdist(code):
+    if "compare" in taken_from_nbdist(code):
         step.notes.append(
             "nbdist.compare is kept, so the script needs nbdist. Its result is seen only if it is "
             "printed, or is the cell's last value."
@@ -211,32 +167,6 @@ def _group(options: ClusterOptions) -> str:
         '    dist.init_process_group("cpu:gloo,cuda:nccl", device_id=device)\n'
         'else:\n    dist.init_process_group("gloo")'
     )
-
-
-def _stand_ins(code: str) -> list[str]:
-    """For what a cell has without asking."""
-    found = []
-    if re.search(r"(?<![\w.])display\(", code):
-        found.append("display = print")
-    if not re.search(_SPAWNS, code) and _taken_from_nbdist(code) == {"log"}:
-        found.append(_LOG_WITHOUT_NBDIST)
-    if re.search(_SPAWNS, code):
-        found.append(
-            "# Or each spawned worker would run this whole script again.\n"
-            "from nbdist.rank.children import spare_the_script\n\nspare_the_script()"
-        )
-    return found
-
-
-def _taken_from_nbdist(code: str) -> set[str]:
-    names = set()
-    for node in ast.walk(ast.parse(code)):
-        match node:
-            case ast.Attribute(ast.Name("nbdist"), name):
-                names.add(name)
-            case ast.ImportFrom("nbdist", aliases):
-                names.update(each.name for each in aliases)
-    return names
 
 
 def _translate(source: str, has_group: bool, note: Note) -> str:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from nbdist.protocol.metrics import Chart, Plot, Point, spell_value
 from nbdist.text.ranges import name_ranks
-from nbdist.text.svg import ALARM, COLOURS, COLUMNS, GREY, LETTER, MARGIN, WIDTH, Canvas, blend
+from nbdist.text.svg import ALARM, COLOURS, COLUMNS, GREY, LETTER, MARGIN, WIDTH, Canvas
 from nbdist.text.svg import COLUMN as COLUMN_WIDTH
 
 _HEIGHT, _GAP = 176, 10
-_MEAN, _RANK = COLOURS[0], COLOURS[0]
+_COLOUR, _FAINT = COLOURS[0], 0.4
 _HUGE = 1e300  # the axes' arithmetic must not overflow
 _MOST_DOTS = 24
 
@@ -23,9 +23,9 @@ def draw(chart: Chart, description: str) -> str:
         _draw_plot(canvas, COLUMNS[column], MARGIN + row * (_HEIGHT + _GAP), width, plot)
     ranks = {rank for plot in plots for rank in plot.ranks}
     who = name_ranks(ranks) if len(name_ranks(ranks)) < 24 else f"{len(ranks)} ranks"
-    faint, has_band = blend(_RANK, "#ffffff", 0.55), any(plot.band for plot in plots)
+    faint, has_band = f"{_COLOUR}{round(255 * _FAINT):02x}", any(plot.band for plot in plots)
     keys = {
-        (_MEAN, f"mean of {who}" if len(ranks) > 1 else who): True,
+        (_COLOUR, f"mean of {who}" if len(ranks) > 1 else who): True,
         (faint, "least to greatest" if has_band else "each rank"): len(ranks) > 1,
         (GREY, "earlier runs"): any(plot.earlier for plot in plots),
         (ALARM, "NaN or infinity"): any(_faults(plot) for plot in plots),
@@ -42,9 +42,12 @@ def last_mean(plot: Plot) -> float:
 
 def _draw_plot(canvas: Canvas, x: float, y: float, width: float, plot: Plot) -> None:
     before = [point for run in plot.earlier for point in run]
-    values = [each.value for each in (plot.low, plot.high) if each]
-    values += [value for _, value in before if math.isfinite(value)]
-    marks = _value_marks(_tamed(min(values, default=0)), _tamed(max(values, default=1)))
+    low, high = (
+        (_tamed(plot.low.value), _tamed(plot.high.value)) if plot.low and plot.high else (0, 1)
+    )
+    # An earlier run that blew up must not flatten this one.
+    near = [value for _, value in before if 2 * low - high <= value <= 2 * high - low]
+    marks = _value_marks(min([low, *near]), max([high, *near]))
     labels = _labels(marks)
     steps = [*plot.steps, *(step for step, _ in before)]
     left, right = x + max(6, 1 + max(map(len, labels))) * LETTER, x + width
@@ -65,18 +68,20 @@ def _draw_plot(canvas: Canvas, x: float, y: float, width: float, plot: Plot) -> 
         canvas.line([(across(step), bottom), (across(step), bottom + 4)], "edge")
         canvas.text(middle, bottom + 16, label, "quiet", "middle")
     for run in plot.earlier:
-        canvas.trace(map(placed, _unbroken(run)), GREY, stroke_width=1.3, opacity=0.8)
+        within = [(s, v if marks[0] <= v <= marks[-1] else math.nan) for s, v in run]
+        canvas.trace(map(placed, _unbroken(within)), GREY, stroke_width=1.3, opacity=0.8)
     if plot.band:
         lows, highs = (placed((each[0], each[i]) for each in plot.band) for i in (1, 2))
-        canvas.trace([[*lows, *reversed(highs), lows[0]]], _RANK, fill=_RANK, opacity=0.3)
-    opacity = max(0.16, 0.55 / max(1, len(plot.lines)) ** 0.3)
-    for line in plot.lines:
-        canvas.trace(map(placed, _unbroken(line)), _RANK, opacity=opacity)
+        canvas.trace([[*lows, *reversed(highs), lows[0]]], _COLOUR, fill=_COLOUR, opacity=_FAINT)
+    with canvas.group(_FAINT):
+        for rank, line in plot.lines.items():
+            with canvas.group(title=name_ranks([rank])):
+                canvas.trace(map(placed, _unbroken(line)), _COLOUR)
     for part in map(placed, _unbroken(plot.mean)):
-        canvas.line(part, _MEAN, stroke_width=2.2, stroke_linejoin="round")
+        canvas.line(part, _COLOUR, stroke_width=2.2, stroke_linejoin="round")
         if len(part) == 1 or len(plot.mean) <= _MOST_DOTS:
             for point in part:
-                canvas.dot(*point, 2.4, _MEAN)
+                canvas.dot(*point, 2.4, _COLOUR)
     if faults := sorted({round(across(step)) for step in _faults(plot)}):
         canvas.line([(faults[0], top - 4), (faults[0], bottom)], ALARM, stroke_dasharray="3 3")
         canvas.trace([[(each, top - 5)] for each in faults], ALARM, stroke_width=7)
@@ -130,7 +135,7 @@ def _value_marks(low: float, high: float) -> list[float]:
 def _labels(marks: list[float]) -> list[str]:
     """With the digits that it takes to tell them apart."""
     digits = math.log10(max(map(abs, marks)) / (marks[1] - marks[0]))
-    return [f"{mark:.{max(5, math.ceil(digits) + 1)}g}" for mark in marks]
+    return [f"{mark:.{max(6, math.ceil(digits) + 1)}g}" for mark in marks]
 
 
 def _step_marks(first: float, last: float, width: float) -> range:

@@ -40,11 +40,11 @@ def _plot(name: str, metric: Metric, vertices: int) -> Plot:
     facts = name, (run.first, run.last), last, ranks, run.low, run.high
     if not vertices:
         return Plot(*facts, _mean(run, 16))
-    lines, band = [], []
+    lines, band = {}, []
     if len(ranks) <= _MOST_LINES:
         width = width_for(span, min(MOST_COLUMNS, vertices // len(ranks) // 2))
-        for own in run.by_rank.values():
-            lines.append([(own.steps[i], own.values[i]) for i in own.outline(width)])
+        for rank, own in run.by_rank.items():
+            lines[rank] = [(own.steps[i], own.values[i]) for i in own.outline(width)]
     else:
         columns = (column for _, column in sorted(run.columns.items()))
         band = [(each.mean[0], each.low, each.high) for each in columns if each.low <= each.high]
@@ -91,8 +91,8 @@ def _notes(store: MetricStore, metrics: dict[str, Metric]) -> Iterator[str]:
         yield (
             f"The points of {_some(list(thinned))} are thinned, from "
             f"{sum(run.logged for run in every):,} to {sum(run.kept for run in every):,}. Of every "
-            f"{count(max(run.thinned_to for run in every), 'step')}, each rank keeps its least, its "
-            "greatest and the first that is not finite. The mean is that of all points."
+            f"{count(max(run.thinned_to for run in every), 'step')}, each rank keeps its least, "
+            "its greatest and the first that is not finite. The mean is that of all points."
         )
     if dropped := sum(metric.dropped for metric in metrics.values()):
         yield f"The oldest runs were dropped to make room, with {count(dropped, 'point')}."

@@ -126,12 +126,10 @@ def _trend(plot: Plot) -> str:
     """The mean in a few bars, with ! where it is not finite."""
     size = math.ceil(len(plot.mean) / _MOST_BARS)
     parts = (plot.mean[start : start + size] for start in range(0, len(plot.mean), size))
-    means = [sum(value / 2 / len(part) for _, value in part) for part in parts]  # no overflow
-    finite = [each for each in means if math.isfinite(each)]
-    low, span = min(finite, default=0), max(finite, default=0) - min(finite, default=0)
-    if span <= abs(low) * 1e-9:
-        span = math.inf
+    means = [sum(value / len(part) for _, value in part) for part in parts]
+    low, high = (each.value / 2 if each else 0 for each in (plot.low, plot.high))  # or it overflows
+    shares = ((each / 2 - low) / (high - low or math.inf) for each in means)
     return "".join(
-        _BARS[round((each - low) / span * (len(_BARS) - 1))] if math.isfinite(each) else "!"
-        for each in means
+        _BARS[round(min(max(each, 0), 1) * (len(_BARS) - 1))] if math.isfinite(each) else "!"
+        for each in shares
     )

@@ -4,7 +4,7 @@ import base64
 import itertools
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 MOST_NAMES, LONGEST_NAME = 256, 120
 LARGEST_STEP = 10**15 - 1  # a float holds it exactly
@@ -24,7 +24,9 @@ def unpack_points(packed: str) -> tuple["array[float]", "array[float]"]:
 
 
 def spell_value(value: float) -> str:
-    return "NaN" if value != value else f"{value:.5g}"
+    if value != value:
+        return "NaN"
+    return f"{value:.0f}" if 1e5 <= abs(value) < 1e9 else f"{value:.5g}"
 
 
 @dataclass(frozen=True, order=True)
@@ -45,7 +47,7 @@ class Plot:
     low: Extreme | None  # of the finite values
     high: Extreme | None
     mean: Sequence[Point]  # not finite where any of its values is not
-    lines: Sequence[Sequence[Point]] = ()  # of the ranks
+    lines: Mapping[int, Sequence[Point]] = field(default_factory=dict)  # by rank
     band: Sequence[tuple[float, float, float]] = ()  # step, least and most, for very many ranks
     earlier: Sequence[Sequence[Point]] = ()  # the means of earlier runs
 

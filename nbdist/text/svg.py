@@ -1,8 +1,9 @@
 """The canvas, the theme and the palette of every picture."""
 
+import contextlib
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from typing import Any
 
@@ -55,6 +56,15 @@ class Canvas:
         )
         end = f">{_escaped(content)}</{tag}>" if content else "/>"
         self.shapes.append(f"<{tag}{spelled}{end}")
+
+    @contextlib.contextmanager
+    def group(self, opacity: float = 1.0, title: str = "") -> Iterator[None]:
+        """Its shapes do not darken each other. The title shows under the pointer."""
+        self.shapes.append(f'<g opacity="{opacity}">')
+        if title:
+            self.add("title", title)
+        yield
+        self.shapes.append("</g>")
 
     def box(
         self, x: float, y: float, width: float, height: float, paint: str, /, **more: object

@@ -110,6 +110,24 @@ def test_fsdp2_gives_the_same_losses_in_the_notebook_and_in_its_script(new_kerne
     assert take_losses(folder) == in_notebook
 
 
+@pytest.mark.parametrize("has_nbdist", [True, False])
+def test_a_script_prints_what_it_logs_with_nbdist_or_without(export, folder, has_nbdist):
+    script, notes = export(
+        """%%distributed --device cpu
+import nbdist
+loss = torch.zeros(())
+for _ in range(500):
+    loss += rank + 1
+    nbdist.log({"train/loss": loss})
+loss.zero_();"""
+    )
+    if not has_nbdist:
+        (folder / "train.py").write_text(f"import sys; sys.modules['nbdist'] = None\n{script}")
+    lines = run_script(folder).splitlines()
+    assert {f"[rank {r}] step 499: train/loss {500 * (r + 1)}" for r in (0, 1)} <= set(lines)
+    assert len(lines) < 20 and notes == []
+
+
 @pytest.mark.parametrize("end", ["", "exit()"])
 def test_a_script_ends_well_while_a_thread_of_gloo_still_needs_python(export, folder, end):
     """Freeing a collective's tensors needs Python too, but is seldom late enough to show it."""
@@ -242,6 +260,12 @@ def test_a_pushed_value_is_carried_only_if_it_is_certain(export, before, carried
         ("%%distributed --partition gpu\npass", "--sbatch"),
         ("%%distributed\nif done: sys.exit()", "ends the script"),
         ("%%distributed --dry-run\npass", "the cell is left out"),
+        ("%%distributed --check-nan\npass", "goes on past a NaN"),
+        ("%%distributed --profile\npass", "--profile"),
+        ("%nbdist show x['it\\'s']", "show x["),
+        ("%nbdist diff model", "whether or not the ranks agree"),
+        ("%nbdist peek loss", "peek loss"),
+        ("%%distributed\nimport nbdist\nnbdist.compare(a, b, x)", "the script needs nbdist"),
         ("%nbdist sync model", "sync model"),
         ("%nbdist restart", "new, empty ranks"),
         ("%nbdist save run", "saves nothing there"),

@@ -55,7 +55,10 @@ def test_a_dead_ranks_points_stay_and_its_replacement_goes_on_with_the_others(cl
     with pytest.raises(nbdist.RankError):
         job.wait()
     cluster.run("import nbdist; nbdist.log(x=5)")
-    assert points(cluster, "x", 1) == points(cluster, "x", 0) == [(i, i) for i in range(6)]
+    with pytest.raises(nbdist.RankError, match="rolled back"):
+        cluster.run("nbdist.log(x=6); 1 / 0", atomic=True)
+    cluster.run("nbdist.log(x=7)")
+    assert points(cluster, "x", 1) == points(cluster, "x", 0) == [(i, i) for i in range(8)]
 
 
 def test_bad_input_is_refused_whole_with_its_cause(cluster):

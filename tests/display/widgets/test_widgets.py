@@ -187,6 +187,29 @@ for bar in bars: bar.close()""")
     assert counts == [1, 2, 1, 0, 0]
 
 
+def test_logged_values_are_drawn_live_in_the_cell_and_the_panel_and_saved_once(notebook):
+    panel = notebook.run("%nbdist panel")
+    panel.get_by_role("tab", name="Metrics").click()
+    expect(panel).to_contain_text("Nothing has been logged")
+    name = "<img src=x onerror=window.attacked=1>"
+    cell = notebook.begin(f"""%%distributed
+import itertools, time, nbdist
+for step in itertools.count():
+    nbdist.log({{{name!r}: rank + 1 / (1 + step)}}, norm=float("nan") if rank == step == 3 else 1)
+    time.sleep(0.05)""")
+    for place in (cell, panel):
+        chart = place.locator("svg.nbdist-chart")
+        expect(chart).to_contain_text(name)
+        expect(place).to_contain_text("norm is NaN on rank 3 at step 3.")
+        expect(chart.locator("desc")).not_to_have_text(chart.locator("desc").text_content())
+    notebook.command("notebook:interrupt-kernel")
+    expect(notebook.finish(cell)).to_contain_text("Interrupted ranks 0-7")
+    expect(cell.locator("svg.nbdist-chart")).to_have_count(1)
+    saved = [each.data for each in notebook.save().cells[-1].outputs if "data" in each]
+    assert [sorted(each) for each in saved] == [["image/svg+xml", "text/html", "text/plain"]]
+    assert_page_is_sound(notebook)
+
+
 def test_a_quick_cell_never_shows_a_widget(notebook):
     notebook.page.evaluate("""() => {
         window.widgets = 0;
