@@ -24,8 +24,9 @@ async def clear(head: Head) -> None:
 
 async def chart(head: Head, seen: int) -> tuple[int, Chart | None]:
     """For the panel: a version, and the chart of all names unless that version is `seen`."""
-    store = head.ranks.metrics
-    return store.changes, None if store.changes == seen else chart_of(store, store.metrics)
+    store, live = head.ranks.metrics, head.is_busy()
+    version = 2 * store.changes + live
+    return version, None if version == seen else chart_of(store, store.metrics, live)
 
 
 async def collect(head: Head, operation: Operation) -> None:

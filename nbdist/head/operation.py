@@ -38,7 +38,8 @@ class Operation:
         self._changed_at: dict[int, int] = {}  # the version in which each rank last spoke
         self._sent_at: dict[int, dict[str, int]] = {}  # by rank, each picture's first version
         self._logged: dict[str, None] = {}  # the names, in their order
-        self._uncharted: MetricStore | None = None  # while it has points that the chart lacks
+        self._store: MetricStore | None = None
+        self._chart_is_stale = False
         self._chart: Chart | None = None
         self._charted_at, self._next_chart = 0, 0.0  # a version, and a time
         self._version = 1
@@ -132,12 +133,13 @@ class Operation:
 
     def add_to_chart(self, store: MetricStore, names: Iterable[str]) -> None:
         self._logged.update({name: None for name in names if name in store.metrics})
-        self._uncharted = store
+        self._store, self._chart_is_stale = store, True
 
     def _renew_chart(self) -> None:
-        if store := self._uncharted:
+        if store := self._store:
             began = time.monotonic()
-            self._chart, self._uncharted = chart_of(store, self._logged), None
+            self._chart = chart_of(store, self._logged, live=not self.done)
+            self._chart_is_stale = False
             self._charted_at = self._version = self._version + 1
             # The head spends a tenth of its time on this at most.
             self._next_chart = began + max(_CHART_SECONDS, 10 * (time.monotonic() - began))
@@ -203,7 +205,7 @@ class Operation:
             outputs = {
                 rank: self._with_new_pictures(rank, seen, each) for rank, each in outputs.items()
             }
-        if time.monotonic() >= self._next_chart:
+        if self._chart_is_stale and time.monotonic() >= self._next_chart:
             self._renew_chart()
         self._delivered = self._version
         return Progress(

@@ -10,7 +10,7 @@ from nbdist.text.svg import ALARM, COLOURS, COLUMNS, GREY, LETTER, MARGIN, WIDTH
 from nbdist.text.svg import COLUMN as COLUMN_WIDTH
 
 _HEIGHT, _GAP = 176, 10
-_COLOUR, _FAINT = COLOURS[0], 0.4
+_COLOUR, _FAINT = COLOURS[0], 0.45
 _HUGE = 1e300  # the axes' arithmetic must not overflow
 _MOST_DOTS = 24
 
@@ -33,11 +33,6 @@ def draw(chart: Chart, description: str) -> str:
     y = MARGIN + math.ceil(len(plots) / 2) * (_HEIGHT + _GAP) - 6
     canvas.text(WIDTH - MARGIN, y + 12, "by step", "quiet", "end")
     return canvas.svg(canvas.legend(y, [key for key in keys if keys[key]]) - 4, description)
-
-
-def last_mean(plot: Plot) -> float:
-    """At the last step."""
-    return sum(value / len(plot.last) for value in plot.last.values())
 
 
 def _draw_plot(canvas: Canvas, x: float, y: float, width: float, plot: Plot) -> None:
@@ -88,8 +83,8 @@ def _draw_plot(canvas: Canvas, x: float, y: float, width: float, plot: Plot) -> 
 
 
 def _draw_title(canvas: Canvas, x: float, y: float, width: float, plot: Plot) -> None:
-    last = last_mean(plot)
-    figure, name = spell_value(last), plot.name
+    last, name = plot.last_mean, plot.name
+    figure = plot.spell_last() if len(plot.spell_last()) < 30 else spell_value(last)
     room = int(width / LETTER) - len(figure) - 2
     if len(name) > room:  # names of layers differ at either end
         name = f"{name[: room // 2]}…{name[-(room // 2) + 1 :]}"

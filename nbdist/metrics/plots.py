@@ -1,5 +1,6 @@
 """Reduces the store to a chart whose size depends neither on the steps nor on the ranks."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 from nbdist.metrics.series import MOST_COLUMNS, Streak, width_for
@@ -15,14 +16,15 @@ _MOST_FINDINGS = 8
 _VERTICES = 16_000  # of all ranks' lines in a picture
 
 
-def chart_of(store: MetricStore, names: Iterable[str]) -> Chart:
+def chart_of(store: MetricStore, names: Iterable[str], live: bool = False) -> Chart:
+    """While it is `live`, a mean ends before the steps of which only some ranks' points are in."""
     metrics = {name: store.metrics[name] for name in names if name in store.metrics}
     order = list(metrics)
     if len(order) > MOST_DRAWN:  # a NaN must not be among those that are left out
         order.sort(key=lambda name: not metrics[name].latest.faults)
     drawn = min(len(order), MOST_DRAWN)
     plots = [
-        _plot(name, metrics[name], _VERTICES // drawn if place < drawn else 0)
+        _plot(name, metrics[name], _VERTICES // drawn if place < drawn else 0, live)
         for place, name in enumerate(order)
     ]
     faults = sorted(each for name in order for each in _faults(name, metrics[name]))
@@ -32,12 +34,13 @@ def chart_of(store: MetricStore, names: Iterable[str]) -> Chart:
     return Chart(plots, findings, list(_notes(store, metrics)), drawn)
 
 
-def _plot(name: str, metric: Metric, vertices: int) -> Plot:
+def _plot(name: str, metric: Metric, vertices: int, live: bool) -> Plot:
     """With no vertices, it is only for a row of the table."""
     *earlier, run = metric.runs.values()
     ranks, span = sorted(run.by_rank), run.last - run.first
-    last = {r: own.values[-1] for r, own in run.by_rank.items() if own.steps[-1] == run.last}
-    facts = name, (run.first, run.last), last, ranks, run.low, run.high
+    end = run.common_step() if live else run.last
+    last = {r: value for r, own in run.by_rank.items() if (value := own.at(end)) is not None}
+    facts = name, (run.first, run.last), end, last, ranks, run.low, run.high
     if not vertices:
         return Plot(*facts, _mean(run, 16))
     lines, band = {}, []
@@ -49,7 +52,9 @@ def _plot(name: str, metric: Metric, vertices: int) -> Plot:
         columns = (column for _, column in sorted(run.columns.items()))
         band = [(each.mean[0], each.low, each.high) for each in columns if each.low <= each.high]
     before = [_mean(each, MOST_COLUMNS // 3) for each in earlier[-_MOST_EARLIER:]]
-    return Plot(*facts, _mean(run, MOST_COLUMNS), lines, band, before)
+    first, *rest = _mean(run, MOST_COLUMNS)
+    mean = [first, *((s, value) for s, value in rest if s <= end or not math.isfinite(value))]
+    return Plot(*facts, mean, lines, band, before)
 
 
 def _mean(run: Streak, most: int) -> list[Point]:

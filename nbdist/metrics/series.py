@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+import time
 from array import array
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from nbdist.protocol.metrics import Extreme, Point, spell_value
 
 MOST_COLUMNS = 360  # about a chart's pixels
+_LAG_S = 3.0  # a rank that is silent for longer is not waited for
 
 
 def stretches(steps: Sequence[float], width: int) -> Iterator[tuple[int, int, int]]:
@@ -38,6 +40,12 @@ class Series:
 
     steps: array[float] = field(default_factory=lambda: array("d"))
     values: array[float] = field(default_factory=lambda: array("d"))
+    grew_at: float = 0.0
+
+    def at(self, step: float) -> float | None:
+        """The last value at that step."""
+        place = bisect_right(self.steps, step) - 1
+        return self.values[place] if place >= 0 and self.steps[place] == step else None
 
     def outline(self, width: int) -> list[int]:
         """The places of the ends, and of each stretch's extremes and first value not finite."""
@@ -103,6 +111,7 @@ class Streak:
         series = self.by_rank.setdefault(rank, Series())
         series.steps += steps
         series.values += values
+        series.grew_at = time.monotonic()
         self.logged += len(steps)
         self.kept += len(steps)
         self.first, self.last = min(self.first, steps[0]), max(self.last, steps[-1])
@@ -136,6 +145,12 @@ class Streak:
         for number, column in sorted(self.columns.items()):
             joined.setdefault(number * self.column_width // width, Column()).absorb(column)
         return joined
+
+    def common_step(self) -> float:
+        """The last step that has come from all ranks that are still logging."""
+        since = time.monotonic() - _LAG_S
+        lasts = (own.steps[-1] for own in self.by_rank.values() if own.grew_at > since)
+        return min(lasts, default=self.last)
 
     def thin(self, most: int) -> None:
         """Keep the outlines of about `most` stretches for each rank."""

@@ -47,8 +47,8 @@ class ChartDisplay(Presentable):
     def brief(self) -> str:
         """The last values, in one line."""
         plots = self._chart.plots[: self._chart.drawn]
-        values = (f"{plot.name} {spell_value(picture.last_mean(plot))}" for plot in plots)
-        return f"step {plots[0].steps[1]:.0f}: {', '.join(values)}" if plots else ""
+        values = (f"{plot.name} {spell_value(plot.last_mean)}" for plot in plots)
+        return f"step {plots[0].end:.0f}: {', '.join(values)}" if plots else ""
 
 
 class Metrics(ChartDisplay):
@@ -110,7 +110,7 @@ def _row(plot: Plot) -> list[str]:
         format_ranges(plot.ranks),
         last if first == last else f"{first} to {last}",
         _trend(plot),
-        spell_value(picture.last_mean(plot)),
+        plot.spell_last(),
         *(_extreme(each, plot) for each in (plot.low, plot.high)),
     ]
 

@@ -6,6 +6,8 @@ from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from nbdist.text.ranges import name_ranks
+
 MOST_NAMES, LONGEST_NAME = 256, 120
 LARGEST_STEP = 10**15 - 1  # a float holds it exactly
 PARTIAL = " (partial)"  # ends the name of a DTensor's part that has not been reduced
@@ -42,7 +44,8 @@ class Plot:
 
     name: str
     steps: tuple[float, float]  # the first and the last of the latest run
-    last: Mapping[int, float]  # by rank, at the last step
+    end: float  # the step at which the mean ends
+    last: Mapping[int, float]  # by rank, at that step
     ranks: Sequence[int]
     low: Extreme | None  # of the finite values
     high: Extreme | None
@@ -50,6 +53,15 @@ class Plot:
     lines: Mapping[int, Sequence[Point]] = field(default_factory=dict)  # by rank
     band: Sequence[tuple[float, float, float]] = ()  # step, least and most, for very many ranks
     earlier: Sequence[Sequence[Point]] = ()  # the means of earlier runs
+
+    @property
+    def last_mean(self) -> float:
+        return sum(value / len(self.last) for value in self.last.values())
+
+    def spell_last(self) -> str:
+        """It names the ranks, if some have no value at that step."""
+        of_some = f" ({name_ranks(self.last)})" * (len(self.last) < len(self.ranks))
+        return spell_value(self.last_mean) + of_some
 
 
 @dataclass(frozen=True)

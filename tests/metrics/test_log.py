@@ -201,6 +201,21 @@ nbdist.log(late=x)""",
 
 
 @pytest.mark.gpu
+def test_dtensors_on_the_gpu_and_a_stream_that_outlasts_the_cell(gpus):
+    gpus.run("""
+from torch.distributed.tensor import DTensor, Partial
+mesh = dist.init_device_mesh("cuda", (2,))
+w = torch.tensor(rank + 1.0, device=device, requires_grad=True)
+part = DTensor.from_local(w * 2, mesh, [Partial()])
+nbdist.log(part=part, whole=part.full_tensor())
+with torch.cuda.stream(torch.cuda.Stream()):
+    torch.cuda._sleep(3 * 10**8)
+    nbdist.log(aside=torch.full((), 7.0, device=device))""")
+    found = [points(gpus, name, 1) for name in ("part (partial)", "whole", "aside")]
+    assert found == [[(0, 4)], [(0, 6)], [(0, 7)]]
+
+
+@pytest.mark.gpu
 def test_a_value_behind_a_hung_collective_holds_up_neither_the_heal_nor_other_names(gpus):
     with pytest.raises(nbdist.RankError, match="all_reduce"):
         gpus.run("if rank == 0: dist.all_reduce(x)\nnbdist.log(stuck=x, lr=0.1)", timeout=60)

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nbdist.metrics import series
 from nbdist.metrics import store as store_module
 from nbdist.metrics.plots import chart_of
 from nbdist.metrics.store import MetricStore
@@ -63,6 +64,16 @@ def test_a_nan_is_named_where_it_began_and_breaks_the_mean():
     mean = chart_of(store, ["loss"]).plots[0].mean
     assert [math.isnan(value) for _, value in mean] == [False, True, False, True]
     assert "NaN or infinity" in shown(store).svg()
+
+
+def test_a_live_mean_waits_for_ranks_that_lag_and_a_final_one_names_its_ranks(monkeypatch):
+    monkeypatch.setattr(series, "_LAG_S", math.inf)
+    store = MetricStore()
+    add(store, 0, "loss", range(2), [0, 0])
+    add(store, 1, "loss", range(4), [8, 8, 8, 8])
+    (live,) = chart_of(store, ["loss"], live=True).plots
+    assert (live.mean, live.spell_last()) == ([(0, 4), (1, 4)], "4")
+    assert chart_of(store, ["loss"]).plots[0].spell_last() == "8 (rank 1)"
 
 
 def test_a_step_that_goes_back_begins_a_run_with_a_mean_of_its_own():

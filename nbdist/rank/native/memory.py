@@ -20,7 +20,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-from nbdist.rank import descriptors, signals
+from nbdist.rank import descriptors
 from nbdist.rank.incompatible import TorchIncompatible, adapter
 from nbdist.system.files import read_text
 
@@ -90,6 +90,8 @@ def is_asleep(tid: int) -> bool:
 
 def cpu_time(tid: int) -> int:
     """The nanoseconds that a thread has run, for telling whether it has."""
+    from nbdist.rank import signals  # it needs IPython, unlike a script that calls nbdist.log
+
     try:
         used = time.clock_gettime_ns(~tid << 3 | 6)  # the kernel's id for that thread's clock
     except OSError:
