@@ -101,14 +101,14 @@ class CellRunner:
     def run(self, code: str, options: CellOptions, view: View | None) -> Result:
         with (
             contextlib.nullcontext(view) if view else open_view() as shown,
-            self._concluding(shown, options.trace),
+            self._concluding(shown, options.trace or options.profile),
         ):
             return _result(operations.see_through(self.connection, _call(code, options), shown))
 
     def begin(self, code: str, options: CellOptions) -> Job:
         with interrupts.postponed():
             progress = self.connection.request(on_head.requests.begin, _call(code, options), 0)
-            return self.follow_in_background(progress, options.trace)
+            return self.follow_in_background(progress, options.trace or options.profile)
 
     def follow_in_background(self, progress: Progress, traced: bool) -> Job:
         """Show an operation in the calling cell, while the kernel goes on to others."""

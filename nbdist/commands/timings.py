@@ -69,10 +69,12 @@ def collectives(call: Invocation) -> Timings | None:
 
 @command("trace", [_SAVE_TRACE])
 def trace(call: Invocation) -> Trace | None:
-    """Give the trace of the latest cell that ran with --trace, or save it for Perfetto."""
+    """Give the trace of the latest cell with --trace or --profile, or save it for Perfetto."""
     latest = call.cluster.trace
     if latest is None:
-        raise ClusterError("No cell has been traced.\nRun one with %%distributed --trace.")
+        raise ClusterError(
+            "No cell has been traced.\nRun one with %%distributed --trace, or with --profile."
+        )
     if "save" not in call.given:
         return latest
     latest.save(call.given["save"])
@@ -90,13 +92,13 @@ def _time(
     from nbdist.cluster import operations, session
     from nbdist.display.current_view import open_view
     from nbdist.protocol.rpc import bind_operation
-    from nbdist.timings.sweeps.results import load_timings
+    from nbdist.timings.sweeps.results import load_sweep
 
     given = call.given
     own = [each.name for each in options_of(sweep_class) if each.name in given]
     sweep = bind_operation(run, sweep_class(**{name: given.pop(name) for name in own}))
     save, compare, as_json = (given.pop(name, None) for name in ("save", "compare", "json"))
-    earlier = load_timings(compare) if compare else None
+    earlier = load_sweep(compare) if compare else None
     if earlier and earlier.kind != kind:
         raise OptionError(
             f"--compare names a result of {earlier.kind}.\nGive an earlier one of {kind}."

@@ -14,7 +14,7 @@ async def run(
     head: Head, operation: Operation, request: RunRequest, options: CellOptions
 ) -> dict[int, Outcome]:
     """As `cell.run`."""
-    run_cell = trace.run if options.trace else cell.run
+    run_cell = trace.run if options.trace or options.profile else cell.run
     if not options.atomic:
         return await run_cell(head, operation, request, options)
     head.require_no_fault()

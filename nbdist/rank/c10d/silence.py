@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
@@ -26,6 +26,15 @@ def unmute() -> None:
         if _real_stderr is not None:
             _restore(2, _real_stderr)
             _real_stderr = None
+
+
+@contextmanager
+def briefly() -> Iterator[None]:
+    """For a call that does not block. What was muted before stays muted."""
+    with _muting, ExitStack() as undo:
+        with suppress(OSError):
+            undo.callback(_restore, 2, _divert(2))
+        yield
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import _thread
 import ctypes
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -36,6 +36,11 @@ _FAIL_BUFFER = f"_ZN4gloo9transport3tcp13UnboundBuffer15signalExceptionE{_ERROR}
 _FAIL_WAITERS = f"_ZN4c10d4Work6finishE{_ERROR}"
 _FAIL_WORK = f"_ZN4c10d16ProcessGroupGloo9AsyncWork19finishWorkGlooErrorERK{_ERROR}"
 _SERVE_QUEUE = "_ZN4c10d16ProcessGroupGloo7runLoopEi"
+_PROFILER_BLOCKS = (
+    "_ZZN5torch8profiler4impl19ThreadLocalSubqueue14TorchOpStorage10EventBlock"
+    "INS1_21KinetoObserverContext5EventELm512EEC4EvE8counter_"
+)
+_EVENTS_IN_A_BLOCK = 512
 _WORK_WORDS = 64  # its own future comes within these
 _BACKEND_WORDS = 96  # more than a ProcessGroupGloo has
 
@@ -158,6 +163,13 @@ def _store_offset() -> int:
     if len(cleared) != 1 or group.get_group_store() is not None:
         raise AttributeError("ProcessGroup::release_resources no longer drops just the store")
     return cleared[0] * memory.WORD
+
+
+@adapter
+def profiler_counter() -> Callable[[], int]:
+    """Gives a function that tells how many events the profiler has made room for, ever."""
+    blocks = ctypes.cast(_library()[_PROFILER_BLOCKS], ctypes.POINTER(ctypes.c_uint64))
+    return lambda: blocks[0] * _EVENTS_IN_A_BLOCK
 
 
 def _call(symbol: str, *addresses: int) -> None:

@@ -70,11 +70,11 @@ class TraceLog:
             self._open[call_id] = _TracedCall(origin, size, device, first, start, backward=backward)
             return call_id
 
-    def place(self, call_id: int, channel: MessageChannel) -> None:
+    def place(self, call_id: int, channel: MessageChannel, members: int = 2) -> None:
         """Make the call the next one on a channel."""
         with self._lock:
             posts = self._posts[channel]
-            posts.begun += 1
+            posts.begun, posts.members = posts.begun + 1, members
             if call := self._open.get(call_id):
                 call.channel, call.number = channel, posts.begun
 

@@ -38,11 +38,11 @@ _latest: list[TraceLog] = []
 
 
 @contextmanager
-def tracing(most_spans: int) -> Iterator[None]:
+def tracing(most_spans: int, flag: str) -> Iterator[None]:
     """The hook around a cell. `collect` gives its recording, even if the cell fails."""
     log = TraceLog(context().rank, most_spans)
     tracer = _Tracer(log)
-    with torch_private.needed_for("--trace"):
+    with torch_private.needed_for(flag):
         traced = [*operators.COLLECTIVES, operators.MONITORED_BARRIER]
         subscription = hooks.subscribe(traced, tracer.collective, tracer.transfer, tracer.wait)
     with subscription:
@@ -90,7 +90,8 @@ class _Tracer:
         backward = self._backward_pass() if may_be_bucket else 0
         call_id = self._log.begin(_origin(op), size, device, backward)
         if counts.members:
-            self._log.place(call_id, MessageChannel(f"{counts.key}/{device.type}"))
+            channel = MessageChannel(f"{counts.key}/{device.type}")
+            self._log.place(call_id, channel, len(counts.members))
         result = proceed()
         for index, (member, piece) in enumerate(zip(counts.members, pieces, strict=False)):
             self._log.shared[member] += piece * (index != group.rank())

@@ -25,6 +25,7 @@ from nbdist.timings.sweeps.measurements import (
     P2PMeasurements,
     PairRow,
 )
+from nbdist.timings.tracing.profile import Profile
 
 _MOST_MIB = 256
 _DIVISORS = ("bytes", "median_s", "gb_per_s", "busbw_gb_per_s")
@@ -61,7 +62,7 @@ class Timings(Measurements, Presentable):
 
     def compare(self, earlier: Timings | PathLike) -> Comparison:
         """What has changed since an earlier result, or the file that it was saved in."""
-        before = earlier if isinstance(earlier, Timings) else load_timings(earlier)
+        before = earlier if isinstance(earlier, Timings) else load_sweep(earlier)
         if before.kind != self.kind:
             raise OptionError(
                 f"Cannot compare {self.kind} with {before.kind}.\n"
@@ -105,9 +106,19 @@ class CollectivesResult(CollectiveMeasurements, Timings):
         return collectives_report.draw(self)
 
 
-def load_timings(path: PathLike) -> Timings:
-    """Read the result of `p2p` or `collectives` from the JSON that `save` or --json wrote."""
-    fix = "Give a .json file that p2p or collectives has saved."
+def load_sweep(path: PathLike) -> Timings:
+    """For a comparison."""
+    if isinstance(result := load_timings(path), Profile):
+        raise OptionError(
+            f"{path} holds a profile, which cannot be compared.\n"
+            "Give a .json file that p2p or collectives has saved."
+        )
+    return result
+
+
+def load_timings(path: PathLike) -> Timings | Profile:
+    """Read the result of `p2p`, `collectives` or --profile from the JSON that it was saved as."""
+    fix = "Give a .json file that p2p or collectives has saved, or the trace of a profiled cell."
     kinds = {each.kind: each for each in (P2PResult, CollectivesResult)}
     name = values.path(path, "load_timings")
     try:
@@ -117,7 +128,10 @@ def load_timings(path: PathLike) -> Timings:
                 f"{path} has format {version}, and this nbdist reads format {FORMAT}.\n"
                 "Upgrade nbdist."
             )
-        if (kind := json_file.decode(str, data.get("kind"), key="kind")) not in kinds:
+        kind = json_file.decode(str, data.get("kind"), key="kind")
+        if kind == "trace" and "profile" in data:
+            return Profile.from_json(data["profile"])
+        if kind not in kinds:
             raise ValueError(f"its kind is {values.brief(kind)}")
         result: Timings = json_file.decode(kinds[kind], data)
         _check_whole(result)

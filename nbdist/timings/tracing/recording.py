@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+
+from nbdist.timings.tracing.activity import Activity
 
 EARLIER_CALL = "wait"  # in place of the operation, for one that an earlier cell began
 
@@ -15,6 +18,11 @@ class CallSite(NamedTuple):
     op: str
     file: str
     line: int
+
+    @property
+    def place(self) -> str:
+        name = os.path.basename(self.file).strip("<>") or "a library"
+        return f"{name}, line {self.line}" if self.line else name
 
 
 class MessageChannel(NamedTuple):
@@ -37,6 +45,7 @@ class Posts:
 
     begun: int = 0
     last_ended: int = 0
+    members: int = 2  # the ranks that take part in each
 
 
 class Span(NamedTuple):
@@ -87,6 +96,7 @@ class Recording:
     # By route, where known.
     earlier_posts: Mapping[MessageChannel, int] = field(default_factory=dict)
     unknown_senders: int = 0  # receives from any source, where it was not seen which
+    activity: Activity | None = None  # under --profile
 
 
 @dataclass(frozen=True)
@@ -114,4 +124,6 @@ def aligned(recording: Recording, readings: Sequence[ClockReading], zero: float 
     ]
     gap = recording.gap and (moved(recording.gap[0]), moved(recording.gap[1]))
     began, ended = moved(recording.began), moved(recording.ended)
-    return replace(recording, began=began, ended=ended, spans=spans, gap=gap)
+    if activity := recording.activity:
+        activity = replace(activity, pace=activity.pace * (1 - drift))
+    return replace(recording, began=began, ended=ended, spans=spans, gap=gap, activity=activity)

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
+from nbdist.text import units
+from nbdist.text.ranges import name_ranks
 from nbdist.text.table import group_by
 from nbdist.timings.tracing.recording import CallSite, MessageChannel, Posts, Recording, Span
 
@@ -48,7 +50,7 @@ class Straggler:
 
 def waits(recordings: Sequence[Recording]) -> list[Wait]:
     """Each stretch in which a rank was held up by another that was busy with its own code."""
-    recordings = [_buckets_deferred(recording) for recording in recordings]
+    recordings = [buckets_deferred(recording) for recording in recordings]
     direct: dict[int, list[Wait]] = {recording.rank: [] for recording in recordings}
     for wait in _for_partners(recordings):
         direct[wait.rank].append(wait)
@@ -68,7 +70,7 @@ def waits(recordings: Sequence[Recording]) -> list[Wait]:
     ]
 
 
-def _buckets_deferred(recording: Recording) -> Recording:
+def buckets_deferred(recording: Recording) -> Recording:
     """A backward pass goes on beside its buckets until it has begun the last of them."""
     buckets = sorted((span.start, span.backward) for span in recording.spans if span.backward)
     last = {backward: start for start, backward in buckets}
@@ -139,6 +141,22 @@ def culprits(found: Sequence[Wait], traced_s: float, clock_error_s: float) -> li
         steady = _leaders(_blame([wait for wait in clear if not wait.first]), least)
         return steady if len(steady) == 1 else overall
     return overall
+
+
+def describe(culprits: Sequence[Straggler]) -> str:
+    if not culprits:
+        return "No rank was seen to keep the others waiting for long."
+    if len(culprits) > 1:
+        worst = (f"rank {each.rank} ({units.duration(each.waited_s)})" for each in culprits[:3])
+        return f"There is no one straggler. Others waited most for {' and '.join(worst)}."
+    [found] = culprits
+    longest = units.duration(max(found.waits_s.values()))
+    if len(found.waits_s) > 1:
+        longest = f"up to {longest} each ({units.duration(found.waited_s)} in all)"
+    return (
+        f"Rank {found.rank} is the straggler: {name_ranks(found.waits_s)} waited {longest} for "
+        f"it, mostly in {found.origin.op} at {found.origin.place}."
+    )
 
 
 def _leaders(blamed: Sequence[Straggler], least: float) -> list[Straggler]:

@@ -12,7 +12,7 @@ from nbdist.timings.links import Pair
 from nbdist.timings.tracing.recording import Recording
 from nbdist.timings.tracing.stragglers import Wait
 
-_LEFT, _RIGHT = MARGIN + 9 * LETTER, WIDTH - MARGIN - 8
+LEFT, _RIGHT = MARGIN + 9 * LETTER, WIDTH - MARGIN - 8
 _TALLEST_LANE, _ALL_LANES = 24, 420
 
 
@@ -36,35 +36,59 @@ def draw(
     return canvas.svg(y, "Each rank's sends, receives and collectives in time")
 
 
+class Lanes:
+    """A labelled lane for each rank, above an axis of time."""
+
+    def __init__(
+        self, canvas: Canvas, title: str, ranks: Sequence[int], late: int | None, seconds: float
+    ) -> None:
+        self._canvas, self._count, self._seconds = canvas, len(ranks), seconds
+        self._lane = lane = max(2, min(_TALLEST_LANE, _ALL_LANES // len(ranks)))
+        self.scale = (_RIGHT - LEFT) / seconds
+        self.thickness = lane - max(1, lane // 6)
+        canvas.text(MARGIN, MARGIN + 11, title, "ink bold")
+        stride = 2 ** max(0, math.ceil(math.log2(13 / lane)))
+        late_place = next((i for i, rank in enumerate(ranks) if rank == late), -math.inf)
+        for place, rank in enumerate(ranks):
+            if place == late_place or (place % stride == 0 and abs(place - late_place) * lane > 12):
+                y = self.top_of(place) + self.thickness / 2 + 4
+                canvas.text(LEFT - 6, y, f"rank {rank}", ALARM if rank == late else "ink", "end")
+
+    def top_of(self, place: int) -> float:
+        return MARGIN + 22 + place * self._lane
+
+    def draw_axis(self) -> float:
+        """Gives the bottom."""
+        y = self.top_of(self._count)
+        for mark in _marks(self._seconds):
+            x = LEFT + mark * self.scale
+            self._canvas.line([(x, y), (x, y + 4)], "edge")
+            if x < _RIGHT - 12:
+                time = units.duration(mark, False) if mark else "0"
+                self._canvas.text(x, y + 16, time, "quiet", "middle")
+        return y + 24
+
+
 def _lanes(
     canvas: Canvas, recordings: Sequence[Recording], waits: Sequence[Wait], late: int | None
 ) -> float:
-    canvas.text(MARGIN, MARGIN + 11, "Calls by rank", "ink bold")
-    top = MARGIN + 22
     seconds = max(recording.ended for recording in recordings)
-    scale = (_RIGHT - _LEFT) / seconds
-    lane = max(2, min(_TALLEST_LANE, _ALL_LANES // len(recordings)))
-    bottom = top + lane * len(recordings)
-    thickness = lane - max(1, lane // 6)
+    lanes = Lanes(canvas, "Calls by rank", [each.rank for each in recordings], late, seconds)
+    scale, thickness = lanes.scale, lanes.thickness
     ops = {origin.op for recording in recordings for origin in recording.totals}
     colours = dict(zip(sorted(ops), itertools.cycle(COLOURS)))
     visible = (w for w in waits if w.culprit == late and (w.end - w.start) * scale > 0.1)
     waited = group_by(visible, lambda wait: wait.rank)
 
     def bars(stretches: Iterable[tuple[float, float]], y: float, width: float, colour: str) -> None:
-        runs = _runs((_LEFT + start * scale, _LEFT + end * scale) for start, end in stretches)
+        runs = _runs((LEFT + start * scale, LEFT + end * scale) for start, end in stretches)
         if path := "".join(f"M{start:g} {y:g}H{end:g}" for start, end in runs):
             canvas.add("path", d=path, stroke=colour, stroke_width=width)
 
-    stride = 2 ** max(0, math.ceil(math.log2(13 / lane)))
-    late_place = next((i for i, r in enumerate(recordings) if r.rank == late), -math.inf)
     for place, recording in enumerate(recordings):
-        y = top + place * lane
+        y = lanes.top_of(place)
         length = (recording.ended - recording.began) * scale
-        canvas.box(_LEFT + recording.began * scale, y, length, thickness, "card")
-        if place == late_place or (place % stride == 0 and abs(place - late_place) * lane > 12):
-            paint = ALARM if place == late_place else "ink"
-            canvas.text(_LEFT - 6, y + thickness / 2 + 4, f"rank {recording.rank}", paint, "end")
+        canvas.box(LEFT + recording.began * scale, y, length, thickness, "card")
         if recording.gap:
             bars([recording.gap], y + thickness / 2, thickness / 3, GREY)
         by_op = group_by(recording.spans, lambda span: span.origin.op)
@@ -75,16 +99,10 @@ def _lanes(
         stripe = thickness / 4 if thickness > 10 else thickness
         bars(held_up, y + thickness - stripe / 2, stripe, ALARM)
 
-    for mark in _marks(seconds):
-        x = _LEFT + mark * scale
-        canvas.line([(x, bottom), (x, bottom + 4)], "edge")
-        if x < _RIGHT - 12:
-            time = units.duration(mark, False) if mark else "0"
-            canvas.text(x, bottom + 16, time, "quiet", "middle")
     keys = [(colour, op) for op, colour in colours.items()]
     keys += [(ALARM, f"waiting for rank {late}")] * (late is not None)
     keys += [(GREY, "calls not kept")] * any(each.gap for each in recordings)
-    return canvas.legend(bottom + 24, keys)
+    return canvas.legend(lanes.draw_axis(), keys)
 
 
 def _runs(stretches: Iterable[tuple[float, float]]) -> list[list[float]]:

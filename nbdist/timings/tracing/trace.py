@@ -1,11 +1,8 @@
-"""The result of `%%distributed --trace`: in words and tables, and as JSON for Perfetto."""
+"""The result of `--trace` and `--profile`: in words and tables, and as JSON for Perfetto."""
 
-import heapq
-import itertools
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,8 +11,9 @@ from nbdist.text.ranges import format_ranges, name_ranks
 from nbdist.timings import files
 from nbdist.timings.document import MOST_RANKS_IN_A_MATRIX, Document, Presentable, Table, matrix
 from nbdist.timings.files import FORMAT, PathLike
-from nbdist.timings.tracing import stragglers, timeline
-from nbdist.timings.tracing.recording import EARLIER_CALL, CallSite, Recording, Span, Total
+from nbdist.timings.tracing import perfetto, stragglers, timeline
+from nbdist.timings.tracing.profile import Profile
+from nbdist.timings.tracing.recording import EARLIER_CALL, CallSite, Recording, Total
 
 _MOST_LINES = 25
 _MOST_PAIRS = 10
@@ -47,6 +45,8 @@ class Trace(Presentable):
     hosts: Mapping[int, str]
     clock_error_s: float | None = None  # None on one node
     caveat: str = ""
+    profile: Profile | None = None  # it is shown in the calls' place
+    with_calls: bool = False  # or after them, for --trace beside --profile
 
     @property
     def seconds(self) -> float:
@@ -87,13 +87,13 @@ class Trace(Presentable):
 
     def save(self, path: PathLike) -> None:
         """Write JSON that ui.perfetto.dev opens. A name in .csv or .svg gives that instead."""
-        files.save(path, self.to_perfetto, self.to_csv, self.svg)
+        shown = self.profile or self
+        files.save(path, self.to_perfetto, shown.to_csv, shown.svg)
 
     def to_perfetto(self) -> dict[str, Any]:
-        # Threads and processes share their ids, and only the cell's track may have its process's.
-        tids = itertools.count(max(self.hosts) + 2)
-        events = [e for own in self.recordings for e in _events_of(own, self.hosts[own.rank], tids)]
-        return {"format": FORMAT, "kind": "trace", "displayTimeUnit": "ms", "traceEvents": events}
+        events = perfetto.events(self.recordings, self.hosts)
+        data = {"format": FORMAT, "kind": "trace", "displayTimeUnit": "ms", "traceEvents": events}
+        return {**data, "profile": self.profile.to_json()} if self.profile else data
 
     def to_csv(self) -> str:
         records = [{**vars(row), "ranks": format_ranges(row.ranks)} for row in self.rows]
@@ -102,7 +102,21 @@ class Trace(Presentable):
     def to_pandas(self) -> Any:
         return files.data_frame([vars(row) for row in self.rows])
 
+    def __repr__(self) -> str:
+        return "\n\n".join(map(repr, self._parts)) or super().__repr__()
+
+    def html(self) -> str:
+        return "".join(part.html() for part in self._parts) or super().html()
+
+    @cached_property
+    def _parts(self) -> list[Presentable]:
+        if not self.profile:
+            return []
+        return [replace(self, profile=None), self.profile] if self.with_calls else [self.profile]
+
     def svg(self) -> str:
+        if self.profile:
+            return self.profile.svg()
         if not self.rows:
             return ""
         late = self.straggler.rank if self.straggler else None
@@ -120,24 +134,10 @@ class Trace(Presentable):
         table = Table("By operation and line, summed over ranks", heading, lines, labels=3)
         return Document(
             title,
-            [self._finding() + self._blind_spots()],
+            [stragglers.describe(self.culprits) + self._blind_spots()],
             [table],
             list(self._notes()),
             list(self._traffic_tables()),
-        )
-
-    def _finding(self) -> str:
-        if not self.culprits:
-            return "No rank was seen to keep the others waiting for long."
-        if not (found := self.straggler):
-            worst = (f"rank {c.rank} ({units.duration(c.waited_s)})" for c in self.culprits[:3])
-            return f"There is no one straggler. Others waited most for {' and '.join(worst)}."
-        longest = units.duration(max(found.waits_s.values()))
-        if len(found.waits_s) > 1:
-            longest = f"up to {longest} each ({units.duration(found.waited_s)} in all)"
-        return (
-            f"Rank {found.rank} is the straggler: {name_ranks(found.waits_s)} waited {longest} for "
-            f"it, mostly in {found.origin.op} at {_place(found.origin.file, found.origin.line)}."
         )
 
     def _blind_spots(self) -> str:
@@ -173,6 +173,10 @@ class Trace(Presentable):
             )
         if unfinished := sum(recording.unfinished for recording in self.recordings):
             yield f"No end was seen for {units.count(unfinished, 'call')}; times leave them out."
+        yield from self.caveats
+
+    @property
+    def caveats(self) -> Iterator[str]:
         if self.clock_error_s is not None:
             yield f"The nodes' clocks are aligned to within {units.duration(self.clock_error_s)}."
         if self.caveat:
@@ -212,11 +216,6 @@ def _row(origin: CallSite, by_rank: Mapping[int, Total]) -> TraceRow:
     )
 
 
-def _place(file: str, line: int) -> str:
-    name = os.path.basename(file).strip("<>") or "a library"
-    return f"{name}, line {line}" if line else name
-
-
 def _line(row: TraceRow) -> list[str]:
     source = row.source
     if len(source) > _SOURCE_WIDTH:
@@ -224,54 +223,9 @@ def _line(row: TraceRow) -> list[str]:
     times = (row.first_s, row.mean_s, row.longest_s, row.total_s or None)
     return [
         row.op,
-        ": ".join(filter(None, [_place(row.file, row.line), source])),
+        ": ".join(filter(None, [CallSite(row.op, row.file, row.line).place, source])),
         format_ranges(row.ranks),
         f"{row.calls:,}",
         units.size(row.bytes),
         *("-" if each is None else units.duration(each) for each in times),
     ]
-
-
-def _events_of(recording: Recording, host: str, tids: Iterator[int]) -> Iterator[dict[str, Any]]:
-    """In Chrome's trace format."""
-    rank = recording.rank
-    pid = rank + 1  # Perfetto takes 0 for the idle process
-
-    def label(what: str, name: str, **ids: int) -> dict[str, Any]:
-        args = {"name": f"{name}, id"}  # Perfetto appends the number
-        return {"name": f"{what}_name", "ph": "M", "pid": pid, **ids, "args": args}
-
-    def stretch(name: str, start: float, end: float, tid: int, **args: Any) -> dict[str, Any]:
-        times = {"ts": round(start * 1e6, 3), "dur": round((end - start) * 1e6, 3)}
-        return {"name": name, "ph": "X", "pid": pid, "tid": tid, **times, "args": args}
-
-    yield label("process", f"rank {rank} on {host}")
-    yield {"name": "process_sort_index", "ph": "M", "pid": pid, "args": {"sort_index": rank}}
-    yield label("thread", "cell", tid=pid)
-    yield stretch("cell", recording.began, recording.ended, pid, rank=rank)
-    if recording.gap and recording.gap[0] < recording.gap[1]:
-        yield stretch("calls not kept", *recording.gap, pid, calls=recording.left_out)
-    for track, tid in zip(_tracks(recording.spans), tids, strict=False):
-        yield label("thread", "calls", tid=tid)
-        for span in track:
-            op, file, line = span.origin
-            args = {"rank": rank, "bytes": span.bytes, "file": file, "line": line}
-            peer = {} if span.peer is None else {"peer": span.peer}
-            yield stretch(op, span.start, span.end, tid, **args, **peer)
-
-
-def _tracks(spans: Sequence[Span]) -> list[list[Span]]:
-    """Slices on one track must nest, so calls that overlap get tracks of their own."""
-    tracks: list[list[Span]] = []
-    busy: list[tuple[float, int]] = []
-    free: list[int] = []
-    for span in sorted(spans, key=lambda span: span.start):
-        while busy and busy[0][0] < span.start:
-            heapq.heappush(free, heapq.heappop(busy)[1])
-        if not free:
-            free.append(len(tracks))
-            tracks.append([])
-        place = heapq.heappop(free)
-        heapq.heappush(busy, (span.end, place))
-        tracks[place].append(span)
-    return tracks
