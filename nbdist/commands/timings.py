@@ -69,7 +69,7 @@ def collectives(call: Invocation) -> Timings | None:
 
 @command("trace", [_SAVE_TRACE])
 def trace(call: Invocation) -> Trace | None:
-    """Give the trace of the latest cell with --trace or --profile, or save it for Perfetto."""
+    """Give the trace of the latest cell run with --trace or --profile, or save it for Perfetto."""
     latest = call.cluster.trace
     if latest is None:
         raise ClusterError(

@@ -32,7 +32,7 @@ def csv_text(records: list[dict[str, Any]]) -> str:
     return text.getvalue()
 
 
-def data_frame(records: list[dict[str, Any]]) -> Any:
+def data_frame(records: list[dict[str, Any]] | dict[str, Any]) -> Any:
     try:
         import pandas
     except ImportError:

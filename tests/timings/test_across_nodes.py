@@ -65,3 +65,14 @@ def test_a_trace_puts_nodes_with_different_clocks_on_one(nodes):
     assert max(b.start for b in barriers) <= min(b.end for b in barriers) + trace.clock_error_s
     assert trace.clock_error_s < 0.05 and trace.seconds < 60
     assert trace.straggler.rank == 1
+
+
+def test_a_profile_puts_their_operators_on_that_clock(nodes):
+    nodes.run("import time; time.sleep(rank == 1)\ndist.barrier()", profile=True)
+    trace = nodes.trace
+    barriers = [e for e in trace.to_perfetto()["traceEvents"] if e["name"] == "gloo:barrier"]
+    first_end = min(each["ts"] + each["dur"] for each in barriers)
+    assert len(barriers) == 3
+    assert max(each["ts"] for each in barriers) <= first_end + (trace.clock_error_s + 0.01) * 1e6
+    assert [row.waiting_s > 0.6 for row in trace.profile.ranks] == [True, False, True]
+    assert "clocks are aligned" in repr(trace)

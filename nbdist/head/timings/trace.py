@@ -1,4 +1,4 @@
-"""Runs a cell with the tracer or the profiler too around it, and puts the ranks' recordings on one clock."""
+"""Runs a cell under --trace or --profile, and puts the ranks' recordings on one clock."""
 
 import asyncio
 import dataclasses

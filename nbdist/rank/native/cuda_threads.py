@@ -101,6 +101,11 @@ def await_driver(event: torch.cuda.Event) -> None:
             runtime.cudaGetLastError()
 
 
+def can_be_profiled() -> bool:
+    """CUPTI reaches the driver by its export table. 13.2 crashes on one that has none."""
+    return _driver() is None or hasattr(_driver(), "cuGetExportTable")
+
+
 def enrol() -> None:
     """Let `is_held` see the calling thread."""
     thread = threading.current_thread()

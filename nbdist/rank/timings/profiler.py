@@ -6,8 +6,9 @@ that is stuck cannot hold up the cell's verdict.
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import os
-import re
 import threading
 import time
 from collections import deque
@@ -15,7 +16,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,13 +26,12 @@ from nbdist.rank.c10d import counters, hooks, silence, torch_private
 from nbdist.rank.c10d.hooks import Proceed, TransferCall, WaitCall
 from nbdist.rank.incompatible import TorchIncompatible
 from nbdist.rank.native import cuda_threads, symbols
-from nbdist.rank.timings import tracer
-from nbdist.system.files import read_text
+from nbdist.rank.timings import peaks, tracer
 from nbdist.timings.tracing import digest
 from nbdist.timings.tracing.activity import WAIT, Interval, PeakMemory
 from nbdist.timings.tracing.recording import Recording
 
-MOST_EVENTS = 250_000  # torch needs 1.5 kB for each when it stops
+MOST_EVENTS = 200_000  # torch needs 1.5 kB for each when it stops
 
 _MOST_CPU_S = 2.0  # where events cannot be counted
 _POLL_S = 0.02
@@ -50,7 +49,7 @@ def profiling() -> Iterator[None]:
     with torch_private.needed_for("--profile"):
         _install()
         cell = _ProfiledCell()
-        subscription = hooks.subscribe([], lambda _, proceed: proceed(), _transfer, cell.wait)
+        subscription = hooks.subscribe([], lambda _, proceed: proceed(), cell.transfer, cell.wait)
     with subscription:
         cell.start()
         _latest.append(cell)
@@ -62,10 +61,16 @@ def profiling() -> Iterator[None]:
 
 def collect(most_slices: int) -> Recording | None:
     recording = tracer.collect()
+    was_collecting = gc.isenabled()
+    gc.disable()  # it would go through the events again and again
     try:
         return _latest[0].add_to(recording, most_slices) if _latest and recording else None
     finally:
         discard()
+        if was_collecting:
+            gc.enable()
+        with suppress(AttributeError):  # or glibc keeps their memory, and the next peak has it
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def discard() -> None:
@@ -95,23 +100,15 @@ def _leave_out_child() -> None:
         torch_private.show_to_profiler(False)
 
 
-def _transfer(call: TransferCall, proceed: Proceed) -> Any:
-    """gloo's event stays open until the wait. If that comes in the next profile, torch 2.13 and
-    older write its end into freed memory. So the event is the wait alone."""
-    if not call.tensors[0].is_cpu:
-        return proceed()
-    torch_private.show_to_profiler(False)
-    try:
-        return proceed()
-    finally:
-        torch_private.show_to_profiler(True)
-
-
 class _ProfiledCell:
     def __init__(self) -> None:
         self._device = context().device
         self._on_gpu = self._device.type == "cuda"
-        self._with_kernels = self._on_gpu and ProfilerActivity.CUDA in supported_activities()
+        self._with_kernels = (
+            self._on_gpu
+            and ProfilerActivity.CUDA in supported_activities()
+            and cuda_threads.can_be_profiled()
+        )
         self._profiler = torch.autograd.profiler.profile(
             use_kineto=True,
             use_device="cuda" if self._with_kernels else None,
@@ -123,11 +120,11 @@ class _ProfiledCell:
         self._lock = threading.RLock()
         self._failed_waits: deque[Interval] = deque(maxlen=_MOST_FAILED_WAITS)
         self._memory = PeakMemory()
+        self._peaks = peaks.Peaks(self._device)
         epoch_ns = time.time_ns() - time.perf_counter_ns()
         self._run = digest.ProfilerRun(epoch_ns, threading.get_native_id(), self._on_gpu)
 
     def start(self) -> None:
-        self._knows_cpu_peak = _reset_peaks(self._device)
         if self._is_taken:
             self.cut(_USERS_OWN)
             return
@@ -136,6 +133,17 @@ class _ProfiledCell:
             self._profiler.__enter__()
         self._running = True
         cuda_threads.start(lambda: self._watch(is_full))
+
+    def transfer(self, call: TransferCall, proceed: Proceed) -> Any:
+        """gloo's event stays open until the wait. If that comes in the next profile, torch 2.13 and
+        older write its end into freed memory. So the event is the wait alone."""
+        if self._run.limit or not call.tensors[0].is_cpu:
+            return proceed()
+        try:
+            torch_private.show_to_profiler(False)
+            return proceed()
+        finally:
+            torch_private.show_to_profiler(True)
 
     def wait(self, call: WaitCall, proceed: Proceed) -> Any:
         """Without a range of its own, a wait is the time of the operator around it."""
@@ -158,8 +166,7 @@ class _ProfiledCell:
                 if self._with_kernels and not self._ended.is_set():
                     # It waits for the GPU, so it holds no lock. With all three, torch is silent.
                     every = [ProfilerActivity.CPU, ProfilerActivity.CUDA, ProfilerActivity.XPU]
-                    with suppress(RuntimeError):
-                        self._profiler.toggle_collection_dynamic(False, every)
+                    self._profiler.toggle_collection_dynamic(False, every)
 
     def cut(self, limit: str) -> None:
         with self._lock:
@@ -174,11 +181,7 @@ class _ProfiledCell:
     def end(self) -> None:
         self._ended.set()
         self._pause()
-        peak = re.search(r"VmHWM:\s*(\d+) kB", read_text(Path("/proc/self/status")))
-        self._memory = PeakMemory(
-            cpu=int(peak[1]) * 1024 if peak and self._knows_cpu_peak else None,
-            gpu=torch.cuda.max_memory_allocated(self._device) if self._on_gpu else None,
-        )
+        self._memory = self._peaks.read()
 
     def stop(self) -> None:
         with self._lock:
@@ -227,14 +230,3 @@ def _limit() -> Callable[[], str]:
         return reason if count() > most else ""
 
     return is_full
-
-
-def _reset_peaks(device: torch.device) -> bool:
-    """False if Linux's peak could not be reset."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    try:
-        Path("/proc/self/clear_refs").write_text("5")
-    except OSError:
-        return False
-    return True

@@ -24,20 +24,24 @@ def profile_of(trace: Trace, lost: Mapping[int, bool], notes: Sequence[str] = ()
     recordings = [stragglers.buckets_deferred(each) for each in trace.recordings]
     activities = {each.rank: each.activity for each in recordings if each.activity}
     blocked = {each.rank: _placed(each, activities[each.rank].blocked) for each in recordings}
-    stranded = _stranded(recordings, len(lost))
     early = _before_partners(recordings)
+    stranded, blamed = _stranded(recordings, len(lost), blocked)
     # What a rank computes beside a call is no loss to it, and so nobody's fault.
     waits = [
         wait._replace(start=start, end=end)
         for wait in trace.waits
         for start, end in intervals.within([(wait.start, wait.end)], blocked[wait.rank])
     ]
+    by_rank = group_by(waits, lambda wait: wait.rank)
+    for rank, wait in blamed.items():
+        known = [(each.start, each.end) for each in by_rank.get(rank, ())]
+        excused = intervals.union(known + blocked[wait.culprit])
+        pieces = intervals.outside(stranded[rank], excused)
+        waits += [wait._replace(start=start, end=end) for start, end in pieces]
     caused = group_by(waits, lambda wait: wait.culprit)
     rows = []
     for recording in recordings:
         rank, activity = recording.rank, activities[recording.rank]
-        stranded[rank] += _placed(recording, activity.failed_waits)
-        stranded[rank] = intervals.within(intervals.union(stranded[rank]), blocked[rank])
         waiting = intervals.within(intervals.union(early[rank] + stranded[rank]), blocked[rank])
         waiting_s = intervals.length(waiting) / activity.pace
         row = RankRow(
@@ -84,21 +88,36 @@ def _before_partners(recordings: Sequence[Recording]) -> _ByRank:
     return found
 
 
-def _stranded(recordings: Sequence[Recording], lost: int) -> _ByRank:
-    """When each rank was in a collective that a member never began, as in a hang."""
-    begun: dict[MessageChannel, list[int]] = defaultdict(list)
+def _stranded(
+    recordings: Sequence[Recording], lost: int, blocked: _ByRank
+) -> tuple[_ByRank, dict[int, stragglers.Wait]]:
+    """When each rank waited in vain, as in a hang, and for whom if that can be told."""
+    begun: dict[MessageChannel, dict[int, int]] = defaultdict(dict)
     for recording in recordings:
         for channel, posts in recording.posts.items():
-            begun[channel].append(posts.begun)
-    least = {channel: min(counts) for channel, counts in begun.items()}
-    found: _ByRank = defaultdict(list)
+            if channel.src is None:  # of collectives
+                begun[channel][recording.rank] = posts.begun
+    behind: dict[MessageChannel, tuple[int, int | None]] = {}  # the fewest begun, and by whom
+    members = {c: posts.members for each in recordings for c, posts in each.posts.items()}
+    for channel, counts in begun.items():
+        if members[channel] == len(recordings) + lost:  # so those that made no call are known
+            counts = {each.rank: counts.get(each.rank, 0) for each in recordings}
+        is_absent = members[channel] - len(counts) > lost
+        behind[channel] = (0, None) if is_absent else min((n, rank) for rank, n in counts.items())
+    stranded: _ByRank = {}
+    blamed: dict[int, stragglers.Wait] = {}
     for recording in recordings:
+        rank, activity = recording.rank, recording.activity
+        found = _placed(recording, activity.failed_waits if activity else ())
         for span in recording.spans:
-            if (channel := span.channel) and channel.src is None:
-                absent = recording.posts[channel].members - len(begun[channel])
-                if absent > lost or span.number > least[channel]:
-                    found[recording.rank].append((span.waits_from, span.end))
-    return found
+            if span.channel in behind and span.number > behind[span.channel][0]:
+                found.append((span.waits_from, span.end))
+                if (culprit := behind[span.channel][1]) is not None:
+                    blamed.setdefault(
+                        rank, stragglers.Wait(rank, culprit, 0, 0, span.origin, False)
+                    )
+        stranded[rank] = intervals.within(intervals.union(found), blocked[rank])
+    return stranded, blamed
 
 
 def _operators(activities: Mapping[int, Activity], device: str) -> Iterator[OperatorRow]:
@@ -137,7 +156,7 @@ def _gaps(
 ) -> Iterator[str]:
     for died, ranks in group_by(lost, lost.__getitem__).items():
         yield (
-            f"The profile lacks {name_ranks(ranks)}, {'which died' if died else 'which gave none'}. "
+            f"The profile lacks {name_ranks(ranks)}, which {'died' if died else 'gave none'}. "
             "Waiting for a missing rank may count as communication."
         )
     for limit, ranks in group_by(activities, lambda rank: activities[rank].limit).items():
@@ -164,7 +183,7 @@ def _causes(
             f"In calls that failed, or that a peer never began, {name_ranks(alone)} waited "
             f"{'up to ' * (len(alone) > 1)}{units.duration(max(alone.values()))}."
         )
-    if len(rows) == 1 or (alone and not culprits):
+    if not culprits and (alone or sum(row.seconds > 0 for row in rows.values()) < 2):
         return
     finding = stragglers.describe(culprits)
     if len(culprits) == 1:

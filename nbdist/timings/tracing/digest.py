@@ -204,12 +204,17 @@ def _cpu_totals(events: Sequence[_ProfiledEvent], own: Sequence[_Piece]) -> _Tot
     calls = Counter(each.label for each in counted)
     times: dict[Label, int] = defaultdict(int)
     for event, start, end in own:
-        if event.label.kind != RANGE:
-            times[event.label] += end - start
-    for event in counted:
-        if event.label.kind == RANGE:
-            times[event.label] += event.end - event.start
-    return {label: OperatorTotal(count, times[label] / 1e9) for label, count in calls.items()}
+        times[event.label] += end - start
+    seconds = {label: total / 1e9 for label, total in times.items()}
+    # Calls in flight together, as DDP's buckets are, count once.
+    whole = (each for each in counted if each.is_async or each.label.kind == RANGE)
+    for label, same in group_by(whole, lambda each: each.label).items():
+        seconds[label] = _seconds_in(same)
+    return {label: OperatorTotal(count, seconds[label]) for label, count in calls.items()}
+
+
+def _seconds_in(events: Iterable[_ProfiledEvent]) -> float:
+    return intervals.length(intervals.union((each.start, each.end) for each in events)) / 1e9
 
 
 def _gpu_totals(events: Sequence[_ProfiledEvent], kernels: Sequence[_ProfiledEvent]) -> _Totals:
@@ -222,7 +227,7 @@ def _gpu_totals(events: Sequence[_ProfiledEvent], kernels: Sequence[_ProfiledEve
         return kernel.label if is_nccls else launchers.get(kernel.id, kernel.label)
 
     return {
-        label: OperatorTotal(len(own), sum(each.end - each.start for each in own) / 1e9)
+        label: OperatorTotal(len(own), _seconds_in(own))
         for label, own in group_by(kernels, label_of).items()
     }
 
