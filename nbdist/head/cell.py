@@ -57,7 +57,10 @@ async def run(
         earlier = head.ranks.take_output_between_cells()
         operation.earlier = {rank: said for rank, said in earlier.items() if options.shows(rank)}
     operation.record(rank.number for rank in ranks if options.shows(rank.number))
+    # The innermost hook: it sees no other one's operators, and stops a collective before they do.
+    last = [bind(on_rank.numerics.check_nan.checking)] * options.check_nan
     if apart:
+        request = dataclasses.replace(request, hooks=(*request.hooks, *last))
         return await mending.run_apart(head, operation, ranks, request, options.timeout)
     safe_steps = (options.safe_steps or head.options.safe_steps) == "on"
     hooks = [
@@ -69,7 +72,7 @@ async def run(
         hooks.append(bind(on_rank.c10d.check.checking, operation.number))
 
     answers = head.ranks.start_run(
-        ranks, dataclasses.replace(request, hooks=tuple(hooks)), operation
+        ranks, dataclasses.replace(request, hooks=(*hooks, *last)), operation
     )
     monitor = HangMonitor(head, operation, answers)
     stop = await _supervise(head, operation, monitor, options.timeout, safe_steps)

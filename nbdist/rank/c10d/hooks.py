@@ -2,7 +2,7 @@
 
 Sends, receives and waits are wrapped once. The wrappers keep `counters`, and note what each thread
 waits in. Around that run the subscribers: the NCCL queue, --trace, --check and --check-nan. An
-operator is intercepted only while it has one, so gloo's collectives otherwise run no Python of ours.
+operator is intercepted only while it has one, so gloo's collectives otherwise run none of our code.
 """
 
 from __future__ import annotations

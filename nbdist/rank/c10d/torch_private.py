@@ -711,8 +711,15 @@ def plain_values(tensor: Any) -> torch.Tensor | None:
             return None
     if tensor.is_sparse:
         return plain_values(tensor._values())
-    is_plain = tensor.layout == torch.strided and _C._has_storage(tensor) and not tensor.is_nested
-    return tensor if is_plain and not _C._functorch.is_functorch_wrapped_tensor(tensor) else None
+    if not _C._has_storage(tensor) or _C._functorch.is_functorch_wrapped_tensor(tensor):
+        return None
+    if tensor.is_meta or tensor.is_nested or tensor._is_zerotensor():  # which has no memory
+        return None
+    return tensor if tensor.untyped_storage().nbytes() else None  # FSDP frees what it has gathered
+
+
+def has_forward_hooks(module: Any) -> bool:
+    return bool(module._forward_hooks)
 
 
 def newest_node_number() -> int:
