@@ -14,7 +14,7 @@ from nbdist.text.units import count
 
 ROOT = "(the model)"
 UNMATCHED = "Not compared, because the shapes cannot be matched"
-_MOST_NAMES = 4  # in a note
+_MOST_NAMES = 3  # in a note
 
 
 @dataclass(frozen=True, repr=False)
