@@ -5,32 +5,43 @@ from __future__ import annotations
 import torch
 
 from nbdist.rank.compare import gaps, report
-from nbdist.rank.compare.findings import Account, Call, Finding, Gap, Place, Role, Span
-from nbdist.rank.compare.gaps import Tolerance
-from nbdist.rank.compare.watch import Watch
+from nbdist.rank.compare.findings import (
+    Account,
+    CallSpan,
+    Distance,
+    ModuleCall,
+    Observation,
+    Role,
+    Spot,
+)
+from nbdist.rank.compare.gaps import Allowance
+from nbdist.rank.compare.watch import ModuleWatch
 from nbdist.rank.saves.tiles import Tile, Tiled, Unkeyable
 
 _SLICED = "The shapes are not the same, so each rank's was matched to a slice of the reference's"
 
 
 class Checker:
-    def __init__(self, tolerance: Tolerance, account: Account, ranks: int) -> None:
+    def __init__(self, tolerance: Allowance, account: Account, ranks: int) -> None:
         self.tolerance, self.account = tolerance, account
-        self.expected: dict[Place, torch.Tensor] = {}
-        self.reference, self.parallel = Watch(self._record), Watch(self._check_activation)
-        self.findings: list[Finding] = []
-        self.matched: dict[Place, list[list[Tile]]] = {}  # the slices that agree, of smaller ones
+        self.expected: dict[Spot, torch.Tensor] = {}
+        self.reference, self.parallel = (
+            ModuleWatch(self._record),
+            ModuleWatch(self._check_activation),
+        )
+        self.findings: list[Observation] = []
+        self.matched: dict[Spot, list[list[Tile]]] = {}  # the slices that agree, of smaller ones
         self._counts = [each for each in range(2, ranks + 1) if not ranks % each]
 
     @property
-    def spans(self) -> dict[Call, Span]:
+    def spans(self) -> dict[ModuleCall, CallSpan]:
         return self.reference.spans
 
-    def _record(self, place: Place, tensor: torch.Tensor) -> None:
+    def _record(self, place: Spot, tensor: torch.Tensor) -> None:
         if tensor.layout == torch.strided and not tensor.is_nested:
             self.expected[place] = tensor.detach().clone()
 
-    def _check_activation(self, place: Place, tensor: torch.Tensor) -> None:
+    def _check_activation(self, place: Spot, tensor: torch.Tensor) -> None:
         self.tolerance.meet(tensor.dtype)
         try:
             ours = gaps.tiled(tensor)  # first, since all ranks must make its collective
@@ -41,18 +52,18 @@ class Checker:
 
     def check(
         self,
-        place: Place,
+        place: Spot,
         ours: Tiled,
         candidates: list[torch.Tensor],
         scale: float,
-        tolerance: Tolerance | None = None,
+        tolerance: Allowance | None = None,
     ) -> int | None:
         """Any of the candidates will do. Gives which one agrees."""
         tolerance, is_backward = tolerance or self.tolerance, place.role.is_backward
         tolerance.meet(ours.dtype, candidates[0].dtype)
         shapes = ours.shape, tuple(candidates[0].shape)
         positions, is_certain = self._positions(place, ours, candidates[0])
-        tried: list[tuple[Gap, int, list[Tile]]] = [
+        tried: list[tuple[Distance, int, list[Tile]]] = [
             (gaps.measure(pieces, expected, scale), number, pieces)
             for number, expected in enumerate(candidates)
             for pieces in positions
@@ -65,7 +76,7 @@ class Checker:
         mesh = self.parallel.meshes.get(place.call) if place.role is Role.OUTPUT else None
         members = tuple(mesh.mesh.flatten().tolist()) if mesh else ()
         rtol = tolerance.rtol(is_backward)
-        self.findings.append(Finding(place, shapes, gap, bool(good), rtol, sketches, members))
+        self.findings.append(Observation(place, shapes, gap, bool(good), rtol, sketches, members))
         if shapes[0] != shapes[1]:
             if good and (place.role is Role.WEIGHT or not place.call.module):
                 self.matched[place] = [pieces for _, _, pieces in good]
@@ -76,7 +87,7 @@ class Checker:
         return good[0][1] if good else None
 
     def _positions(
-        self, place: Place, ours: Tiled, expected: torch.Tensor
+        self, place: Spot, ours: Tiled, expected: torch.Tensor
     ) -> tuple[list[list[Tile]], bool]:
         """Where this rank's values may lie in the reference's, and whether they must lie there."""
         if ours.shape == expected.shape:

@@ -24,7 +24,7 @@ def compare(
 ) -> Comparison:
     """Run both models on the inputs, forward and backward, and find where they first part.
 
-    Call it on every rank of `group`, by default all, and each gets the same answer. `reference`
+    ModuleCall it on every rank of `group`, by default all, and each gets the same answer. `reference`
     is a plain copy with the same weights, on any device. Other keywords go to both models.
 
     Two tensors agree if the root mean square of their difference is at most `atol` plus `rtol`
@@ -32,5 +32,5 @@ def compare(
     """
     from nbdist.rank.compare import gaps, passes
 
-    tolerance = gaps.Tolerance(rtol, atol)
+    tolerance = gaps.Allowance(rtol, atol)
     return passes.compare(parallel, reference, (inputs, keywords), tolerance, backward, group)

@@ -23,18 +23,18 @@ class Role(enum.Enum):
         return self in (Role.OUTPUT_GRADIENT, Role.GRADIENT, Role.INPUT_GRADIENT)
 
 
-class Call(NamedTuple):
+class ModuleCall(NamedTuple):
     module: str  # empty for the model itself
     number: int  # a module may run more than once
 
 
-class Place(NamedTuple):
-    call: Call
+class Spot(NamedTuple):
+    call: ModuleCall
     role: Role
     path: str  # a parameter's name, or where the tensor is among the inputs or outputs
 
 
-class Gap(NamedTuple):
+class Distance(NamedTuple):
     error: float  # the root mean square of the difference
     scale: float  # and of the reference
     at: tuple[int, ...] = ()  # of the element that is furthest off
@@ -46,19 +46,19 @@ class Gap(NamedTuple):
         return self.error / self.scale if self.scale else float("inf")
 
 
-class Span(NamedTuple):
+class CallSpan(NamedTuple):
     """When the reference ran a call, counted in the starts and ends of all calls."""
 
     start: int
     end: int
-    caller: Call | None
+    caller: ModuleCall | None
 
 
 @dataclass(frozen=True)
-class Finding:
-    place: Place
+class Observation:
+    place: Spot
     shapes: tuple[tuple[int, ...], tuple[int, ...]]  # the parallel model's, and the reference's
-    gap: Gap | None  # None if the shapes could not be matched
+    gap: Distance | None  # None if the shapes could not be matched
     agrees: bool
     rtol: float = 0.0
     sketches: tuple[tuple[float, ...], ...] = ()  # of both, if they are whole and depart
@@ -69,18 +69,18 @@ class Finding:
         return self.gap is not None and not self.agrees
 
 
-class Departure(NamedTuple):
+class Culprit(NamedTuple):
     order: tuple[int, int, int]
-    finding: Finding
+    finding: Observation
     inherited: bool  # what the module was given departs already
-    caller: Call | None
+    caller: ModuleCall | None
 
 
 class HandShard(NamedTuple):
     """A plain parameter that equals one or more slices of the reference's."""
 
     order: tuple[int, int, int]
-    place: Place
+    place: Spot
     shape: tuple[int, ...]  # the reference's
     dim: int
     ranges: tuple[tuple[int, int], ...]
@@ -91,7 +91,7 @@ class Account:
     """All that a rank tells the others."""
 
     rank: int
-    first: Departure | None = None
+    first: Culprit | None = None
     compared: tuple[int, int] = (0, 0)  # modules' outputs, and parameters' gradients
     inputs: tuple[tuple[float, ...], ...] = ()  # their sketches
     hand_shards: list[HandShard] = field(default_factory=list)
@@ -101,15 +101,15 @@ class Account:
         self.notes.setdefault(text, []).extend(names)
 
 
-def order_of(place: Place, spans: Mapping[Call, Span]) -> tuple[int, int, int]:
+def order_of(place: Spot, spans: Mapping[ModuleCall, CallSpan]) -> tuple[int, int, int]:
     """The backward pass leaves a module when the forward pass entered it."""
     span, within = spans[place.call], list(Role).index(place.role)
     return (1, -span.start, within) if place.role.is_backward else (0, span.end, within)
 
 
 def first_departure(
-    findings: Sequence[Finding], spans: Mapping[Call, Span]
-) -> tuple[Departure | None, list[Finding]]:
+    findings: Sequence[Observation], spans: Mapping[ModuleCall, CallSpan]
+) -> tuple[Culprit | None, list[Observation]]:
     """And those that are passed over, because a module around them agrees.
 
     Hand-written tensor parallelism has such layers: their partial sums are added up by a caller.
@@ -117,18 +117,18 @@ def first_departure(
     measured = {each.place[:2] for each in findings if each.gap}
     departing = {each.place[:2] for each in findings if each.departs}
 
-    def callers(call: Call) -> Iterator[Call]:
+    def callers(call: ModuleCall) -> Iterator[ModuleCall]:
         while caller := spans[call].caller:
             yield (call := caller)
 
-    def is_mended(finding: Finding) -> bool:
+    def is_mended(finding: Observation) -> bool:
         call, role, _ = finding.place
         is_gross = bool(finding.gap and finding.gap.relative > _GROSS)
         around = ((each, role) for each in callers(call))
         return is_gross and any(each in measured and each not in departing for each in around)
 
-    suspects: list[Finding] = []
-    mended: list[Finding] = []
+    suspects: list[Observation] = []
+    mended: list[Observation] = []
     for each in findings:
         if each.departs and each.place.role in (Role.OUTPUT, Role.INPUT_GRADIENT):
             (mended if is_mended(each) else suspects).append(each)
@@ -141,4 +141,4 @@ def first_departure(
     call, role, _ = first.place
     given = Role.OUTPUT_GRADIENT if role.is_backward else Role.INPUT
     inherited = role is not Role.WEIGHT and (call, given) in departing
-    return Departure(order_of(first.place, spans), first, inherited, spans[call].caller), mended
+    return Culprit(order_of(first.place, spans), first, inherited, spans[call].caller), mended

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nbdist.errors import OptionError
-from nbdist.rank.compare.findings import Gap
+from nbdist.rank.compare.findings import Distance
 from nbdist.rank.saves import tiles
 from nbdist.rank.saves.tiles import Tile, Tiled
 from nbdist.rank.summaries.kinds import is_sharded
@@ -20,7 +20,7 @@ _RTOLS = ((50, 1e-10, 1e-9), (20, 1e-4, 1e-3), (10, 5e-3, 5e-2), (7, 3e-2, 0.15)
 _SKETCH = 61  # sums; a prime, so that each takes in all rows and columns
 
 
-class Tolerance:
+class Allowance:
     """It widens with each coarser dtype that it meets, since rounding carries on from there."""
 
     def __init__(self, rtol: float | None, atol: float) -> None:
@@ -38,7 +38,7 @@ class Tolerance:
         row = next(each for each in _RTOLS if self._bits >= each[0])
         return row[1 + of_gradients] if self.given is None else self.given
 
-    def allows(self, gap: Gap, of_gradients: bool = False) -> bool:
+    def allows(self, gap: Distance, of_gradients: bool = False) -> bool:
         return gap.error <= self.atol + self.rtol(of_gradients) * gap.scale
 
 
@@ -81,7 +81,7 @@ def box(tile: Tile) -> tuple[slice, ...]:
     return tuple(slice(at, at + n) for at, n in zip(tile.offset, tile.values.shape, strict=True))
 
 
-def measure(pieces: Iterable[Tile], expected: torch.Tensor, scale: float) -> Gap:
+def measure(pieces: Iterable[Tile], expected: torch.Tensor, scale: float) -> Distance:
     squares, count = 0.0, 0
     worst: tuple[float, tuple[int, ...], Any, Any] = (0.0, (), 0, 0)
     for tile in (chunk for each in pieces for chunk in tiles.split(each)):
@@ -93,7 +93,7 @@ def measure(pieces: Iterable[Tile], expected: torch.Tensor, scale: float) -> Gap
             at = tuple(int(each) for each in torch.unravel_index(apart.argmax(), apart.shape))
             index = tuple(map(sum, zip(at, tile.offset, strict=True)))
             worst = largest, index, ours[at].item(), theirs[at].item()
-    return Gap(math.sqrt(squares / max(count, 1)), scale, *worst[1:])
+    return Distance(math.sqrt(squares / max(count, 1)), scale, *worst[1:])
 
 
 def scale_of(expected: torch.Tensor) -> float:

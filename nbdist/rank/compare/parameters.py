@@ -14,7 +14,7 @@ from nbdist.identity import context
 from nbdist.rank.c10d import torch_private
 from nbdist.rank.compare import findings, gaps
 from nbdist.rank.compare.checker import Checker
-from nbdist.rank.compare.findings import Call, HandShard, Place, Role
+from nbdist.rank.compare.findings import HandShard, ModuleCall, Role, Spot
 from nbdist.rank.saves.tiles import Tiled, Unkeyable
 from nbdist.rank.saves.weights import Weight, WeightFinder
 from nbdist.rank.summaries import sharing
@@ -31,19 +31,19 @@ class Parameters:
         if alone := sorted(self._ours.keys() ^ self._theirs.keys()):
             checker.account.note("Not compared, because only one model has this parameter", *alone)
 
-    def _place(self, name: str, role: Role) -> Place:
+    def _place(self, name: str, role: Role) -> Spot:
         """It belongs to the nearest module that ran: attention never calls its `out_proj`."""
         module = name.rpartition(".")[0]
-        while module and Call(module, 0) not in self._checker.spans:
+        while module and ModuleCall(module, 0) not in self._checker.spans:
             module = module.rpartition(".")[0]
-        return Place(Call(module, 0), role, name)
+        return Spot(ModuleCall(module, 0), role, name)
 
     def check_values(self) -> None:
         checker = self._checker
         for name in self._names:
             place, expected = self._place(name, Role.WEIGHT), self._theirs[name].owner.detach()
             # Its own, since a coarse parameter says nothing of the layers before it.
-            tolerance = gaps.Tolerance(checker.tolerance.given, checker.tolerance.atol)
+            tolerance = gaps.Allowance(checker.tolerance.given, checker.tolerance.atol)
             ours = _tiled(self._ours[name], self._ours[name].owner)
             checker.check(place, ours, [expected], gaps.scale_of(expected), tolerance)
             if slices := checker.matched.get(place):

@@ -16,11 +16,11 @@ from nbdist.errors import OptionError
 from nbdist.rank.c10d import torch_private
 from nbdist.rank.compare import findings, gaps, report
 from nbdist.rank.compare.checker import Checker
-from nbdist.rank.compare.findings import Account, Call, Place, Role
-from nbdist.rank.compare.gaps import Tolerance
+from nbdist.rank.compare.findings import Account, ModuleCall, Role, Spot
+from nbdist.rank.compare.gaps import Allowance
 from nbdist.rank.compare.parameters import Parameters
 from nbdist.rank.compare.untouched import untouched
-from nbdist.rank.compare.watch import Watch, tensors_in
+from nbdist.rank.compare.watch import ModuleWatch, tensors_in
 from nbdist.rank.image import ambient
 from nbdist.rank.recovery import live
 from nbdist.rank.summaries.kinds import is_sharded
@@ -28,7 +28,7 @@ from nbdist.rank.summaries.kinds import is_sharded
 T = TypeVar("T")
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
-_ROOT = Call("", 0)
+_ROOT = ModuleCall("", 0)
 _CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d, torch.nn.RNNBase)
 
 
@@ -36,7 +36,7 @@ def compare(
     parallel: Module,
     reference: Module,
     inputs: Inputs,
-    tolerance: Tolerance,
+    tolerance: Allowance,
     backward: bool,
     group: Any,
 ) -> report.Comparison:
@@ -139,7 +139,7 @@ def _for_reference(tensor: Any, parallel: Module, reference: Module) -> torch.Te
     return whole if ours == theirs else whole.to(theirs)
 
 
-def _forward(model: Module, inputs: Inputs, watch: Watch, calm: bool) -> Any:
+def _forward(model: Module, inputs: Inputs, watch: ModuleWatch, calm: bool) -> Any:
     for layer in model.modules() if calm else ():
         # cuDNN has no backward pass for an RNN in eval mode.
         layer.training = isinstance(layer, torch.nn.RNNBase) and not layer.dropout
@@ -163,7 +163,7 @@ def _run_parallel(model: Module, inputs: Inputs, checker: Checker, calm: bool) -
     found = {each.place: each for each in checker.findings}
     pairs, is_whole = [], True
     for path, tensor in tensors_in(output):
-        place = Place(_ROOT, Role.OUTPUT, path)
+        place = Spot(_ROOT, Role.OUTPUT, path)
         if tensor.requires_grad:
             whole = tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
             if slices := checker.matched.get(place):

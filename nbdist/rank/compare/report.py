@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nbdist.rank.compare.findings import Account, Call, Departure, HandShard, Place, Role
+from nbdist.rank.compare.findings import Account, Culprit, HandShard, ModuleCall, Role, Spot
 from nbdist.text.ranges import name_ranks
 from nbdist.text.table import group_by
 from nbdist.text.units import count
@@ -57,11 +57,11 @@ def conclude(accounts: Sequence[Account]) -> Comparison:
     return Comparison(True, None, (), "\n".join([headline, *notes]))
 
 
-def name_of(call: Call) -> str:
+def name_of(call: ModuleCall) -> str:
     return call.module or ROOT
 
 
-def _headline(place: Place, ranks: Sequence[int]) -> str:
+def _headline(place: Spot, ranks: Sequence[int]) -> str:
     what = {
         Role.WEIGHT: f"its parameter {place.path}",
         Role.OUTPUT: f"its output{place.path}",
@@ -75,7 +75,7 @@ def _headline(place: Place, ranks: Sequence[int]) -> str:
     )
 
 
-def _explain(alike: Mapping[int, Departure], inputs: Mapping[int, Any]) -> Iterator[str]:
+def _explain(alike: Mapping[int, Culprit], inputs: Mapping[int, Any]) -> Iterator[str]:
     rank, (_, finding, inherited, caller) = next(iter(alike.items()))
     gap, role = finding.gap, finding.place.role
     assert gap
@@ -99,7 +99,7 @@ def _explain(alike: Mapping[int, Departure], inputs: Mapping[int, Any]) -> Itera
         yield f"Its sum over {name_ranks(summed)} agrees, so an all_reduce may be missing{where}."
 
 
-def _add_up(alike: Mapping[int, Departure], rank: int) -> list[int]:
+def _add_up(alike: Mapping[int, Culprit], rank: int) -> list[int]:
     """The ranks that expect what this one does, if their values add up to that."""
     finding = alike[rank].finding
     if not finding.sketches:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from nbdist.rank.compare.findings import Call, Place, Role, Span
+from nbdist.rank.compare.findings import CallSpan, ModuleCall, Role, Spot
 from nbdist.rank.summaries.entries import layers, walk
 from nbdist.rank.summaries.kinds import is_sharded
 
@@ -28,12 +28,12 @@ def named_layers(model: Module) -> dict[str, Module]:
     return {name: layer for name, layer in innermost.items() if first[id(layer)] == name}
 
 
-class Watch:
-    def __init__(self, see: Callable[[Place, torch.Tensor], None]) -> None:
-        self.spans: dict[Call, Span] = {}
-        self.meshes: dict[Call, Any] = {}  # of the calls that computed a DTensor
+class ModuleWatch:
+    def __init__(self, see: Callable[[Spot, torch.Tensor], None]) -> None:
+        self.spans: dict[ModuleCall, CallSpan] = {}
+        self.meshes: dict[ModuleCall, Any] = {}  # of the calls that computed a DTensor
         self._see = see
-        self._open: list[tuple[Call, int]] = []
+        self._open: list[tuple[ModuleCall, int]] = []
         self._calls: Counter[str] = Counter()
         self._clock = itertools.count()
 
@@ -53,7 +53,7 @@ class Watch:
             yield
 
     def _enter(self, name: str, _: Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        call = Call(name, self._calls[name])
+        call = ModuleCall(name, self._calls[name])
         self._calls[name] += 1
         self._open.append((call, next(self._clock)))
         aliases: dict[int, torch.Tensor] = {}  # attention asks whether `query is key`
@@ -63,7 +63,7 @@ class Watch:
             if isinstance(value, torch.Tensor) and id(value) not in aliases:
                 can_alias = _has_gradient(value) and value.layout == torch.strided
                 aliases[id(value)] = value.view_as(value) if can_alias else value
-                self._show(Place(call, Role.INPUT, str(key)), aliases[id(value)])
+                self._show(Spot(call, Role.INPUT, str(key)), aliases[id(value)])
             return aliases.get(id(value), value)
 
         args = tuple(itertools.starmap(watched, enumerate(args)))
@@ -75,11 +75,13 @@ class Watch:
 
     def _leave(self, _: Module, __: Any, output: Any) -> None:
         call, start = self._open.pop()
-        self.spans[call] = Span(start, next(self._clock), self._open[-1][0] if self._open else None)
+        self.spans[call] = CallSpan(
+            start, next(self._clock), self._open[-1][0] if self._open else None
+        )
         for path, tensor in tensors_in(output):
-            self._show(Place(call, Role.OUTPUT, path), tensor)
+            self._show(Spot(call, Role.OUTPUT, path), tensor)
 
-    def _show(self, place: Place, tensor: torch.Tensor) -> None:
+    def _show(self, place: Spot, tensor: torch.Tensor) -> None:
         self._see(place, tensor)
         if _has_gradient(tensor) and not tensor.is_leaf:  # a hook would stay on a parameter
             role = Role.INPUT_GRADIENT if place.role is Role.INPUT else Role.OUTPUT_GRADIENT
