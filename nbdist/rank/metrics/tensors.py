@@ -30,7 +30,12 @@ _SLOT_BYTES = 8
 # As a double, and in its first half as a float, it is a signalling NaN.
 _EMPTY = struct.pack("<Q", 0x7FF4_6E62_7FA6_6E62)
 
-break_graph = torch_private.never_compiled(lambda: None)
+
+def _nbdist_log() -> None:
+    """Under fullgraph=True, torch's error names this function."""
+
+
+break_graph = torch_private.never_compiled(_nbdist_log)
 
 
 def keep_uncompiled(function: Callable[..., Any]) -> None:
