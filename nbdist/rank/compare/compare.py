@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from nbdist.rank.compare.report import Comparison
+from nbdist.rank.compare.report import ModelComparison
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -21,10 +21,10 @@ def compare(
     backward: bool = True,
     group: ProcessGroup | None = None,
     **keywords: Any,
-) -> Comparison:
+) -> ModelComparison:
     """Run both models on the inputs, forward and backward, and find where they first part.
 
-    ModuleCall it on every rank of `group`, by default all, and each gets the same answer. `reference`
+    Call it on every rank of `group`, by default all, and each gets the same answer. `reference`
     is a plain copy with the same weights, on any device. Other keywords go to both models.
 
     Two tensors agree if the root mean square of their difference is at most `atol` plus `rtol`

@@ -39,7 +39,7 @@ def compare(
     tolerance: Allowance,
     backward: bool,
     group: Any,
-) -> report.Comparison:
+) -> report.ModelComparison:
     _check_models(parallel, reference, group)
     account = Account(dist.get_rank() if dist.is_initialized() else 0)
     ranks = dist.get_world_size(group) if dist.is_initialized() else 1

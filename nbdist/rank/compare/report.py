@@ -18,7 +18,7 @@ _MOST_NAMES = 3  # in a note
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison:
+class ModelComparison:
     """What `nbdist.compare` has found. It is true if the models agree."""
 
     equal: bool  # all that could be compared agrees, the model's own output included
@@ -33,28 +33,28 @@ class Comparison:
         return self.text
 
 
-def conclude(accounts: Sequence[Account]) -> Comparison:
+def conclude(accounts: Sequence[Account]) -> ModelComparison:
     notes = list(_notes(accounts))
     departures = {each.rank: each.first for each in accounts if each.first}
     earliest = min(departures.values(), key=lambda each: each.order, default=None)
     for shard, missing, ranks in _unheld(accounts):
         if earliest is None or shard.order <= earliest.order:
             lines = [_headline(shard.place, ranks), _describe_unheld(shard, missing), *notes]
-            return Comparison(False, name_of(shard.place.call), ranks, "\n".join(lines))
+            return ModelComparison(False, name_of(shard.place.call), ranks, "\n".join(lines))
     if earliest:
         place = earliest.finding.place
         alike = {rank: each for rank, each in departures.items() if each.finding.place == place}
         inputs = {each.rank: each.inputs for each in accounts}
         lines = [_headline(place, tuple(alike)), *_explain(alike, inputs), *notes]
-        return Comparison(False, name_of(place.call), tuple(alike), "\n".join(lines))
+        return ModelComparison(False, name_of(place.call), tuple(alike), "\n".join(lines))
     outputs, gradients = map(min, zip(*(each.compared for each in accounts), strict=True))
     if not outputs:
         headline = "Nothing departs, but the model's own output could not be compared."
-        return Comparison(False, None, (), "\n".join([headline, *notes]))
+        return ModelComparison(False, None, (), "\n".join([headline, *notes]))
     what = f"the outputs of {count(outputs, 'module')}"
     what += f" and the gradients of {count(gradients, 'parameter')}" * bool(gradients)
     headline = f"The models agree on {name_ranks(each.rank for each in accounts)}, in {what}."
-    return Comparison(True, None, (), "\n".join([headline, *notes]))
+    return ModelComparison(True, None, (), "\n".join([headline, *notes]))
 
 
 def name_of(call: ModuleCall) -> str:
