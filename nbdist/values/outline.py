@@ -8,6 +8,8 @@ from nbdist.values.summary import Summary
 
 BLOCK = 2**16  # values that have a checksum of their own, and travel together
 
+_DEVICE = Summary._fields.index("device")
+
 Block = tuple[str, int]  # an entry's key, and the number of a block of its values
 
 
@@ -50,8 +52,10 @@ class Listed(NamedTuple):
     summary: Summary
 
     @property
-    def compared(self) -> Summary:
-        return self.summary._replace(device="")
+    def compared(self) -> tuple[object, ...]:
+        """Without the device, which is each rank's own, and what follows from the checksum."""
+        own = self.summary
+        return *own[:_DEVICE], own.unread, own.checksum
 
 
 class Tally(NamedTuple):

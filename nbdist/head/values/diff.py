@@ -27,12 +27,16 @@ async def diff(
     ranks: tuple[int, ...] | None = None,
 ) -> Diff:
     there = on_rank.values.diff
-    request = RunRequest(call=bind(there.outline, expression))
+    request = RunRequest(call=bind(there.outline, expression, ranks))
     try:
         outcomes = await cell.run(head, operation, request, CellOptions(ranks=ranks))
         answers = {rank: each.value for rank, each in sorted(outcomes.items())}
         found, circles, camps = survey(expression, Tolerance(rtol, atol), answers)
-        await Inquiry(head, operation, found).look_into(camps)
+        inquiry = Inquiry(head, operation, found)
+        await inquiry.look_into(camps)
+        if found.nans:  # the replicas have taken turns to search
+            asked = (head.ranks.all[rank] for rank in found.ranks)
+            found.nans = _nans(await inquiry.wait(head.ranks.call(asked, there.nans)))
     finally:
         head.ranks.call((rank for rank in head.ranks.all if rank.in_reach), there.release)
     odd = {*found.others, *(each.ranks for each in found.departures)}
@@ -50,7 +54,7 @@ def survey(
     found.failures = _alike({r: each for r, each in answers.items() if isinstance(each, str)})
     if found.failures:
         found.summaries = _alike({r: e.summary._replace(device="") for r, e in outlines.items()})
-    found.nans = _alike({rank: each.nans for rank, each in outlines.items() if each.nans.entries})
+    found.nans = _nans({rank: each.nans for rank, each in outlines.items()})
     for name in ("unread", "empty", "partial"):
         remarks = (getattr(each, name) for each in outlines.values())
         setattr(found, name, max(remarks, key=lambda each: each.entries, default=Remarks()))
@@ -75,6 +79,10 @@ def survey(
     found.agreeing = sorted(set(found.agreeing))
     found.compared, found.unpaired = (max(e.values(), default=0) for e in (compared, unpaired))
     return found, circles, camps
+
+
+def _nans(remarks: Mapping[int, Remarks]) -> dict[Remarks, Members]:
+    return _alike({rank: each for rank, each in remarks.items() if each.entries})
 
 
 def _alike(values: Mapping[int, Any]) -> dict[Any, Members]:

@@ -89,7 +89,7 @@ class Inquiry:
         for circle, its in group_by(camps, lambda camp: camp.circle).items():
             asked = [ranks.all[each[0]] for each in (its[0].reference, *(e.ranks for e in its))]
             answers = ranks.call(asked, on_rank.values.diff.listing, circle)
-            listings[circle] = await self._wait(answers)
+            listings[circle] = await self.wait(answers)
         cases = []
         for camp in camps:
             ours, theirs = (listings[camp.circle][each[0]] for each in (camp.ranks, camp.reference))
@@ -122,7 +122,7 @@ class Inquiry:
             if arrays := [key for key, (own, _) in alike.items() if own.shape is not None]:
                 pair = ranks[camp.reference[0]], ranks[camp.ranks[0]]
                 measured |= await mismatches.measure(
-                    self._head, self._wait, *pair, arrays, found.tolerance
+                    self._head, self.wait, *pair, arrays, found.tolerance
                 )
             for key in batch:
                 if (each := measured.get(key)) and not each.beyond:
@@ -137,11 +137,9 @@ class Inquiry:
         entries = ours.get(first), theirs.get(first)
         return Departure(camp.ranks, camp.reference, *entries, differing[first], paths, unsure)
 
-    async def _wait(self, answers: Answers[Any]) -> dict[int, Any]:
+    async def wait(self, answers: Answers[Any]) -> dict[int, Any]:
         if self._operation.interrupts or await wait_for_ranks(answers, math.inf, self._operation):
-            raise Interrupted(
-                "Interrupted. The ranks' checksums differ, and were being looked into."
-            )
+            raise Interrupted("Interrupted. The comparison was not finished.")
         if error := first_error(answers):
             raise error
         return {rank.number: answer.result() for rank, answer in answers.items()}

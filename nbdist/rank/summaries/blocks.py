@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -65,7 +66,10 @@ def _mismatch(
         wide = torch.complex128 if own.is_complex() else torch.float64
         ours, theirs = own.to(wide), reference.to(wide)
         apart = (ours - theirs).abs()
-        beyond = ~torch.isclose(ours, theirs, *tolerance, equal_nan=True)
+        if math.isfinite(apart.sum()):  # far quicker than isclose
+            beyond = apart > tolerance.atol + (tolerance.rtol and tolerance.rtol * theirs.abs())
+        else:
+            beyond = ~torch.isclose(ours, theirs, *tolerance, equal_nan=True)
     else:  # in halves, since a float cannot tell large neighbours apart, and an integer overflows
         (high, low), (their_high, their_low) = _halves(own), _halves(reference)
         apart = ((high - their_high) * 2**32 + (low - their_low)).abs()

@@ -17,7 +17,7 @@ from nbdist.text.table import group_by
 
 _ROW = 4096  # words that a GPU hashes into one
 _SMALL = 2**12  # bytes: such an array has the same checksum on any device, as Adam's step must
-_CPU_CHUNK, _GPU_CHUNK = 2**18, 2**22  # values at a time: within a cache, and worth a launch
+_CPU_CHUNK, _GPU_CHUNK = 2**20, 2**22  # values at a time: within a cache, and worth a launch
 _SAMPLE, _SMALLEST_SAMPLE = 2**15, 16  # values of a model, and of each of its tensors
 
 
@@ -138,7 +138,11 @@ def chunks(array: torch.Tensor) -> Iterator[torch.Tensor]:
 def stretch(array: torch.Tensor, start: int, stop: int) -> torch.Tensor:
     """`array.flatten()[start:stop]`, contiguous, without a copy of the whole."""
     if array.dim() < 2 or array.is_contiguous():
-        flat = array.reshape(-1)[start:stop].resolve_conj().resolve_neg()
+        flat = array if array.dim() == 1 else array.view(-1)
+        if stop - start < flat.numel():
+            flat = flat[start:stop]
+        if flat.is_conj() or flat.is_neg():
+            flat = flat.resolve_conj().resolve_neg()
         return flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
     row = array.numel() // len(array)
     first, last = start // row, (stop - 1) // row

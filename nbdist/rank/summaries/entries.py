@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import sys
 from argparse import Namespace
 from collections import UserDict, deque
 from collections.abc import Iterable, Iterator, Mapping, MappingView
@@ -118,7 +119,7 @@ class _Walker:
             raise TooManyEntries(f"It is nested more than {_DEEPEST} deep.\nName a part of it.")
         else:
             if issubclass(kind, LRScheduler):
-                share = self._shares.around(parameters_of(value))
+                share = sharing.around(map(self._shares.of, parameters_of(value)))
             yield ValueEntry(path, value, "container", share)
             self._within[id(value)] = path
             for step, child in children:
@@ -139,7 +140,7 @@ class _Walker:
         self._shares.add([model])
         self._shards.update(_fsdp_shards([model]))
         found = [(f"{path}.{n}", e, self._shares.of(e.owner)) for n, e in self._parameters(model)]
-        around = self._shares.around(each.owner for _, each, _ in found)
+        around = sharing.around(share for _, _, share in found)
         yield ValueEntry(path, model, "container", around)
         for name, each, share in found:
             yield ValueEntry(name, each.value, "parameter", share, each.whole)
@@ -157,7 +158,7 @@ class _Walker:
 
     def _of_optimizer(self, optimizer: Optimizer, path: str) -> Iterator[ValueEntry]:
         parameters, state = parameters_of(optimizer), inner(optimizer).state
-        around = self._shares.around(parameters)
+        around = sharing.around(map(self._shares.of, parameters))
         yield ValueEntry(path, optimizer, "container", around)
         for i, group in enumerate(optimizer.param_groups):
             settings = {**group, "params": len(group["params"])}
@@ -185,7 +186,7 @@ class _Walker:
 def _fsdp_shards(models: Iterable[Module]) -> dict[int, dict[str, _Held]]:
     """By layer and name. The layers themselves may hold gathered copies, or nothing."""
     found: dict[int, dict[str, _Held]] = {}
-    for wrapper in (each for model in models for each in model.modules()):
+    for wrapper in (each for model in models if _FSDP in sys.modules for each in model.modules()):
         if is_a(wrapper, _FSDP, "FSDPModule"):
             for layer, name, shard in torch_private.fsdp_shard_places(wrapper):
                 found.setdefault(id(layer), {})[name] = _Held(shard, shard, shard.grad)

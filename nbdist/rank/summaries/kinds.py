@@ -18,7 +18,8 @@ def is_a(value: object, module: str, *names: str) -> bool:
 
 
 def is_sharded(tensor: object) -> bool:
-    return is_a(tensor, "torch.distributed.tensor", "DTensor")
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and issubclass(type(tensor), module.DTensor)
 
 
 def parameters_of(value: Any) -> list[torch.Tensor]:

@@ -64,11 +64,12 @@ class Shares:
         )
         return {at: self.of(owner) for each, owner in held if (at := _address(each))}
 
-    def around(self, parameters: Iterable[torch.Tensor]) -> Share:
-        """Of what belongs to all of these and is not sharded, such as a buffer or a setting."""
-        spreads = {each.spread for each in set(map(self.of, parameters))} - {()}
-        ranks = tuple(sorted(set.intersection(*map(set, spreads)))) if spreads else ()
-        return Share(ranks, ranks)
+
+def around(shares: Iterable[Share]) -> Share:
+    """Of what goes with all these parameters and is not sharded, such as a buffer or a setting."""
+    spreads = {each.spread for each in {id(each): each for each in shares}.values()} - {()}
+    ranks = tuple(sorted(set.intersection(*map(set, spreads)))) if spreads else ()
+    return Share(ranks, ranks)
 
 
 def _address(tensor: Any) -> int | None:

@@ -6,7 +6,7 @@ import cmath
 import math
 import types
 from collections import defaultdict
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Callable, Iterable, Sequence, Sized
 from enum import Enum
 from typing import Any
 
@@ -23,16 +23,26 @@ _SCALARS = (type(None), bool, int, float, complex, str, bytes, bytearray, range,
 _SCALARS_OF = {"torch", "torch.distributed.tensor.placement_types", "torch.distributed.device_mesh"}
 _SCALARS_OF |= {"datetime", "decimal", "fractions", "pathlib", "pathlib._local", "uuid"}
 _NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+_NONE = Summary("NoneType", "None", checksum=0)
+_SUMMED = {torch.float32, torch.float64, torch.bfloat16}  # float16 would often overflow
 
 
 def summarise(
-    values: Iterable[Any], statistics: bool = False, checksum: bool = True
+    values: Iterable[Any],
+    statistics: bool = False,
+    checksum: bool = True,
+    searched: Callable[[int, int], bool] = lambda position, nbytes: True,
 ) -> list[Summary]:
-    """All at once, so that a GPU is waited for a few times, and not for each."""
+    """All at once, so that a GPU is waited for a few times, and not for each.
+
+    An array that is not `searched` is said to have no NaNs and no infinities.
+    """
     described = [describe(each) for each in values]
     summaries = [each for each, _ in described]
     arrays = {i: array for i, (_, array) in enumerate(described) if array is not None}
-    for i, numbers in zip(arrays, _read([*arrays.values()], statistics, checksum), strict=True):
+    wanted = [searched(i, summaries[i].nbytes) for i in arrays]
+    read = _read([*arrays.values()], statistics, checksum, wanted)
+    for i, numbers in zip(arrays, read, strict=True):
         summaries[i] = summaries[i]._replace(**numbers)
     return summaries
 
@@ -45,6 +55,8 @@ def count_nonfinite(tensors: Iterable[torch.Tensor]) -> tuple[int, int]:
 
 def describe(value: Any) -> tuple[Summary, torch.Tensor | None]:
     """What is known without reading an array, and the array if there is one to read."""
+    if value is None:  # as most gradients are between steps
+        return _NONE, None
     if issubclass(type(value), torch.Tensor):
         return _of_tensor(value)
     if is_a(value, "numpy", "ndarray", "generic"):
@@ -134,7 +146,9 @@ def _of_numpy(value: Any) -> tuple[Summary, torch.Tensor | None]:
     return found, torch.from_numpy(array if array.ndim and array.size > 1 else array.copy())
 
 
-def _read(arrays: Sequence[torch.Tensor], statistics: bool, checksum: bool) -> list[dict[str, Any]]:
+def _read(
+    arrays: Sequence[torch.Tensor], statistics: bool, checksum: bool, searched: Sequence[bool]
+) -> list[dict[str, Any]]:
     """The fields of each one's Summary that depend on its values."""
     found: list[dict[str, Any]] = [{} for _ in arrays]
     doubtful: set[int] = set()
@@ -142,8 +156,8 @@ def _read(arrays: Sequence[torch.Tensor], statistics: bool, checksum: bool) -> l
 
     def look(i: int, chunk: torch.Tensor) -> None:
         """A sum is far quicker than a count, and is finite only if all values are."""
-        if chunk.is_floating_point() or chunk.is_complex():
-            total = (widened(chunk) if chunk.dtype not in _SUMMED else chunk).sum()
+        if searched[i] and (chunk.is_floating_point() or chunk.is_complex()):
+            total = (chunk if chunk.dtype in _SUMMED else widened(chunk)).sum()
             if not total.is_cpu:
                 sums.append((i, total.isfinite().view(1)))
             elif not cmath.isfinite(total.item()):
@@ -168,13 +182,10 @@ def _read(arrays: Sequence[torch.Tensor], statistics: bool, checksum: bool) -> l
     for i, own in rows.items():
         lows, highs, totals, norms, nans, infinities = zip(*own, strict=True)
         found[i].update(nans=int(sum(nans)), infinities=int(sum(infinities)))
-        if statistics and (count := arrays[i].numel() - sum(nans) - sum(infinities)):
+        if statistics and (size := arrays[i].numel() - sum(nans) - sum(infinities)):
             found[i].update(minimum=min(lows), maximum=max(highs))
-            found[i].update(mean=sum(totals) / count, norm=math.hypot(*norms))
+            found[i].update(mean=sum(totals) / size, norm=math.hypot(*norms))
     return found
-
-
-_SUMMED = {torch.float32, torch.float64, torch.bfloat16}  # float16 would often overflow
 
 
 def widened(values: torch.Tensor) -> torch.Tensor:

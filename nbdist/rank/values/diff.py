@@ -6,13 +6,14 @@ from __future__ import annotations
 import ast
 import inspect
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from nbdist.identity import context
+from nbdist.protocol.replicas import Members
 from nbdist.rank.recovery import live, variables
 from nbdist.rank.summaries import blocks, checksums, entries, summary
 from nbdist.rank.summaries.entries import ValueEntry
@@ -21,39 +22,42 @@ from nbdist.values.outline import Circle, Listed, Outline, Remarks, Tally
 from nbdist.values.summary import LAZY, META, Summary
 
 _STAGE = "torch.distributed.pipelining.PipelineStage"
+_TURN = 2**25  # bytes that one replica searches for NaNs. All search the first.
 _LONGEST_NAME, _LONGEST_ERROR = 60, 300
 
+_found: list[ValueEntry] = []
 _listings: dict[Circle, dict[str, Listed]] = {}
 
 
-def outline(expression: str) -> Outline | str:
+def outline(expression: str, asked: Members | None) -> Outline | str:
     """Or the error. It keeps the entries until `release`, so the expression runs only once."""
     try:
         with evaluate(expression) as value:
             models = variables.named_models().values()
             found = entries.walk(_listed(value, expression), _name(expression), models)
-            summaries = summary.summarise(each.value for each in found)
+            staged = list(_stages(found))
+            values = (each.value for each in found)
+            summaries = summary.summarise(values, searched=_turns(found, staged, asked))
     except Exception as error:
         return f"{type(error).__name__}: {error}"[:_LONGEST_ERROR]
     blocks.hold({each.key or each.path: each.value for each in found})
     _listings.clear()
-    _listings.update(_by_circle(found, summaries))
-
-    def remarks(is_wanted: Callable[[Summary], object]) -> Remarks:
-        pairs = zip(found, summaries, strict=True)
-        paths = [
-            entry.path for entry, each in pairs if entry.role != "container" and is_wanted(each)
-        ]
-        return Remarks(paths[0], len(paths)) if paths else Remarks()
-
+    _listings.update(_by_circle(found, summaries, staged))
+    _found[:] = found
     return Outline(
         {circle: _tally(listing) for circle, listing in _listings.items()},
         summaries[0],
-        nans=remarks(lambda each: each.nans),
-        unread=remarks(lambda each: each.unread not in ("", META, LAZY)),
-        empty=remarks(lambda each: each.unread in (META, LAZY)),
-        partial=remarks(lambda each: any("Partial" in one for one in each.placements)),
+        nans=_remarks(summaries, lambda each: each.nans),
+        unread=_remarks(summaries, lambda each: each.unread not in ("", META, LAZY)),
+        empty=_remarks(summaries, lambda each: each.unread in (META, LAZY)),
+        partial=_remarks(summaries, lambda each: any("Partial" in one for one in each.placements)),
     )
+
+
+def nans() -> Remarks:
+    """In all entries, once some rank has found one."""
+    summaries = summary.summarise((each.value for each in _found), checksum=False)
+    return _remarks(summaries, lambda each: each.nans)
 
 
 def listing(circle: Circle) -> dict[str, Listed]:
@@ -61,8 +65,33 @@ def listing(circle: Circle) -> dict[str, Listed]:
 
 
 def release() -> None:
+    _found.clear()
     _listings.clear()
     blocks.hold({})
+
+
+def _turns(
+    found: Sequence[ValueEntry], staged: Sequence[tuple[int, ...]], asked: Members | None
+) -> Callable[[int, int], bool]:
+    """Replicas with one checksum have the same NaNs, so they take turns to search a large value."""
+    everyone = range(context().world_size)
+    sharers: dict[int, list[int]] = {}
+    sizes: Counter[int] = Counter()
+
+    def is_mine(i: int, nbytes: int) -> bool:
+        if (key := id(members := found[i].share.members)) not in sharers:
+            sharers[key] = sorted({*(members or everyone)} & {*(asked or everyone)})
+        sizes[key] += nbytes
+        turn, ranks = sizes[key] // _TURN, sharers[key]
+        return bool(not turn or staged[i] or ranks[turn % len(ranks)] == context().rank)
+
+    return is_mine
+
+
+def _remarks(summaries: Sequence[Summary], is_wanted: Callable[[Summary], object]) -> Remarks:
+    pairs = zip(_found, summaries, strict=True)
+    paths = [entry.path for entry, each in pairs if entry.role != "container" and is_wanted(each)]
+    return Remarks(paths[0], len(paths)) if paths else Remarks()
 
 
 def _name(expression: str) -> str:
@@ -83,10 +112,9 @@ def _listed(value: Any, expression: str) -> Any:
 
 
 def _by_circle(
-    found: Sequence[ValueEntry], summaries: Sequence[Summary]
+    found: Sequence[ValueEntry], summaries: Sequence[Summary], staged: Sequence[tuple[int, ...]]
 ) -> dict[Circle, dict[str, Listed]]:
     everyone = tuple(range(context().world_size))
-    staged = list(_stages(found))
     # By identity, since a tuple of a thousand ranks is slow to hash.
     numbered: dict[tuple[int, tuple[int, ...]], dict[str, Listed]] = {}
     listings: dict[Circle, dict[str, Listed]] = defaultdict(dict)

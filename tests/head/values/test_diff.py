@@ -130,6 +130,12 @@ def test_nans_are_named_whether_or_not_all_have_them(four):
     assert "At [600, 5] it is NaN on rank 1" in text and "[rank 1] NaN in x." in text
 
 
+def test_a_nan_deep_in_a_large_value_is_found_though_the_replicas_take_turns(four):
+    four.run("x = [ones(2**23)] * 2 + [ones(2**23)]; x[2][-1] = torch.nan")
+    assert "[ranks 0-3] NaN in x[2]." in equal(four, "x")
+    assert "[ranks 1-2] NaN in x[2]." in equal(four, "x", ranks="1-2")
+
+
 def test_a_tolerance_holds_for_every_element(four):
     four.run("x = [ones(600, 600) + rank * 1e-6, 1 + rank * 1e-9]")
     assert "At least 262,144 of 360,000" in differs(four, "x")
