@@ -51,6 +51,7 @@ class Diff:
     compared: int = 0  # entries of a rank whose values another rank has too
     unpaired: int = 0  # and those of which no other has
     staged: bool = False
+    has_dtensors: bool = False
     largest: float | None = None  # within the tolerance; None if all that agree have the same bits
     nans: dict[Remarks, Members] = field(default_factory=dict)
     unread: Remarks = field(default_factory=Remarks)
@@ -95,7 +96,11 @@ class Diff:
             if not self.failures:
                 yield f"{name} is only on {name_ranks(self.ranks)}, so nothing was compared."
         elif not self.compared and (self.unpaired or self.unread.entries or self.empty.entries):
-            yield f"No values of {name} could be compared on {name_ranks(self.ranks)}."
+            where = name_ranks(self.ranks)
+            if self.unread.entries:
+                yield f"No values of {name} could be compared on {where}."
+            else:
+                yield f"No mismatch in {name}: {where} have no values in common to compare."
         else:
             subject = f"What could be read of {name}" if self.unread.entries else name
             where = "on" if self.agreeing in ([], [self.ranks]) else "among its replicas, on"
@@ -108,10 +113,12 @@ class Diff:
 
     def _remarks(self) -> Iterator[str]:
         if self.unpaired and len(self.ranks) > 1:
-            why = "Shards and pipeline stages" if self.staged else "Shards"
+            what = "Shards and pipeline stages" if self.staged else "Shards"
             yield (
-                f"{why} have no replica among these ranks, so the values of "
-                f"{_entries(self.unpaired)} on a rank were not compared."
+                f"{what} have no replica among these ranks, so the values of "
+                f"{_entries(self.unpaired)} on each were not compared."
+                + " The shapes and placements of DTensors were."
+                * self.has_dtensors
             )
         if self.partial.entries:
             yield f"Partial, with a term on each rank: {_some(self.partial)}."
@@ -145,6 +152,8 @@ def _describe(departure: Departure) -> Iterator[str]:
     elif own.summary.text != theirs.summary.text:
         verb = "has" if own.role == "container" else "is"
         yield f"  It {verb} {own.summary.text} on {odd} and {theirs.summary.text} on {reference}."
+    else:
+        yield f"  It is a {own.summary.type} on both, with other contents."
     if more := departure.more:
         names = ", ".join([*more[:_MOST_NAMES], *["…"] * (len(more) > _MOST_NAMES)])
         yield f"  {_entries(len(more), 'more ')} {'differ' if more[1:] else 'differs'}: {names}"

@@ -11,6 +11,7 @@ BLOCK = 2**16  # values that have a checksum of their own, and travel together
 _DEVICE = Summary._fields.index("device")
 
 Block = tuple[str, int]  # an entry's key, and the number of a block of its values
+Stub = tuple[int, str, int, int]  # an entry's position, path, bytes and checksum: quick to pickle
 
 
 class Tolerance(NamedTuple):
@@ -81,3 +82,4 @@ class Outline(NamedTuple):
     unread: Remarks
     empty: Remarks  # tensors that have no values yet
     partial: Remarks
+    has_dtensors: bool

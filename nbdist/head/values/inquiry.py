@@ -1,8 +1,10 @@
 """Finds out how ranks whose checksums differ do so: in which entry, and by how much."""
 
+import asyncio
 import cmath
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from nbdist.errors import Interrupted
@@ -15,15 +17,15 @@ from nbdist.rank.api import on_rank
 from nbdist.text.ranges import name_ranks
 from nbdist.text.table import group_by
 from nbdist.values.diff import Departure, Diff, unlike_layouts
-from nbdist.values.outline import Circle, Listed, Mismatch, Tolerance
+from nbdist.values.outline import Circle, Listed, Mismatch, Stub, Tolerance
 
 _LISTED_AT_ONCE = 16  # camps
-_MOST_MEASURED = 3  # camps, where the checksums have given the verdict already
+_MEASURED_AT_ONCE = 3  # and no more than these, where the checksums have given the verdict
 _BATCH_BYTES, _BATCH_ENTRIES = 2**20, 256
 _SPARE_BYTES = 2**24  # of a camp's entries that are held to a tolerance after one has failed it
 _NUMBERS = {"int": int, "float": float, "complex": complex}
 
-Listing = Mapping[str, Listed]
+Listing = Mapping[str, Stub]
 
 
 class Camp(NamedTuple):
@@ -66,76 +68,64 @@ class Inquiry:
 
     async def _departures(self, camps: Sequence[Camp]) -> list[Departure]:
         departures: list[Departure] = []
-
-        def knows_enough() -> bool:
-            return self._is_exact and len(departures) >= _MOST_MEASURED
-
         for start in range(0, len(camps), _LISTED_AT_ONCE):
-            if knows_enough():
-                self._found.others += [camp.ranks for camp in camps[start:]]
-                break
-            for camp, ours, theirs, keys in await self._list(
-                camps[start : start + _LISTED_AT_ONCE]
-            ):
-                if knows_enough():
-                    self._found.others.append(camp.ranks)
-                elif departure := await self._departure(camp, ours, theirs, keys):
-                    departures.append(departure)
+            cases = await self._list(camps[start : start + _LISTED_AT_ONCE])
+            while cases:
+                some, cases = cases[:_MEASURED_AT_ONCE], cases[_MEASURED_AT_ONCE:]
+                ranks = name_ranks(rank for camp, _ in some for rank in camp.ranks)
+                self._operation.say(f"Measuring the differences on {ranks}")
+                departures += filter(None, await asyncio.gather(*starmap(self._departure, some)))
+                self._operation.say("")
+                if self._is_exact and len(departures) >= _MEASURED_AT_ONCE:
+                    rest = *(camp for camp, _ in cases), *camps[start + _LISTED_AT_ONCE :]
+                    self._found.others += [camp.ranks for camp in rest]
+                    return departures
         return departures
 
-    async def _list(self, camps: Sequence[Camp]) -> list[tuple[Camp, Listing, Listing, list[str]]]:
-        """Each with its entries, the reference's, and the keys that differ. The earliest first."""
-        ranks, listings = self._head.ranks, {}
+    async def _list(self, camps: Sequence[Camp]) -> list[tuple[Camp, Listing]]:
+        """Each with the entries in which it differs, in their order. The earliest comes first."""
+        ranks, cases = self._head.ranks, []
         for circle, its in group_by(camps, lambda camp: camp.circle).items():
             asked = [ranks.all[each[0]] for each in (its[0].reference, *(e.ranks for e in its))]
-            answers = ranks.call(asked, on_rank.values.diff.listing, circle)
-            listings[circle] = await self.wait(answers)
-        cases = []
-        for camp in camps:
-            ours, theirs = (listings[camp.circle][each[0]] for each in (camp.ranks, camp.reference))
-            positions = {key: each.position for key, each in {**ours, **theirs}.items()}
-            keys = [key for key in positions if not _is_same(ours.get(key), theirs.get(key))]
-            keys.sort(key=positions.__getitem__)
-            cases.append((positions[keys[0]], (camp, ours, theirs, keys)))
-        return [case for _, case in sorted(cases, key=lambda each: each[0])]
+            listings = await self.wait(ranks.call(asked, on_rank.values.diff.listing, circle))
+            cases += [(e, _unlike(listings[e.ranks[0]], listings[e.reference[0]])) for e in its]
+        return sorted(cases, key=lambda case: next(iter(case[1].values()))[0])
 
-    async def _departure(
-        self, camp: Camp, ours: Listing, theirs: Listing, keys: Sequence[str]
-    ) -> Departure | None:
-        found, ranks = self._found, self._head.ranks.all
-        both = {key: ours.get(key) or theirs[key] for key in keys}
-        differing: dict[str, Mismatch | None] = {}
-        spare, left = 0 if self._is_exact else _SPARE_BYTES, len(keys)
-        self._operation.say(f"Measuring the differences on {name_ranks(camp.ranks)}")
-        for batch, size in _batches(both):
+    async def _departure(self, camp: Camp, unlike: Listing) -> Departure | None:
+        """None if all that differs in its bits is within the tolerance."""
+        differing: dict[str, tuple[Listed | None, Listed | None, Mismatch | None]] = {}
+        spare, left = 0 if self._is_exact else _SPARE_BYTES, list(unlike)
+        for batch, size in _batches(unlike):
             if differing and (spare := spare - size) < 0:
                 break
-            left -= len(batch)
-            pairs = {
-                k: (ours[k].summary, theirs[k].summary) for k in batch if k in ours and k in theirs
-            }
-            alike = {key: pair for key, pair in pairs.items() if not unlike_layouts(*pair)}
-            measured = {
-                key: between_numbers(own.type, own.text, reference.text, found.tolerance)
-                for key, (own, reference) in alike.items()
-            }
-            if arrays := [key for key, (own, _) in alike.items() if own.shape is not None]:
-                pair = ranks[camp.reference[0]], ranks[camp.ranks[0]]
-                measured |= await mismatches.measure(
-                    self._head, self.wait, *pair, arrays, found.tolerance
-                )
-            for key in batch:
-                if (each := measured.get(key)) and not each.beyond:
-                    found.largest = max(found.largest or 0.0, each.largest)
-                else:
-                    differing[key] = each
-        self._operation.say("")
+            differing |= await self._measure(camp, batch)
+            del left[: len(batch)]
         if not differing:
             return None
-        first, *more = [*differing, *(keys[len(keys) - left :] if self._is_exact else ())]
-        paths, unsure = tuple(both[key].path for key in more), 0 if self._is_exact else left
-        entries = ours.get(first), theirs.get(first)
-        return Departure(camp.ranks, camp.reference, *entries, differing[first], paths, unsure)
+        first, *more = [*differing, *(left if self._is_exact else ())]
+        paths, unsure = tuple(unlike[key][1] for key in more), 0 if self._is_exact else len(left)
+        return Departure(camp.ranks, camp.reference, *differing[first], paths, unsure)
+
+    async def _measure(
+        self, camp: Camp, keys: Sequence[str]
+    ) -> dict[str, tuple[Listed | None, Listed | None, Mismatch | None]]:
+        """For those of the entries that do differ: the camp's, the reference's, and how."""
+        head, found = self._head, self._found
+        pair = head.ranks.all[camp.reference[0]], head.ranks.all[camp.ranks[0]]
+        details = head.ranks.call(pair, on_rank.values.diff.details, camp.circle, keys)
+        theirs, ours = (await self.wait(details)).values()
+        both = {k: (ours[k].summary, theirs[k].summary) for k in ours if k in theirs}
+        alike = {key: each for key, each in both.items() if not unlike_layouts(*each)}
+        measured = {
+            key: _between_numbers(own.type, own.text, reference.text, found.tolerance)
+            for key, (own, reference) in alike.items()
+        }
+        if arrays := [key for key, (own, _) in alike.items() if own.shape is not None]:
+            measured |= await mismatches.measure(head, self.wait, *pair, arrays, found.tolerance)
+        close = {key: each.largest for key, each in measured.items() if each and not each.beyond}
+        if close:
+            found.largest = max(found.largest or 0.0, *close.values())
+        return {k: (ours.get(k), theirs.get(k), measured.get(k)) for k in keys if k not in close}
 
     async def wait(self, answers: Answers[Any]) -> dict[int, Any]:
         if self._operation.interrupts or await wait_for_ranks(answers, math.inf, self._operation):
@@ -149,23 +139,25 @@ def _ranks_of(departures: Sequence[Departure]) -> set[int]:
     return {rank for each in departures for rank in each.ranks}
 
 
-def _is_same(one: Listed | None, other: Listed | None) -> bool:
-    return one is not None and other is not None and one.compared == other.compared
+def _unlike(ours: Listing, theirs: Listing) -> Listing:
+    same = {key for key, stub in ours.items() if key in theirs and theirs[key][3] == stub[3]}
+    unlike = (each for each in {**ours, **theirs}.items() if each[0] not in same)
+    return dict(sorted(unlike, key=lambda each: each[1]))
 
 
 def _batches(listing: Listing) -> Iterator[tuple[list[str], int]]:
     """Keys, with the bytes of their entries."""
     batch, size = list[str](), 0
-    for key, each in listing.items():
-        if batch and (size + each.summary.nbytes > _BATCH_BYTES or len(batch) == _BATCH_ENTRIES):
+    for key, (_, _, nbytes, _) in listing.items():
+        if batch and (size + nbytes > _BATCH_BYTES or len(batch) == _BATCH_ENTRIES):
             yield batch, size
             batch, size = [], 0
         batch.append(key)
-        size += each.summary.nbytes or 8
+        size += nbytes or 8
     yield batch, size
 
 
-def between_numbers(kind: str, own: str, reference: str, tolerance: Tolerance) -> Mismatch | None:
+def _between_numbers(kind: str, own: str, reference: str, tolerance: Tolerance) -> Mismatch | None:
     """For Python's numbers, whose summaries have all their digits. None for anything else."""
     try:
         one, other = _NUMBERS[kind](own), _NUMBERS[kind](reference)

@@ -23,6 +23,7 @@ from nbdist.errors import ClusterError
 from nbdist.rank.c10d import torch_private
 from nbdist.rank.summaries import sharing, summary
 from nbdist.rank.summaries.kinds import inner, is_a, is_sharded, is_zero, parameters_of
+from nbdist.rank.summaries.replicas import Replicas
 from nbdist.rank.summaries.sharing import Share
 
 MOST = 200_000
@@ -86,12 +87,15 @@ class _Walker:
         self._within: dict[int, str] = {}  # the containers on the way here
 
     @cached_property
-    def _shares(self) -> sharing.Shares:
-        return sharing.Shares(self._models)
-
-    @cached_property
     def _shards(self) -> dict[int, dict[str, _Held]]:
         return _fsdp_shards(self._models)
+
+    @cached_property
+    def _replicas(self) -> Replicas:
+        found = Replicas(self._models)
+        for model in self._models if "torch.distributed.tensor" in sys.modules else ():
+            found.add_parameters(each.owner for _, each in self._parameters(model))
+        return found
 
     @cached_property
     def _names(self) -> dict[int, str]:
@@ -103,7 +107,7 @@ class _Walker:
         kind = type(value)
         if issubclass(kind, torch.Tensor):
             if is_sharded(value) or not share.members:
-                share = self._shares.of_alias(value)
+                share = self._replicas.of(value)
             yield ValueEntry(path, value, role, share)
         elif issubclass(kind, Module):
             yield from self._of_module(value, path)
@@ -119,7 +123,7 @@ class _Walker:
             raise TooManyEntries(f"It is nested more than {_DEEPEST} deep.\nName a part of it.")
         else:
             if issubclass(kind, LRScheduler):
-                share = sharing.around(map(self._shares.of, parameters_of(value)))
+                share = sharing.around(map(self._replicas.of, parameters_of(value)))
             yield ValueEntry(path, value, "container", share)
             self._within[id(value)] = path
             for step, child in children:
@@ -137,15 +141,17 @@ class _Walker:
                     yield prefix + name, each
 
     def _of_module(self, model: Module, path: str) -> Iterator[ValueEntry]:
-        self._shares.add([model])
+        self._replicas.shares.add([model])
         self._shards.update(_fsdp_shards([model]))
-        found = [(f"{path}.{n}", e, self._shares.of(e.owner)) for n, e in self._parameters(model)]
+        held = list(self._parameters(model))
+        self._replicas.add_parameters(each.owner for _, each in held)
+        found = [(f"{path}.{name}", each, self._replicas.of(each.owner)) for name, each in held]
         around = sharing.around(share for _, _, share in found)
         yield ValueEntry(path, model, "container", around)
         for name, each, share in found:
             yield ValueEntry(name, each.value, "parameter", share, each.whole)
         for name, each, share in found:
-            own = self._shares.of(each.gradient) if is_sharded(each.gradient) else share
+            own = self._replicas.of(each.gradient) if is_sharded(each.gradient) else share
             yield ValueEntry(f"{name}.grad", each.gradient, "gradient", own, each.whole)
         seen = set()
         ignored = sharing.ignored_by_ddp(model)
@@ -158,20 +164,21 @@ class _Walker:
 
     def _of_optimizer(self, optimizer: Optimizer, path: str) -> Iterator[ValueEntry]:
         parameters, state = parameters_of(optimizer), inner(optimizer).state
-        around = sharing.around(map(self._shares.of, parameters))
+        around = sharing.around(map(self._replicas.of, parameters))
         yield ValueEntry(path, optimizer, "container", around)
         for i, group in enumerate(optimizer.param_groups):
             settings = {**group, "params": len(group["params"])}
             settings.pop("param_names", None)
             yield from self.visit(settings, f"{path}.param_groups[{i}]", around, "value")
         for i, parameter in enumerate(parameters):
-            share = self._shares.of(parameter)
+            share = self._replicas.of(parameter)
             if is_zero(optimizer):
                 share = sharing.of_zero(optimizer)
             name = (
                 i if torch_private.is_fsdp1_flat(parameter) else self._names.get(id(parameter), i)
             )
             for key, each in state.get(parameter, {}).items():
+                self._replicas.add_follower(each, parameter)
                 # Every shard counts the same steps.
                 is_common = key == "step" and is_sharded(parameter)
                 own = Share(share.spread, share.spread) if is_common else share

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -41,28 +40,17 @@ class Shares:
                     ids = map(id, (*layer.parameters(), *flat))
                     self.of_fsdp1.update(dict.fromkeys(ids, _of_fsdp1(layer)))
 
-    def of(self, parameter: Any) -> Share:
+    def of(self, parameter: Any, within: Any = None) -> Share:
+        """A DTensor counts as replicated along the dimensions that only the mesh `within` has."""
         if is_sharded(parameter):
-            layout = id(parameter.device_mesh), parameter.placements
+            layout = id(parameter.device_mesh), parameter.placements, id(within)
             if layout not in self._by_layout:
-                self._by_layout[layout] = _of_dtensor(parameter)
+                self._by_layout[layout] = _of_dtensor(parameter, within)
             return self._by_layout[layout]
         if (noted := counters.replicated.get(parameter, ())) not in self._by_layout:
             members = ddp_members(parameter)
             self._by_layout[noted] = Share(members, members)
         return self.of_fsdp1.get(id(parameter)) or self._by_layout[noted]
-
-    def of_alias(self, tensor: torch.Tensor) -> Share:
-        """Also knows a DDP parameter's gradient, and what `state_dict` gives in its place."""
-        own = self.of(tensor)
-        return own if own.members else self._by_address.get(_address(tensor), own)
-
-    @cached_property
-    def _by_address(self) -> dict[int | None, Share]:
-        held = (
-            (each, owner) for owner in list(counters.replicated) for each in (owner, owner.grad)
-        )
-        return {at: self.of(owner) for each, owner in held if (at := _address(each))}
 
 
 def around(shares: Iterable[Share]) -> Share:
@@ -70,11 +58,6 @@ def around(shares: Iterable[Share]) -> Share:
     spreads = {each.spread for each in {id(each): each for each in shares}.values()} - {()}
     ranks = tuple(sorted(set.intersection(*map(set, spreads)))) if spreads else ()
     return Share(ranks, ranks)
-
-
-def _address(tensor: Any) -> int | None:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return tensor.data_ptr() if is_plain else None
 
 
 def alone() -> Share:
@@ -119,13 +102,18 @@ def members_of(group: Any) -> Members:
     return tuple(sorted(torch_private.members(live)))
 
 
-def _of_dtensor(tensor: Any) -> Share:
-    ranks = tensor.device_mesh.mesh
+def _of_dtensor(tensor: Any, within: Any = None) -> Share:
+    mesh, placements = tensor.device_mesh, tensor.placements
+    is_replicated = [each.is_replicate() for each in placements]
+    if within is not None:
+        named = dict(zip(mesh.mesh_dim_names, is_replicated, strict=True))
+        mesh, is_replicated = within, [named.get(name, True) for name in within.mesh_dim_names]
+    ranks = mesh.mesh
     spread = tuple(sorted(ranks.flatten().tolist()))
-    if (here := tensor.device_mesh.get_coordinate()) is None:
+    if (here := mesh.get_coordinate()) is None:
         return Share((context().rank,), spread)
-    along = zip(here, tensor.placements, strict=True)
-    same = ranks[tuple(slice(None) if each.is_replicate() else at for at, each in along)]
+    along = zip(here, is_replicated, strict=True)
+    same = ranks[tuple(slice(None) if whole else at for at, whole in along)]
     return Share(tuple(sorted(same.flatten().tolist())), spread)
 
 

@@ -18,7 +18,7 @@ from nbdist.rank.recovery import live, variables
 from nbdist.rank.summaries import blocks, checksums, entries, summary
 from nbdist.rank.summaries.entries import ValueEntry
 from nbdist.rank.values.evaluate import evaluate
-from nbdist.values.outline import Circle, Listed, Outline, Remarks, Tally
+from nbdist.values.outline import Circle, Listed, Outline, Remarks, Stub, Tally
 from nbdist.values.summary import LAZY, META, Summary
 
 _STAGE = "torch.distributed.pipelining.PipelineStage"
@@ -51,6 +51,7 @@ def outline(expression: str, asked: Members | None) -> Outline | str:
         unread=_remarks(summaries, lambda each: each.unread not in ("", META, LAZY)),
         empty=_remarks(summaries, lambda each: each.unread in (META, LAZY)),
         partial=_remarks(summaries, lambda each: any("Partial" in one for one in each.placements)),
+        has_dtensors=any(each.placements for each in summaries),
     )
 
 
@@ -60,8 +61,17 @@ def nans() -> Remarks:
     return _remarks(summaries, lambda each: each.nans)
 
 
-def listing(circle: Circle) -> dict[str, Listed]:
-    return _listings.get(circle, {})
+def listing(circle: Circle) -> dict[str, Stub]:
+    every = _listings.get(circle, {}).items()
+    return {
+        key: (e.position, e.path, e.summary.nbytes, checksums.of_text(repr(e.compared)))
+        for key, e in every
+    }
+
+
+def details(circle: Circle, keys: Sequence[str]) -> dict[str, Listed]:
+    own = _listings.get(circle, {})
+    return {key: own[key] for key in keys if key in own}
 
 
 def release() -> None:

@@ -3,7 +3,10 @@
 import pytest
 
 import nbdist
+from nbdist.head.values.diff import survey
 from nbdist.output.folding import fold_bounded, labelled
+from nbdist.values.outline import Circle, Outline, Remarks, Tally, Tolerance
+from nbdist.values.summary import Summary
 
 SETUP = """
 import dataclasses, weakref
@@ -94,6 +97,7 @@ def test_a_name_that_only_one_rank_has_is_no_difference(four):
         ("{'a': 1, 'b': 2}", "{'a': 1}", "x['b']:\n  It is missing on rank 3"),
         ("[1, 2]", "[1]", "has length 1 on rank 3 and length 2"),
         ("['a']", "['b']", "is 'b' on rank 3 and 'a'"),
+        ("'a' * 99", "'a' * 100", "It is a str on both, with other contents"),
         ("ones(2, 3)", "ones(3, 2)", "shape [3, 2] on rank 3, and [2, 3]"),
         ("ones(2)", "ones(2).half()", "dtype float16 on rank 3, and float32"),
         ("ones(2)", "None", "is None on rank 3, and Tensor(float32[2])"),
@@ -170,7 +174,7 @@ def test_it_runs_once_changes_nothing_and_keeps_nothing(four):
 
 def test_shards_are_no_differences_and_replicas_in_a_mesh_are_compared(four):
     four.run("model, opt = trained(fsdp.fully_shard(net(), mesh=line))")
-    assert "No values of model could be compared" in equal(four, "model")
+    assert "no values in common to compare" in equal(four, "model")
     equal(four, "opt, model[0].weight.full_tensor()")
     four.run("if rank == 2: model[1].bias.grad = None")
     assert "model.1.bias.grad:\n  It is missing on rank 2" in differs(four, "model")
@@ -193,6 +197,19 @@ def test_the_plain_parameters_of_a_tensor_parallel_model_are_compared(four):
     equal(four, "model, opt")
     four.run("nudge(model[2].weight, 1)")
     assert four.diff("model").first == "model.2.weight"
+
+
+def test_what_fsdp2_shards_on_a_slice_of_the_mesh_is_compared_across_the_slices(four):
+    four.run(
+        "styles = {'0': parallel.ColwiseParallel(), '1': parallel.RowwiseParallel()}\n"
+        "model = parallel.parallelize_module(net(), grid['inner'], styles)\n"
+        "model, opt = trained(fsdp.fully_shard(model, mesh=grid['outer']), seed=rank // 2)\n"
+        "unrelated = DTensor.from_local(ones(2) * rank, grid['outer'], [Shard(0)])"
+    )
+    equal(four, "model, opt, model.state_dict(), unrelated")
+    four.run("w = model[2].weight\nfor x in w, w.grad, opt.state[w]['exp_avg']: nudge(x, 3)")
+    for each in ("model", "opt", "model[2]", "w", "w.grad", "model.state_dict()"):
+        assert "rank 3 differs from rank 2" in differs(four, each)
 
 
 def test_placements_and_shapes_must_agree_and_partial_terms_need_not(four):
@@ -284,3 +301,13 @@ def test_pipeline_stages_are_compared_only_with_their_own_replicas(four):
     assert "differ" not in shown(four, "model")
     four.run("nudge(model[0].weight, 2)")
     assert "rank 2 differs from rank 0" in differs(four, "model")
+
+
+def test_of_a_thousand_ranks_only_those_that_stand_apart_are_asked_further():
+    def outline(rank):
+        replicas = Circle(tuple(range(rank % 8, 1024, 8)))
+        tally = Tally(checksum=-1 if rank in (3, 515) else rank % 8, values=1)
+        return Outline({replicas: tally}, Summary("Linear"), *[Remarks()] * 4, True)
+
+    _, _, (camp,) = survey("model", Tolerance(), {rank: outline(rank) for rank in range(1024)})
+    assert camp.ranks == (3, 515) and len(camp.reference) == 126
