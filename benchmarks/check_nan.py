@@ -13,6 +13,7 @@ ROUNDS = 5
 
 SETUP = """
 import time
+clock = time.process_time if device.type == "cpu" else time.perf_counter  # others may use the cores
 layer = torch.nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
 net = torch.nn.TransformerEncoder(layer, 4).to(device)
 model = torch.nn.parallel.DistributedDataParallel(net)
@@ -21,14 +22,14 @@ x = torch.randn(batch, length, width, device=device)
 mask = torch.nn.Transformer.generate_square_subsequent_mask(length, device=device)
 """
 STEPS = """
-began = time.perf_counter()
+began = clock()
 for _ in range(3):
     optimizer.zero_grad()
     loss = model(x, mask).square().mean()
     loss.backward()
     optimizer.step()
 next(model.parameters()).sum().item()
-seconds = (time.perf_counter() - began) / 3
+seconds = (clock() - began) / 3
 """
 
 

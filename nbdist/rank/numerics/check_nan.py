@@ -133,7 +133,7 @@ class _NanCheck:
             return run(scaler, *args, **kwargs)
         if name == "scale":
             self._check_loss([args, kwargs])
-        self._origins.is_scaled = self._origins.in_scaler = True
+        self._origins.is_scaled = self._origins.in_scaler = self._origins.has_scaler = True
         try:
             return run(scaler, *args, **kwargs)
         finally:
@@ -176,9 +176,14 @@ class _NanCheck:
     def _check_loss(self, value: Any) -> None:
         losses = list(_tensors_in(value))
         are_scalars = all(each.numel() == 1 for each in losses)  # a stage may give its mask too
-        self._check(
-            losses, "the loss", lambda t: not t.origin.is_scaled and (are_scalars or not t.is_mask)
-        )
+
+        def is_error(taint: Taint) -> bool:
+            origin = taint.origin  # a scaled loss may overflow, and so may a penalty on gradients
+            if origin.is_scaled and origin.cause is Cause.COMPUTED and not origin.mask:
+                return False
+            return are_scalars or not taint.is_mask
+
+        self._check(losses, "the loss", is_error)
 
     def _check_noted(
         self, value: Any, where: str, causes: Container[Cause] = (Cause.COMPUTED,)

@@ -67,7 +67,7 @@ class Taint(NamedTuple):
 class Origins:
     def __init__(self, sites: Sites) -> None:
         self.is_scaled = False  # from a GradScaler's `scale` to its `update`
-        self.in_scaler = False
+        self.in_scaler = self.has_scaler = False
         self._sites, self._numbers = sites, itertools.count()
         self._known: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
 
@@ -82,7 +82,7 @@ class Origins:
         if not (kinds := kinds_in(tensor)):
             return None
         origin = self.noted(tensor)
-        if not origin or (self.is_scaled and origin.cause is Cause.UNSET):
+        if not origin or (self.has_scaler and origin.cause is Cause.UNSET):
             origin = self._known[tensor.untyped_storage()] = self._new(Cause.FOUND, kinds)
         return Taint(kinds, origin)
 
@@ -155,10 +155,13 @@ class Origins:
         dtype: torch.dtype | None = None,
         mask: Origin | None = None,
     ) -> Origin:
-        # What is found may be another rank's overflow, which a collective has brought.
-        may_be_scaled = bool(self._sites.passes) or self.in_scaler or cause is Cause.FOUND
-        site, is_scaled = self._sites.of_operator(), self.is_scaled and may_be_scaled
-        is_scaled |= bool(mask and mask.is_scaled and not site.modules)  # so that was no mask
+        site = self._sites.of_operator()
+        is_scaled = (
+            (self.is_scaled and (bool(self._sites.passes) or self.in_scaler))
+            # A collective may have brought another rank's overflow, even as -inf, which is no mask.
+            or (self.has_scaler and cause is Cause.FOUND)
+            or bool(mask and mask.is_scaled and not site.modules)
+        )
         return Origin(next(self._numbers), cause, kinds, site, operator, dtype, is_scaled, mask)
 
 

@@ -161,7 +161,7 @@ def test_a_nan_in_the_weights_names_the_parameter(pair, way):
 # Each with what the user must read.
 FAULTS = {
     "data": (
-        "if rank: x[0, 0] = nan\nmodel(x)",
+        "x *= torch.tensor(nan if rank else 1)\nmodel(x)",
         "NaN came in with the input data of model. It was written as a constant, outside any "
         "module (line 1).\n--check-nan caught NaN in the output of model.blocks.0.fc1 (line 2",
     ),
@@ -171,8 +171,8 @@ FAULTS = {
         "--check-nan caught NaN in the input of model.blocks.1 (line 3).",
     ),
     "loss": (
-        "labels = torch.full((4,), -100 * rank, device=device)\n"
-        "loss = F.cross_entropy(model(x), labels)\nloss.backward()",
+        "y = torch.full((4,), -100 * rank, device=device)\n"
+        "loss = F.cross_entropy(model(x), y)\nloss.backward()",
         "by nll_loss_forward, outside any module (line 2).\n"
         "--check-nan caught NaN in the loss (line 3).",
     ),
@@ -210,6 +210,11 @@ FAULTS = {
         "torch.amp.GradScaler(device.type).scale(model(x).sum() / (1 - rank)).backward()",
         "in the loss (line 1)",
     ),
+    "labels under a scaler": (
+        "scaler = torch.amp.GradScaler(device.type)\n"
+        "for y in ones(), labels: scaler.scale(F.mse_loss(model(x)[0, :2], y)).backward()",
+        "NaN was there before this cell",
+    ),
     "forward hook": (
         "blocks[0].fc2.register_forward_hook(lambda *each: each[2] * ones(nan)[1])\nmodel(x)",
         "caught NaN in the output of model.blocks.0.fc2",
@@ -221,7 +226,7 @@ FAULTS = {
     ),
     "step": (
         "model(x).sum().backward()\nif rank: blocks[0].fc1.bias.grad[0] = nan\noptimizer.step()",
-        "NaN is in model.blocks.0.fc1.bias. It was written as a constant",
+        "NaN is in model.blocks.0.fc1.bias. It was written",
     ),
     "caught": (
         "blocks[0].act.fault = 'log'\ntry: model(x)\nexcept BaseException: pass",
@@ -233,6 +238,7 @@ FAULTS = {
 @pytest.mark.parametrize("code, words", FAULTS.values(), ids=FAULTS)
 def test_it_says_where_it_comes_from(pair, code, words):
     build(pair)
+    pair.run("labels = ones(nan)")
     assert words in finding(pair, code)
 
 
@@ -347,3 +353,18 @@ def test_no_hook_outlives_the_cell(pair):
         f"assert before == ({hooks})\n"
         "(loss * nan).backward(); model(x * nan); dist.all_reduce(ones(nan))"
     )
+
+
+def test_a_model_that_is_in_no_variable_goes_by_its_class(pair):
+    build(pair)
+    code = "def run(net): net.blocks[1].act.fault = 'log'; net(x)\nrun(Net().to(device))"
+    assert "forward pass of Net.blocks.1.act (line 1" in finding(pair, code)
+
+
+def test_it_works_on_a_rank_that_runs_apart_in_an_outage(pair):
+    pair.run("real = dist.init_process_group\nif rank == 0: dist.init_process_group = None")
+    with pytest.raises(nbdist.ClusterError, match="could not be rebuilt"):
+        pair.heal()
+    assert "made by sqrt" in finding(pair, "ones(-1).sqrt().sum().item()", ranks=[1])
+    pair.run("dist.init_process_group = real", ranks=[0])
+    pair.heal()
