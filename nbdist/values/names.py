@@ -42,12 +42,11 @@ class Names(NamedTuple):
 
 
 def fold_names(names: Iterable[str]) -> list[Names]:
-    """`w1` and `w3` stay apart, unless that would leave too many."""
+    """`w1` and `w3` stay apart. Numbers inside words fold only where that gains much."""
     listed = list(names)
-    for number in (_INDEX, _ANY_NUMBER):
-        parts = [number.split(name) for name in listed]
-        if len({tuple(each[::2]) for each in parts}) <= _MOST_PATTERNS:
-            break
+    by_index, by_any = ([number.split(name) for name in listed] for number in (_INDEX, _ANY_NUMBER))
+    many, few = (len({tuple(each[::2]) for each in split}) for split in (by_index, by_any))
+    parts = by_any if many >= 3 * few or many > _MOST_PATTERNS else by_index
     return merge(Names(tuple(e[::2]), tuple((int(n),) for n in e[1::2])) for e in parts)
 
 

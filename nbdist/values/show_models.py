@@ -23,7 +23,8 @@ def spell_mesh(value: Summary, names: Sequence[str]) -> str:
 def findings(looks: Mapping[int, Look]) -> list[str]:
     """Ranks that hold the same parameters whole may be meant to be replicas."""
     whole = [(r, e.value, h) for r, e in looks.items() if e.value and (h := e.holdings)]
-    alike = group_by((e for e in whole if not e[2].is_sharded), lambda each: each[2].parameters)
+    compared = (e for e in whole if not e[2].is_sharded and e[1].checksum is not None)
+    alike = group_by(compared, lambda each: each[2].parameters)
     for group in alike.values():
         if len(equal := group_by(group, lambda each: each[1].checksum)) > 1:
             sides = [brief_ranks(rank for rank, *_ in each) for each in equal.values()]

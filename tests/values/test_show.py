@@ -16,6 +16,7 @@ from nbdist.values.summary import Summary
         (["a.0.e.0", "a.0.e.1", "a.1.e.0", "a.1.e.1", "a.2.e.0"], ["a.0-1.e.0-1", "a.2.e.0"]),
         ([f"block_{i}.w" for i in range(300)], ["block_0-299.w"]),
         ([f"{2 * i}.w" for i in range(300)], ["0,2,4,…,598(300).w"]),
+        (["block0.w", "block1.w", "block2.w"], ["block0-2.w"]),
         (["h.007", "h.7"], ["h.007", "h.7"]),
     ],
 )

@@ -2,13 +2,15 @@
 
 import contextlib
 from collections.abc import Mapping
+from types import FrameType
 from typing import Any
 
+from nbdist.rank import call_stack
 from nbdist.rank.image import ambient
 from nbdist.rank.shell import interpreter
 from nbdist.rank.values.alone import alone
 
-FILE = "<expression>"
+_FILE = "<expression>"
 
 
 class evaluate:
@@ -33,6 +35,10 @@ class evaluate:
         ambient.restore(self._before)
 
 
+def is_users(frame: FrameType) -> bool:
+    return frame.f_code.co_filename == _FILE or call_stack.is_users(frame)
+
+
 def value_of(expression: str, names: Mapping[str, Any]) -> Any:
     """The names are globals, so that comprehensions see them, and a copy, which `:=` binds in."""
-    return eval(compile(expression, FILE, "eval", dont_inherit=True), dict(names))
+    return eval(compile(expression, _FILE, "eval", dont_inherit=True), dict(names))

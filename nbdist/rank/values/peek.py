@@ -6,17 +6,22 @@ The side thread only begins a peek and asks how it stands, so it is never held u
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager
+from typing import Any
 
+from nbdist.identity import context
 from nbdist.rank import call_stack
 from nbdist.rank.hangs import stacks
 from nbdist.rank.native import cuda_threads
 from nbdist.rank.values import show
 from nbdist.rank.values.alone import Refused
-from nbdist.rank.values.bystander import Bystander, GpuBusy
+from nbdist.rank.values.bystander import Bystander, GpuBusy, describe
 from nbdist.rank.values.evaluate import value_of
 from nbdist.rank.values.running_locals import variables_for
 from nbdist.values.look import Look
+from nbdist.values.summary import Summary
 
 _STANDSTILL_S = 5.0  # with no operator finished
 _LONGEST_S = 30.0
@@ -27,6 +32,20 @@ _GPU_IS_BUSY = (
     "The GPU has not finished its queued work, so values on it were not read. "
     "It is far behind, or stuck. %nbdist stacks says where the ranks are."
 )
+
+
+class _WithoutValues(show.Looker):
+    """What can be told while the GPU is stuck."""
+
+    def __init__(self, bystander: Bystander) -> None:
+        self._bystander = bystander
+
+    def guard(self) -> AbstractContextManager[None]:
+        return self._bystander.guard()
+
+    def summarise(self, values: Sequence[Any], statistics: bool = False) -> list[Summary]:
+        described = map(describe, values)
+        return [own if array is None else own._replace(unread="busy") for own, array in described]
 
 
 class _Peek:
@@ -45,7 +64,7 @@ class _Peek:
         except Refused as refusal:
             return self._unfinished(str(refusal))
         except (Exception, SystemExit) as error:
-            return self._known._replace(value=None, error=show.describe_error(error))
+            return Look(error=show.describe_error(error))
 
     def _try_again_and_again(self) -> Look:
         for _ in range(_TRIES - 1):
@@ -63,12 +82,15 @@ class _Peek:
             f"{name} is a local variable of {owner}." for name, owner in sorted(owners.items())
         ]
         notes += ["Read while a cell runs: the ranks may be at different steps."] * bool(where)
-        with self._bystander.reading():
+        with self._bystander.guard():
             value = value_of(self._expression, names)
-            del names
-            known = show.look_at(value, read=False)
+        del names
+        if context().device.type == "cuda":
+            known = show.look_at(value, _WithoutValues(self._bystander))
             self._known = known._replace(notes=(*known.notes, *notes))
-            look = show.look_at(value)
+        look = show.look_at(value, self._bystander)
+        if where and look.value and look.holdings:  # replicas that are in mid-step do differ
+            look = look._replace(value=look.value._replace(checksum=None))
         return look._replace(notes=(*look.notes, *notes))
 
     def _unfinished(self, why: str) -> Look:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -25,10 +26,21 @@ _MOST_LISTED = 24  # entries, and flaws
 _LONGEST_TEXT = 200
 
 
+class Looker:
+    """How the values are got at. On the main thread, nothing needs care."""
+
+    def guard(self) -> AbstractContextManager[None]:
+        """Around what may run the user's code."""
+        return nullcontext()
+
+    def summarise(self, values: Sequence[Any], statistics: bool = False) -> list[Summary]:
+        return summary.summarise(values, statistics)
+
+
 def show(expression: str) -> Look:
     try:
         with evaluate(expression) as value:
-            return look_at(value)
+            return look_at(value, Looker())
     except (Exception, SystemExit) as error:
         files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
         in_model = any("/torch/distributed/fsdp/" in e or "/torch/nn/" in e for e in files)
@@ -43,30 +55,32 @@ def describe_error(error: BaseException) -> str:
     return f"{text} ({failure.where})" if failure.where else text
 
 
-def look_at(value: Any, read: bool = True) -> Look:
-    """Without `read`, only what is known while the GPU is stuck."""
+def look_at(value: Any, looker: Looker) -> Look:
     if (found := holdings.entries_of(value)) is not None:
-        return _of_model(value, found, read)
+        return _of_model(value, found, looker)
     try:
-        first, *inside = entries.walk(value, "", most=_MOST_WALKED)
+        with looker.guard():
+            first, *inside = entries.walk(value, "", most=_MOST_WALKED)
     except entries.TooManyEntries:
         note = f"It has more than {_MOST_WALKED:,} entries, or is nested too deep. Show a part."
         return Look(summary.describe(value)[0], notes=(note,))
     if first.role == "container":
-        return _of_container(value, inside, read)
-    (own,) = _summarise([first], read, statistics=True)
-    return Look(_with_text(own, value), piece=_piece(value) if is_sharded(value) else None)
+        return _of_container(value, inside, looker)
+    (own,) = _in_full([first], looker)
+    return Look(own, piece=_piece(value) if is_sharded(value) else None)
 
 
-def _summarise(found: Sequence[ValueEntry], read: bool, **how: bool) -> list[Summary]:
-    if read:
-        return summary.summarise([each.value for each in found], **how)
-    described = (summary.describe(each.value) for each in found)
-    return [own if array is None else own._replace(unread="busy") for own, array in described]
+def _in_full(found: Sequence[ValueEntry], looker: Looker) -> list[Summary]:
+    """With statistics, and the repr of what has no other summary."""
+    values = [each.value for each in found]
+    return [
+        own._replace(text=_repr(value, looker)) if own.unread == OPAQUE and not own.dtype else own
+        for value, own in zip(values, looker.summarise(values, statistics=True), strict=True)
+    ]
 
 
-def _of_model(value: Any, found: list[ValueEntry], read: bool) -> Look:
-    summaries = _summarise(found, read)
+def _of_model(value: Any, found: list[ValueEntry], looker: Looker) -> Look:
+    summaries = looker.summarise([each.value for each in found])
     compared = "state" if isinstance(value, torch.optim.Optimizer) else "parameter"
     own = _total(value, summaries)
     digest = _digest([p for p in zip(found, summaries, strict=True) if p[0].role == compared])
@@ -77,12 +91,11 @@ def _of_model(value: Any, found: list[ValueEntry], read: bool) -> Look:
     return Look(own._replace(checksum=digest), holdings=held, flaws=flaws, notes=notes)
 
 
-def _of_container(value: Any, inside: list[ValueEntry], read: bool) -> Look:
+def _of_container(value: Any, inside: list[ValueEntry], looker: Looker) -> Look:
     leaves = [each for each in inside if each.role != "container"]
     first, rest = leaves[:_MOST_LISTED], leaves[_MOST_LISTED:]
-    listed = _summarise(first, read, statistics=True)
-    listed = [_with_text(own, each.value) for own, each in zip(listed, first, strict=True)]
-    summaries = [*listed, *_summarise(rest, read)]
+    listed = _in_full(first, looker)
+    summaries = [*listed, *looker.summarise([each.value for each in rest])]
     own, flaws = _total(value, summaries), _flaws(leaves, summaries)
     containers = [(e, summary.describe(e.value)[0]) for e in inside if e.role == "container"]
     own = own._replace(checksum=_digest([*zip(leaves, summaries, strict=True), *containers]))
@@ -90,7 +103,7 @@ def _of_container(value: Any, inside: list[ValueEntry], read: bool) -> Look:
     if opaque := [e.path for e, s in zip(leaves, summaries, strict=True) if s.unread == OPAQUE]:
         notes.append(f"{opaque[0][:80]} cannot be compared by value. It is folded by its text.")
     if not rest and not any(each.dtype or each.unread for each in listed):
-        text = _repr(value)
+        text = _repr(value, looker)
         if len(text) < _LONGEST_TEXT and " at 0x" not in text:
             return Look(own._replace(text=text), flaws=flaws)
     paths = (each.path[:_LONGEST_TEXT] for each in first)
@@ -107,8 +120,10 @@ def _total(value: Any, summaries: Sequence[Summary]) -> Summary:
     )
 
 
-def _digest(pairs: Sequence[tuple[ValueEntry, Summary]]) -> int:
-    """A dict's order does not count, nor the number of a GPU."""
+def _digest(pairs: Sequence[tuple[ValueEntry, Summary]]) -> int | None:
+    """A dict's order does not count, nor the number of a GPU. None if a tensor was not read."""
+    if any(own.dtype and own.unread for _, own in pairs):
+        return None
     keys = ((e.path, s.type, s.text, s.local_shape, s.dtype, s.checksum) for e, s in pairs)
     return checksums.of_text("\n".join(sorted(map(repr, keys))))
 
@@ -123,13 +138,10 @@ def _flaws(found: Sequence[ValueEntry], summaries: Sequence[Summary]) -> tuple[F
     )
 
 
-def _with_text(own: Summary, value: Any) -> Summary:
-    return own._replace(text=_repr(value)) if own.unread == OPAQUE and not own.dtype else own
-
-
-def _repr(value: Any) -> str:
+def _repr(value: Any, looker: Looker) -> str:
     try:
-        text = str.__str__(repr(value))
+        with looker.guard():
+            text = str.__str__(repr(value))
     except Exception as error:
         return f"<its repr raised {type(error).__name__}>"
     return text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 1]}…"
@@ -155,5 +167,5 @@ def _without_partial(tensor: Any) -> Any:
     if not any(each.is_partial() for each in tensor.placements):
         return tensor
     placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
-    empty, mesh = torch.empty(0, device="meta"), tensor.device_mesh
+    empty, mesh = torch.empty(tensor.shape, device="meta"), tensor.device_mesh
     return DTensor.from_local(empty, mesh, placements, shape=tensor.shape, stride=tensor.stride())

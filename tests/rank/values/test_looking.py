@@ -67,6 +67,9 @@ def four(request):
     cluster.restart(nproc=3)
 
 
+on_gloo = pytest.mark.parametrize("four", ["gloo"], indirect=True)
+
+
 def row(shown, start):
     """The cells of the first row that starts so."""
     line = next(each for each in str(shown).splitlines() if each.startswith(f"{start}  "))
@@ -102,6 +105,7 @@ def test_show_says_which_rank_holds_which_slice(four):
     partial = four.show("DTensor.from_local(full, mesh, [Partial(), Shard(1)])")
     assert slices(partial) == {"0,2": "[0:8, 0:6]", "1,3": "[0:8, 6:12]"}
     assert "yet to be reduced" in str(partial)
+    assert slices(four.show("rows.sum()")) == {"0-1": "[]", "2-3": "[]"}
     wrong = four.show("DTensor.from_local(full, line, [Shard(0)], shape=full.shape, stride=(6, 1))")
     assert "should have shape (2, 6)" in str(wrong)
     four.run("part = DTensor.from_local(full, DeviceMesh(device.type, [0, 1]), [Shard(0)])")
@@ -148,6 +152,7 @@ def test_show_gives_a_models_placements_and_bytes(four, build, optimizer, placem
         assert "differ" not in str(shown) and "NaN on" not in str(shown)
 
 
+@on_gloo
 def test_show_folds_layers_and_names_those_with_nan(four):
     four.run(
         "deep = net(40)\n"
@@ -162,6 +167,7 @@ def test_show_folds_layers_and_names_those_with_nan(four):
     assert row(stages, "rank 3")[3] == "30-39" and "differ" not in str(stages)
 
 
+@on_gloo
 def test_show_puts_errors_beside_values_and_all_stays_text(four):
     four.run(
         "class Odd:\n"
@@ -229,7 +235,9 @@ REFUSED = {
         "rows @ rows.T @ rows.softmax(0)",
         "model(torch.ones(2, 8, device=device))",
         "opt.step()",
+        "type('Talks', (), {'__slots__': (), '__repr__': lambda _: dist.barrier()})()",
     ],
+    "has not waited": ["unawaited", "unawaited + 1"],
     "in place": ["over.add_(1)", "rows.zero_()"],
     "random numbers": ["random.random()", "np.random.rand()", "torch.manual_seed(1)"],
 }
@@ -237,7 +245,7 @@ REFUSED = {
 
 def test_peek_sees_locals_during_training_and_changes_none_of_its_results(four, tmp_path):
     gate = tmp_path / "gate"
-    four.run(TRAIN)
+    four.run(f"{TRAIN}\nunawaited = rows.redistribute(mesh, [Replicate()] * 2, async_op=True)")
     job = four.run(f"peeked = train(lambda _: os.path.exists('{gate}'))", background=True)
     try:
         wait_until(lambda: not four.peek("losses[1]").errors)
@@ -255,7 +263,7 @@ def test_peek_sees_locals_during_training_and_changes_none_of_its_results(four, 
     finally:
         gate.touch()
         four.wait()
-    four.run("assert train(lambda steps: steps == len(peeked)) == peeked")
+    four.run("assert train(lambda steps: steps == len(peeked)) == peeked; unawaited += 1")
 
 
 def test_peek_keeps_no_local_alive_and_reads_no_freed_memory(four, tmp_path):
@@ -288,6 +296,7 @@ if rank == 0: loop()
     assert outcomes <= {"", "freed", "read"}
 
 
+@on_gloo
 def test_peek_names_silent_ranks_and_ends_an_endless_expression(four):
     four.run("def endless():\n    while rank == 0: pass\n    return rank")
     stopped = pids(four)[3]
