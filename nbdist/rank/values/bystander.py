@@ -147,7 +147,7 @@ class Bystander(Looker):
 
 def describe(value: Any) -> tuple[Summary, torch.Tensor | None]:
     """As `summary.describe`, which would take the cell's wait for a collective away from it."""
-    local = torch_private.local(value) if is_sharded(value) else value
+    local: Any = torch_private.local(value) if is_sharded(value) else value
     if type(local).__name__ == "AsyncCollectiveTensor" and not local.completed:
         raise Refused(_IN_FLIGHT)
     return summary.describe(value)
