@@ -59,7 +59,7 @@ def recorded(rank, seconds, events, calls=(), size=2, most_slices=1000, **run):
 
 def merged(recordings):
     trace = Trace(recordings, {each.rank: "host" for each in recordings})
-    return replace(trace, profile=breakdown.profile_of(trace, {}))
+    return breakdown.with_profile(trace, {})
 
 
 def with_a_straggler(size, late):

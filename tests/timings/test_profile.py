@@ -77,7 +77,7 @@ total = x.grad.sum().item()
     assert all(0 < row.compute_s < row.waiting_s for row in profile.ranks[::2])
     assert operators(profile)["aten::addmm"].calls == 2
     assert "Rank 1 is the straggler: ranks 0,2 waited" in words(profile)
-    assert "It was outside torch's operators for" in words(profile)
+    assert "on Python, sleep, loading data or the like, against their" in words(profile)
 
 
 def test_a_pipelines_stages_wait_for_the_slow_one(ranks):
@@ -109,7 +109,7 @@ dist.barrier()
     assert_waited_for(profile, late=2, seconds=0.6)
     mm = operators(profile)["aten::mm"]
     assert mm.highest_rank == 2 and mm.lowest_s <= mm.median_s < mm.highest_s
-    assert "It computed for" in words(profile)
+    assert "computing, against their" in words(profile)
 
 
 def test_operators_and_ranges_are_saved_on_the_clock_of_the_calls(ranks, tmp_path, capsys):
@@ -180,7 +180,14 @@ def test_a_receive_may_stay_open_from_one_profile_to_the_next(ranks):
     assert [row.rank for row in profile.ranks] == [1] and "lacks" not in repr(profile)
     code = "dist.send(torch.ones(1), 1) if rank == 0 else work.wait()"
     assert operators(profiled(ranks, code, ranks="0-1"))["gloo:recv"].highest_rank == 1
-    assert ranks.pull("x", rank=1).item() == 1
+    ranks.run("assert x.item() == 1", ranks=1)
+
+
+def test_a_collective_that_outlasts_its_profile_does_not_end_in_the_next(ranks):
+    """An older torch would write its end into the freed events."""
+    profiled(ranks, "x = torch.ones(2**24); work = dist.all_reduce(x, async_op=True)")
+    profiled(ranks, "assert work.get_future().done() or torch.__version__ >= '2.14'; work.wait()")
+    ranks.run("assert x[-1] == 3; del x, work")
 
 
 def test_other_options_work_beside_it(ranks, capsys):
@@ -189,6 +196,9 @@ def test_other_options_work_beside_it(ranks, capsys):
     said = capsys.readouterr().out
     assert said.index("Trace: 3 calls") < said.index("Profile of ranks 0-2")
     assert "include the work of --check-nan" in said
+    with pytest.raises(nbdist.RankError, match="NaN"):
+        profiled(ranks, "torch.zeros(1) / 0", check_nan=True)
+    assert operators(ranks.trace.profile)["aten::div"].calls == 1
 
 
 def test_a_cell_that_times_out_shows_who_never_came(ranks):

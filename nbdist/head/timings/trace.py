@@ -127,12 +127,12 @@ async def _collect(
         hosts={rank.number: rank.node.host for rank in recorded},
         clock_error_s=sum(errors[-2:]) if errors and not unread else None,
         caveat=" ".join(caveats),
+        with_calls=options.trace,
     )
     if options.profile:
         lost = {rank.number: not rank.alive for rank in ranks if rank not in recorded}
         flags = {"--check": options.check, "--check-nan": options.check_nan}
         notes = [f"The figures include the work of {flag}." for flag, on in flags.items() if on]
         # It can take seconds, in which the head must go on answering.
-        profile = await asyncio.to_thread(breakdown.profile_of, trace, lost, notes)
-        trace = dataclasses.replace(trace, profile=profile, with_calls=options.trace)
+        trace = await asyncio.to_thread(breakdown.with_profile, trace, lost, notes)
     head.traces[operation.number] = trace

@@ -11,7 +11,6 @@ import gc
 import os
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -19,24 +18,26 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, record_function, supported_activities
+from torch.profiler import ProfilerActivity, supported_activities
 
 from nbdist.identity import context
-from nbdist.rank.c10d import counters, hooks, silence, torch_private
-from nbdist.rank.c10d.hooks import Proceed, TransferCall, WaitCall
+from nbdist.rank.c10d import hooks, silence, torch_private
 from nbdist.rank.incompatible import TorchIncompatible
 from nbdist.rank.native import cuda_threads, symbols
-from nbdist.rank.timings import peaks, tracer
+from nbdist.rank.timings import peaks, profiled_calls, tracer
+from nbdist.system import cgroups
 from nbdist.timings.tracing import digest
-from nbdist.timings.tracing.activity import WAIT, Interval, PeakMemory
+from nbdist.timings.tracing.activity import PeakMemory
 from nbdist.timings.tracing.recording import Recording
 
-MOST_EVENTS = 200_000  # torch needs 1.5 kB for each when it stops
+MOST_EVENTS = 200_000
 
+_FEWEST_EVENTS = 10_000
+_BYTES_TO_READ_ONE = 2_500
+_SHARE_OF_MEMORY = 0.5  # of what the node has free
 _MOST_CPU_S = 2.0  # where events cannot be counted
 _POLL_S = 0.02
 _GPU_PATIENCE_S = 10.0
-_MOST_FAILED_WAITS = 100
 _USERS_OWN = "torch.profiler was in use, and a process can run only one profiler"
 
 _latest: list[_ProfiledCell] = []
@@ -46,10 +47,11 @@ _latest: list[_ProfiledCell] = []
 def profiling() -> Iterator[None]:
     """The hook around a cell. `collect` gives its recording, even if the cell fails."""
     discard()
+    profiled_calls.await_earlier()
     with torch_private.needed_for("--profile"):
         _install()
         cell = _ProfiledCell()
-        subscription = hooks.subscribe([], lambda _, proceed: proceed(), cell.transfer, cell.wait)
+        subscription = cell.calls.subscribe()
     with subscription:
         cell.start()
         _latest.append(cell)
@@ -118,7 +120,7 @@ class _ProfiledCell:
         self._running = False
         self._ended = threading.Event()
         self._lock = threading.RLock()
-        self._failed_waits: deque[Interval] = deque(maxlen=_MOST_FAILED_WAITS)
+        self.calls = profiled_calls.ProfiledCalls(lambda: not self._run.limit)
         self._memory = PeakMemory()
         self._peaks = peaks.Peaks(self._device)
         epoch_ns = time.time_ns() - time.perf_counter_ns()
@@ -133,30 +135,6 @@ class _ProfiledCell:
             self._profiler.__enter__()
         self._running = True
         cuda_threads.start(lambda: self._watch(is_full))
-
-    def transfer(self, call: TransferCall, proceed: Proceed) -> Any:
-        """gloo's event stays open until the wait. If that comes in the next profile, torch 2.13 and
-        older write its end into freed memory. So the event is the wait alone."""
-        if self._run.limit or not call.tensors[0].is_cpu:
-            return proceed()
-        try:
-            torch_private.show_to_profiler(False)
-            return proceed()
-        finally:
-            torch_private.show_to_profiler(True)
-
-    def wait(self, call: WaitCall, proceed: Proceed) -> Any:
-        """Without a range of its own, a wait is the time of the operator around it."""
-        tracked, began = counters.tracked.get(id(call.work)), time.perf_counter()
-        name = f"gloo:{tracked.post.route[1]}" if tracked and tracked.post else WAIT
-        try:
-            if self._run.limit:
-                return proceed()
-            with record_function(name):
-                return proceed()
-        except BaseException:
-            self._failed_waits.append((began, time.perf_counter()))
-            raise
 
     def _watch(self, is_full: Callable[[], str]) -> None:
         while not self._ended.wait(_POLL_S) and not self._run.limit:
@@ -199,7 +177,7 @@ class _ProfiledCell:
             self._run = replace(self._run, limit=limit)
         self.stop()
         results = self._profiler.kineto_results
-        run = replace(self._run, failed_waits=list(self._failed_waits))
+        run = replace(self._run, failed_waits=list(self.calls.failed_waits))
         activity = digest.digest(results.events() if results else (), run, recording, most_slices)
         return replace(recording, activity=replace(activity, memory=self._memory))
 
@@ -219,6 +197,9 @@ def _limit() -> Callable[[], str]:
     try:
         count, most = symbols.profiler_counter(), float(MOST_EVENTS)
         reason = f"it keeps about {MOST_EVENTS:,} operator calls on a rank"
+        room = _SHARE_OF_MEMORY * cgroups.free_memory() / context().local_world_size
+        if (fitting := max(_FEWEST_EVENTS, room / _BYTES_TO_READ_ONE)) < most:
+            most, reason = fitting, "more operator calls would not fit in the free memory"
     except TorchIncompatible:
         count, most = time.process_time, _MOST_CPU_S
         reason = f"it cannot count operators in this torch, and keeps {most:g} s of CPU time"

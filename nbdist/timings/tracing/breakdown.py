@@ -3,6 +3,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from nbdist.text import units
 from nbdist.text.ranges import name_ranks
@@ -19,8 +20,16 @@ _NOTABLE_S = 0.02
 _ByRank = dict[int, list[Interval]]
 
 
-def profile_of(trace: Trace, lost: Mapping[int, bool], notes: Sequence[str] = ()) -> Profile:
+def with_profile(trace: Trace, lost: Mapping[int, bool], notes: Sequence[str] = ()) -> Trace:
     """`lost` has the ranks that gave no recording, and whether each died."""
+    lighter = [
+        replace(each, activity=each.activity and replace(each.activity, totals={}, blocked=()))
+        for each in trace.recordings
+    ]
+    return replace(trace, recordings=lighter, profile=_profile(trace, lost, notes))
+
+
+def _profile(trace: Trace, lost: Mapping[int, bool], notes: Sequence[str]) -> Profile:
     recordings = [stragglers.buckets_deferred(each) for each in trace.recordings]
     activities = {each.rank: each.activity for each in recordings if each.activity}
     blocked = {each.rank: _placed(each, activities[each.rank].blocked) for each in recordings}
@@ -60,7 +69,7 @@ def profile_of(trace: Trace, lost: Mapping[int, bool], notes: Sequence[str] = ()
     culprits = stragglers.culprits(waits, covered, trace.clock_error_s or 0.0)
     findings = [
         *_gaps(activities, lost, trace.seconds),
-        *_causes(culprits, {row.rank: row for row in rows}, stranded),
+        *_causes(culprits, {row.rank: row for row in rows}, stranded, activities),
     ]
     return Profile(
         seconds=max(trace.seconds, covered),
@@ -175,7 +184,10 @@ def _gaps(
 
 
 def _causes(
-    culprits: Sequence[stragglers.Straggler], rows: Mapping[int, RankRow], stranded: _ByRank
+    culprits: Sequence[stragglers.Straggler],
+    rows: Mapping[int, RankRow],
+    stranded: _ByRank,
+    activities: Mapping[int, Activity],
 ) -> Iterator[str]:
     alone = {r: s for r, own in stranded.items() if (s := intervals.length(own)) > _NOTABLE_S}
     if alone:
@@ -186,9 +198,9 @@ def _causes(
     if not culprits and (alone or sum(row.seconds > 0 for row in rows.values()) < 2):
         return
     finding = stragglers.describe(culprits)
-    if len(culprits) == 1:
+    if len(culprits) == 1 and not activities[culprits[0].rank].lacks_gpu_time:
         own, peers = rows[culprits[0].rank], [rows[rank] for rank in culprits[0].waits_s]
-        doings = {"computed": "compute_s", "was outside torch's operators": "other_s"}
+        doings = {"computing": "compute_s", "on Python, sleep, loading data or the like": "other_s"}
         times = {
             doing: (getattr(own, name), statistics.median(getattr(each, name) for each in peers))
             for doing, name in doings.items()
@@ -196,7 +208,7 @@ def _causes(
         doing = max(times, key=lambda each: times[each][0] - times[each][1])
         if times[doing][0] - times[doing][1] > max(culprits[0].waits_s.values()) / 2:
             its, theirs = map(units.duration, times[doing])
-            finding += f" It {doing} for {its}, against their {theirs}."
+            finding += f" It spent {its} {doing}, against their {theirs}."
     yield finding
 
 

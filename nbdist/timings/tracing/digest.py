@@ -114,6 +114,7 @@ def _read(kineto: Iterable[Any], zero: int, cell_end: int) -> Iterator[_Profiled
 
     @cache
     def label_of(name: str, is_range: bool) -> Label:
+        is_range |= name.endswith("(dynamo_timed)")  # compiling is no compute
         kind = COMMUNICATION if _COMMUNICATES.match(name) else RANGE if is_range else OPERATOR
         return Label(showable(name[:_LONGEST_NAME]), kind)
 

@@ -19,6 +19,7 @@ from nbdist.timings.tracing.activity import COMMUNICATION, CPU, GPU, RANGE
 _MOST_OPERATORS = 12
 _MOST_RANGES = 6
 _MOST_RANKS = 16
+_STANDS_OUT = 1.2  # over the median
 _NAME_WIDTH = 40
 _PARTS = (
     "Compute: in torch's operators, or on a GPU in kernels, even beside a transfer. Waiting: "
@@ -131,16 +132,18 @@ class Profile(Presentable):
             columns = [[x for x in each if x is not None] for each in zip(*others, strict=True)]
             for word, pick in (("lowest", min), ("median", statistics.median), ("highest", max)):
                 figures = [pick(column) if column else None for column in columns]
-                lines.append(_rank_line(f"{len(others):,} others, {word}", figures))
+                who = f"{len(others):,} {'others' if named else 'ranks'}"
+                lines.append(_rank_line(f"{who}, {word}", figures))
         width = len(heading) - all(row.peak_gpu_bytes is None for row in self.ranks)
         return Table("Each rank's time and memory", heading[:width], [ln[:width] for ln in lines])
 
     def _notable(self) -> list[RankRow]:
-        """The stragglers, and the rank with the most of each figure."""
+        """The stragglers, and the rank with the most of each figure, if that stands out."""
         chosen = set(self.stragglers[:3])
         for column in zip(*(row.figures[1:] for row in self.ranks), strict=True):
-            if most := max(each or 0 for each in column):
-                chosen.add(self.ranks[column.index(most)].rank)
+            figures = [each or 0 for each in column]
+            if max(figures) > _STANDS_OUT * statistics.median(figures):
+                chosen.add(self.ranks[figures.index(max(figures))].rank)
         return [row for row in self.ranks if row.rank in chosen]
 
 
@@ -158,7 +161,7 @@ def _operator_line(row: OperatorRow) -> list[str]:
 
 
 def _rank_line(label: str, figures: Sequence[float | None]) -> list[str]:
-    sizes = ["-" if each is None else units.size(each) for each in figures[-2:]]
+    sizes = ["-" if each is None else units.size(round(each, -3)) for each in figures[-2:]]
     times = map(_time, figures[:-2]) if figures[0] else "-" * len(figures[:-2])
     return [label, *times, *sizes]
 
