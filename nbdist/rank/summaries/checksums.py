@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 import xxhash
 
-from nbdist.rank.summaries.kinds import inner, is_sharded, parameters_of
+from nbdist.rank.summaries.kinds import inner, parameters_of, shard_of
 from nbdist.text.table import group_by
 
 _ROW = 4096  # words that a GPU hashes into one
@@ -23,8 +23,8 @@ _SAMPLE, _SMALLEST_SAMPLE = 2**15, 16  # values of a model, and of each of its t
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """The values that this rank holds, outside autograd."""
-    detached = tensor.detach()
-    return detached.to_local() if is_sharded(detached) else detached  # type: ignore[attr-defined]
+    shard: torch.Tensor = shard_of(tensor)
+    return shard.detach()
 
 
 def readable(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:

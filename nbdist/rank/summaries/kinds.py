@@ -22,6 +22,14 @@ def is_sharded(tensor: object) -> bool:
     return module is not None and issubclass(type(tensor), module.DTensor)
 
 
+def shard_of(tensor: Any) -> Any:
+    """A DTensor's own values, by no operator. Anything else as it is."""
+    if not is_sharded(tensor):
+        return tensor
+    with torch.no_grad():
+        return tensor.to_local()
+
+
 def parameters_of(value: Any) -> list[torch.Tensor]:
     if isinstance(value, LRScheduler):
         value = value.optimizer

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from nbdist.rank.c10d import counters, torch_private
-from nbdist.rank.summaries.kinds import is_sharded
+from nbdist.rank.c10d import counters
+from nbdist.rank.summaries.kinds import is_sharded, shard_of
 from nbdist.rank.summaries.sharing import Share, Shares
 
 
@@ -71,7 +71,7 @@ def _is_beside(value: Any, parameter: Any) -> bool:
 
 def _address(tensor: Any) -> int:
     """Of this rank's values. 0 unless they are a plain array."""
-    local = torch_private.local(tensor) if is_sharded(tensor) else tensor
+    local = shard_of(tensor)
     is_plain = type(local) in (torch.Tensor, torch.nn.Parameter) and local.layout == torch.strided
     return local.data_ptr() if is_plain else 0
 

@@ -12,9 +12,8 @@ from typing import Any
 
 import torch
 
-from nbdist.rank.c10d import torch_private
 from nbdist.rank.summaries import checksums
-from nbdist.rank.summaries.kinds import is_a, is_sharded
+from nbdist.rank.summaries.kinds import is_a, is_sharded, shard_of
 from nbdist.values.summary import FREED, LAZY, META, OPAQUE, Summary
 
 _LONGEST_TEXT = 80
@@ -99,7 +98,7 @@ def _of_tensor(tensor: Any) -> tuple[Summary, torch.Tensor | None]:
         return Summary(name, dtype=dtype, device=str(tensor.device), unread=LAZY), None
     local, text, placements, mesh = tensor, "", tuple[str, ...](), tuple[int, ...]()
     if is_sharded(tensor):
-        local, mesh = torch_private.local(tensor), tuple(tensor.device_mesh.shape)
+        local, mesh = shard_of(tensor), tuple(tensor.device_mesh.shape)
         placements = tuple(repr(each).replace("dim=", "").lstrip("_") for each in tensor.placements)
     if type(local).__name__ == "AsyncCollectiveTensor":
         local, name = local.trigger_wait(), name if mesh else "Tensor"
