@@ -8,6 +8,7 @@ from nbdist.text.ranges import name_ranks
 from nbdist.text.table import group_by
 
 KEY = "nbdist/fingerprint"
+_MOST_REPEATS = 8  # of one text, which may be a large model's
 
 
 class Fingerprint(NamedTuple):
@@ -47,5 +48,8 @@ def camps(by_rank: Mapping[int, Fingerprint]) -> tuple[list[list[int]], str]:
         some = f", with NaN on {name_ranks(nans)}" if nans else ""
         line = f"The values print alike but differ{some}. %nbdist diff says where."
     elif any(each.too_large for each in by_rank.values()):
-        line = "The values print alike, and are too large to be compared here. %nbdist diff can."
-    return list(group_by(by_rank, camp).values()), line
+        line = "The values print alike, and were too large to be compared."
+    found = list(group_by(by_rank, camp).values())
+    if split and len(found) > _MOST_REPEATS:
+        found, line = found[:_MOST_REPEATS], f"{line} {_MOST_REPEATS} of {len(found):,} are shown."
+    return found, line

@@ -48,6 +48,7 @@ class Diff:
     near: dict[Members, Members] = field(default_factory=dict)  # by a reference that others miss
     failures: dict[str, Members] = field(default_factory=dict)  # by the error
     summaries: dict[Summary, Members] = field(default_factory=dict)  # of the value, if some failed
+    notes: list[str] = field(default_factory=list)
     compared: int = 0  # entries of a rank whose values another rank has too
     unpaired: int = 0  # and those of which no other has
     staged: bool = False
@@ -69,7 +70,7 @@ class Diff:
         return self.departures[0].first.path if self.departures else None
 
     def __repr__(self) -> str:
-        return "\n".join([*self._failures(), *self._verdict(), *self._remarks()])
+        return "\n".join([*self._failures(), *self._verdict(), *self._remarks(), *self.notes])
 
     def _failures(self) -> Iterator[str]:
         if self.failures:
@@ -144,6 +145,7 @@ def _describe(departure: Departure) -> Iterator[str]:
         yield f"  It is missing on {reference if own else odd}."
     elif found:
         in_shard = " of the shard" * (own.summary.local_shape != own.summary.shape)
+        in_shard += " of the stored values" * bool(own.summary.text)  # of a sparse or nested one
         at = f"At {list(found.at)}{in_shard} it" if found.at else "It"
         text = f"  {at} is {found.own} on {odd} and {found.reference} on {reference}."
         yield " ".join(filter(None, [text, _extent(found, own.summary)]))
@@ -153,7 +155,7 @@ def _describe(departure: Departure) -> Iterator[str]:
         verb = "has" if own.role == "container" else "is"
         yield f"  It {verb} {own.summary.text} on {odd} and {theirs.summary.text} on {reference}."
     else:
-        yield f"  It is a {own.summary.type} on both, with other contents."
+        yield f"  Both are of the type {own.summary.type}, with other contents."
     if more := departure.more:
         names = ", ".join([*more[:_MOST_NAMES], *["…"] * (len(more) > _MOST_NAMES)])
         yield f"  {_entries(len(more), 'more ')} {'differ' if more[1:] else 'differs'}: {names}"
@@ -165,7 +167,7 @@ def _extent(found: Mismatch, summary: Summary) -> str:
     amount = f"{found.largest:.3g}"
     if not found.at:
         return f"They are {amount} apart." if found.largest else ""
-    total = count(math.prod(summary.local_shape or ()), "value")
+    total = "them" if summary.text else count(math.prod(summary.local_shape or ()), "value")
     verb = "differs" if found.beyond == 1 else "differ"
     by = f", by {'up to' if found.complete else 'at least'} {amount}" * bool(found.largest)
     return f"{'At least ' * (not found.complete)}{found.beyond:,} of {total} {verb}{by}."

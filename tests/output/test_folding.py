@@ -2,6 +2,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from nbdist.output import fingerprint
 from nbdist.output.events import Display, Text
 from nbdist.output.folding import Gap, LiveFold, fold, fold_bounded, items_of, labelled
 from nbdist.output.transcript import Line, Output, Transcript
@@ -108,3 +109,18 @@ def test_live_output_keeps_each_ranks_order(looks):
         live.update(outputs, now=number / 2)
         for rank, output in outputs.items():
             assert own(live.rows, rank) == output.entries
+
+
+def test_a_live_view_repeats_a_text_only_so_often_for_values_that_differ():
+    def output(rank):
+        transcript = Transcript(64)
+        transcript.add(Display({"text/plain": "x"}, {fingerprint.KEY: [[[0, rank]], 0, 0, 0]}))
+        transcript.add(Display({"text/plain": "y"}, {fingerprint.KEY: "a cell's own"}))
+        return transcript.output()
+
+    live = LiveFold()
+    live.update({rank: output(rank) for rank in range(64)}, 0.0)
+    *repeats, line, folded = (labelled(row, "") for row in live.rows)
+    assert repeats == [f"[rank {rank}] x\n" for rank in range(8)]
+    assert line.startswith("[ranks 0-63] The values print alike but differ.")
+    assert line.endswith("8 of 64 are shown.\n") and folded == "[ranks 0-63] y\n"

@@ -4,17 +4,16 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from nbdist.head import cell
 from nbdist.head.head import Head
 from nbdist.head.operation import Operation
 from nbdist.head.values.inquiry import Camp, Inquiry
-from nbdist.options.cell import CellOptions
+from nbdist.head.values.looking import look
 from nbdist.protocol.replicas import Members
 from nbdist.protocol.rpc import bind
-from nbdist.protocol.run import RunRequest
 from nbdist.rank.api import on_rank
 from nbdist.text.table import group_by
 from nbdist.values.diff import Diff
+from nbdist.values.look import Look
 from nbdist.values.outline import Circle, Outline, Remarks, Tally, Tolerance
 
 
@@ -27,11 +26,11 @@ async def diff(
     ranks: tuple[int, ...] | None = None,
 ) -> Diff:
     there = on_rank.values.diff
-    request = RunRequest(call=bind(there.outline, expression, ranks))
+    call = bind(there.outline, expression, ranks)
     try:
-        outcomes = await cell.run(head, operation, request, CellOptions(ranks=ranks))
-        answers = {rank: each.value for rank, each in sorted(outcomes.items())}
+        answers, notes = await look(head, operation, call, ranks)
         found, circles, camps = survey(expression, Tolerance(rtol, atol), answers)
+        found.notes = notes
         inquiry = Inquiry(head, operation, found)
         await inquiry.look_into(camps)
         if found.nans:  # the replicas have taken turns to search
@@ -46,12 +45,12 @@ async def diff(
 
 
 def survey(
-    expression: str, tolerance: Tolerance, answers: Mapping[int, Outline | str]
+    expression: str, tolerance: Tolerance, answers: Mapping[int, Outline | Look]
 ) -> tuple[Diff, dict[Circle, Members], list[Camp]]:
     """What the outlines alone tell, the ranks of each circle, and the camps that stand apart."""
     outlines = {rank: each for rank, each in answers.items() if isinstance(each, Outline)}
     found = Diff(expression, tuple(outlines), tolerance)
-    found.failures = _alike({r: each for r, each in answers.items() if isinstance(each, str)})
+    found.failures = _alike({r: e.error for r, e in answers.items() if isinstance(e, Look)})
     if found.failures:
         found.summaries = _alike({r: e.summary._replace(device="") for r, e in outlines.items()})
     found.nans = _nans({rank: each.nans for rank, each in outlines.items()})

@@ -102,7 +102,7 @@ class Inquiry:
             del left[: len(batch)]
         if not differing:
             return None
-        first, *more = [*differing, *(left if self._is_exact else ())]
+        first, *more = [*differing, *(left if self._is_exact else [])]
         paths, unsure = tuple(unlike[key][1] for key in more), 0 if self._is_exact else len(left)
         return Departure(camp.ranks, camp.reference, *differing[first], paths, unsure)
 

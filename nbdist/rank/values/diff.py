@@ -18,18 +18,20 @@ from nbdist.rank.recovery import live, variables
 from nbdist.rank.summaries import blocks, checksums, entries, summary
 from nbdist.rank.summaries.entries import ValueEntry
 from nbdist.rank.values.evaluate import evaluate
+from nbdist.rank.values.failure import failed
+from nbdist.values.look import Look
 from nbdist.values.outline import Circle, Listed, Outline, Remarks, Stub, Tally
 from nbdist.values.summary import LAZY, META, Summary
 
 _STAGE = "torch.distributed.pipelining.PipelineStage"
 _TURN = 2**25  # bytes that one replica searches for NaNs. All search the first.
-_LONGEST_NAME, _LONGEST_ERROR = 60, 300
+_LONGEST_NAME = 40
 
 _found: list[ValueEntry] = []
 _listings: dict[Circle, dict[str, Listed]] = {}
 
 
-def outline(expression: str, asked: Members | None) -> Outline | str:
+def outline(expression: str, asked: Members | None) -> Outline | Look:
     """Or the error. It keeps the entries until `release`, so the expression runs only once."""
     try:
         with evaluate(expression) as value:
@@ -38,8 +40,8 @@ def outline(expression: str, asked: Members | None) -> Outline | str:
             staged = list(_stages(found))
             values = (each.value for each in found)
             summaries = summary.summarise(values, searched=_turns(found, staged, asked))
-    except Exception as error:
-        return f"{type(error).__name__}: {error}"[:_LONGEST_ERROR]
+    except (Exception, SystemExit) as error:
+        return failed(error)
     blocks.hold({each.key or each.path: each.value for each in found})
     _listings.clear()
     _listings.update(_by_circle(found, summaries, staged))

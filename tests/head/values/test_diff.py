@@ -97,7 +97,7 @@ def test_a_name_that_only_one_rank_has_is_no_difference(four):
         ("{'a': 1, 'b': 2}", "{'a': 1}", "x['b']:\n  It is missing on rank 3"),
         ("[1, 2]", "[1]", "has length 1 on rank 3 and length 2"),
         ("['a']", "['b']", "is 'b' on rank 3 and 'a'"),
-        ("'a' * 99", "'a' * 100", "It is a str on both, with other contents"),
+        ("'a' * 99", "'a' * 100", "Both are of the type str, with other contents"),
         ("ones(2, 3)", "ones(3, 2)", "shape [3, 2] on rank 3, and [2, 3]"),
         ("ones(2)", "ones(2).half()", "dtype float16 on rank 3, and float32"),
         ("ones(2)", "None", "is None on rank 3, and Tensor(float32[2])"),
@@ -157,6 +157,11 @@ def test_a_failure_is_shown_beside_the_values(four):
         "[ranks 0-1,3] int(7)",
     ]
     assert "cannot be compared" in differs(four, "[1, object()]")
+
+
+def test_a_failure_that_leaves_others_in_a_collective_is_named(four):
+    with pytest.raises(nbdist.RankError, match=r"(?s)never join.*ZeroDivisionError"):
+        four.diff("dist.barrier() if rank else 1 / 0")
 
 
 def test_it_runs_once_changes_nothing_and_keeps_nothing(four):
