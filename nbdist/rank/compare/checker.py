@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 
 from nbdist.rank.compare import gaps, report
@@ -19,6 +21,7 @@ from nbdist.rank.compare.watch import ModuleWatch
 from nbdist.rank.saves.tiles import Tile, Tiled, Unkeyable
 
 _SLICED = "The shapes are not the same, so each rank's was matched to a slice of the reference's"
+_BOTH_NAN = "Both models give NaN, which hides any difference there"
 
 
 class Checker:
@@ -48,7 +51,17 @@ class Checker:
         except Unkeyable:
             return
         if (expected := self.expected.pop(place, None)) is not None:
-            self.check(place, ours, [expected], gaps.scale_of(expected))
+            agrees = self.check(place, ours, [expected], gaps.scale_of(expected)) is not None
+            if agrees and place.role is Role.OUTPUT and expected.isnan().any():
+                self.account.note(_BOTH_NAN, report.name_of(place.call))
+
+    def check_missing_gradients(self) -> None:
+        """After the backward pass, so that the module which cuts the graph is the one named."""
+        for place, expected in self.expected.items():
+            if place.role is Role.INPUT_GRADIENT and place in self.parallel.awaited:
+                zeros = gaps.tiled(torch.zeros_like(expected))
+                self.check(place, zeros, [expected], gaps.scale_of(expected))
+                self.findings[-1] = replace(self.findings[-1], is_missing=True)
 
     def check(
         self,

@@ -63,6 +63,7 @@ class Observation:
     rtol: float = 0.0
     sketches: tuple[tuple[float, ...], ...] = ()  # of both, if they are whole and depart
     mesh: tuple[int, ...] = ()  # the ranks that computed it together, where torch says so
+    is_missing: bool = False  # a gradient that never came, and counts as zero
 
     @property
     def departs(self) -> bool:
@@ -77,13 +78,13 @@ class Culprit(NamedTuple):
 
 
 class HandShard(NamedTuple):
-    """A plain parameter that equals one or more slices of the reference's."""
+    """A plain parameter with the shape of a slice of the reference's."""
 
     order: tuple[int, int, int]
     place: Spot
     shape: tuple[int, ...]  # the reference's
     dim: int
-    ranges: tuple[tuple[int, int], ...]
+    ranges: tuple[tuple[int, int], ...]  # of the slices that it equals, if any
 
 
 @dataclass

@@ -57,22 +57,26 @@ def _arrived(tensor: Any) -> torch.Tensor:
     return arrived.to_dense() if arrived.is_sparse else arrived
 
 
+def cut_dim(ours: Tiled, expected: torch.Tensor) -> int | None:
+    """The only dimension in which a plain tensor's size is not the reference's."""
+    is_plain = [each.values.shape for each in ours.tiles] == [ours.shape]
+    if not is_plain or len(ours.shape) != expected.dim():
+        return None
+    dims = [dim for dim, size in enumerate(ours.shape) if size != expected.size(dim)]
+    return dims[0] if len(dims) == 1 else None
+
+
 def slices(ours: Tiled, expected: torch.Tensor, counts: Iterable[int]) -> list[list[Tile]]:
     """Where a smaller tensor could lie in the reference's, if that were cut into `counts` parts."""
-    if len(ours.shape) != expected.dim() or [each.values.shape for each in ours.tiles] != [
-        ours.shape
-    ]:
+    if (cut := cut_dim(ours, expected)) is None:
         return []
-    dims = [dim for dim, size in enumerate(ours.shape) if size != expected.size(dim)]
-    if len(dims) != 1:
-        return []
-    whole, length = expected.size(dims[0]), ours.shape[dims[0]]
+    whole, length = expected.size(cut), ours.shape[cut]
     steps = {-(-whole // count) for count in counts}
     starts = {
         at for step in steps for at in range(0, whole, step) if min(step, whole - at) == length
     }
     return [
-        [Tile(tuple(at * (dim in dims) for dim in range(expected.dim())), ours.tiles[0].values)]
+        [Tile(tuple(at * (dim == cut) for dim in range(expected.dim())), ours.tiles[0].values)]
         for at in sorted(starts)
     ]
 

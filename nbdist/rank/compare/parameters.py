@@ -46,9 +46,8 @@ class Parameters:
             tolerance = gaps.Allowance(checker.tolerance.given, checker.tolerance.atol)
             ours = _tiled(self._ours[name], self._ours[name].owner)
             checker.check(place, ours, [expected], gaps.scale_of(expected), tolerance)
-            if slices := checker.matched.get(place):
-                dim = next(d for d, size in enumerate(ours.shape) if size != expected.size(d))
-                boxes = (gaps.box(each[0])[dim] for each in slices)
+            if (dim := gaps.cut_dim(ours, expected)) is not None:
+                boxes = (gaps.box(each[0])[dim] for each in checker.matched.get(place, ()))
                 ranges = tuple((each.start, each.stop) for each in boxes)
                 order = findings.order_of(place, checker.spans)
                 shard = HandShard(order, place, tuple(expected.shape), dim, ranges)
@@ -75,6 +74,8 @@ class Parameters:
             for name, means in candidates.items():
                 weight, place = self._ours[name], self._place(name, Role.GRADIENT)
                 found = weight.owner.grad
+                if not weight.owner.requires_grad:
+                    checker.account.note("Frozen, but not in the reference", name)
                 ours = _tiled(weight, torch.zeros_like(weight.owner) if found is None else found)
                 if checker.check(place, ours, means, scale) == 0 and len(means) > 1:
                     apart = gaps.measure(gaps.tiled(means[0]).tiles, means[1], scale)

@@ -62,6 +62,7 @@ def compare(
             parameters.check_values()
             is_whole = _run_parallel(parallel, inputs, checker, calm)
             if backward and all(_gather(is_whole, group)):
+                checker.check_missing_gradients()
                 parameters.check_gradients(gradients, group)
             elif backward:
                 account.note(
@@ -135,8 +136,10 @@ def _copied(inputs: Inputs, convert: Callable[[Any], torch.Tensor] = torch.clone
 
 def _for_reference(tensor: Any, parallel: Module, reference: Module) -> torch.Tensor:
     whole: torch.Tensor = tensor.full_tensor().clone() if is_sharded(tensor) else tensor.clone()
-    ours, theirs = (next(each.parameters(), whole).device for each in (parallel, reference))
-    return whole if ours == theirs else whole.to(theirs)
+    ours, theirs = (next(each.parameters(), whole) for each in (parallel, reference))
+    if whole.dtype == ours.dtype and whole.is_floating_point() and theirs.is_floating_point():
+        whole = whole.to(theirs.dtype)
+    return whole if ours.device == theirs.device else whole.to(theirs.device)
 
 
 def _forward(model: Module, inputs: Inputs, watch: ModuleWatch, calm: bool) -> Any:
@@ -173,7 +176,9 @@ def _run_parallel(model: Module, inputs: Inputs, checker: Checker, calm: bool) -
                 is_whole &= place in found and found[place].shapes[1] == whole.shape
             pairs.append((whole, direction))
     _backward(pairs)
-    return is_whole and bool(pairs)
+    # An output that has lost its graph departs, unless the whole model is frozen.
+    is_due = any(each[:2] == (_ROOT, Role.OUTPUT_GRADIENT) for each in checker.expected)
+    return is_whole if pairs else is_due and any(e.requires_grad for e in model.parameters())
 
 
 def _direction(shape: tuple[int, ...]) -> torch.Tensor:

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nbdist.rank.compare.findings import Account, Culprit, HandShard, ModuleCall, Role, Spot
+from nbdist.rank.compare import shards
+from nbdist.rank.compare.findings import Account, Culprit, ModuleCall, Role, Spot
 from nbdist.text.ranges import name_ranks
-from nbdist.text.table import group_by
 from nbdist.text.units import count
 
 ROOT = "(the model)"
@@ -37,10 +37,10 @@ def conclude(accounts: Sequence[Account]) -> ModelComparison:
     notes = list(_notes(accounts))
     departures = {each.rank: each.first for each in accounts if each.first}
     earliest = min(departures.values(), key=lambda each: each.order, default=None)
-    for shard, missing, ranks in _unheld(accounts):
-        if earliest is None or shard.order <= earliest.order:
-            lines = [_headline(shard.place, ranks), _describe_unheld(shard, missing), *notes]
-            return ModelComparison(False, name_of(shard.place.call), ranks, "\n".join(lines))
+    if wrong := shards.first_wrong(accounts, earliest):
+        place, ranks, why = wrong
+        lines = [_headline(place, ranks), why, *notes]
+        return ModelComparison(False, name_of(place.call), ranks, "\n".join(lines))
     if earliest:
         place = earliest.finding.place
         alike = {rank: each for rank, each in departures.items() if each.finding.place == place}
@@ -80,7 +80,8 @@ def _explain(alike: Mapping[int, Culprit], inputs: Mapping[int, Any]) -> Iterato
     gap, role = finding.gap, finding.place.role
     assert gap
     at = f"At {list(gap.at)}, rank" if gap.at else "Rank"
-    yield f"{at} {rank} has {gap.ours:.6g} and the reference {gap.theirs:.6g}."
+    ours, theirs = (f"{each:.6g}".replace("nan", "NaN") for each in (gap.ours, gap.theirs))
+    yield f"{at} {rank} has {ours} and the reference {theirs}."
     if math.isfinite(gap.relative):
         yield (
             f"The difference is {gap.relative:.2g} of the reference's size, where rounding is "
@@ -88,6 +89,8 @@ def _explain(alike: Mapping[int, Culprit], inputs: Mapping[int, Any]) -> Iterato
         )
     if role is Role.WEIGHT:
         yield "The models do not have the same weights here."
+    elif finding.is_missing:
+        yield "It gives back none. A detach cuts the graph, and so does a plain dist.all_gather."
     elif inherited and caller:
         given = "gradient that it is given" if role.is_backward else "input that it is given"
         side = "after" if role.is_backward else "before"
@@ -110,28 +113,6 @@ def _add_up(alike: Mapping[int, Culprit], rank: int) -> list[int]:
     parts = {n: e[0] for n, e in sketches.items() if e and math.dist(e[1], expected) <= room}
     total = [sum(each) for each in zip(*parts.values(), strict=True)]
     return list(parts) if len(parts) > 1 and math.dist(total, expected) <= room else []
-
-
-def _unheld(
-    accounts: Sequence[Account],
-) -> Iterator[tuple[HandShard, tuple[int, int], tuple[int, ...]]]:
-    """The parameters that all ranks hold a slice of, and of which some slice is on none."""
-    pairs = ((each.rank, shard) for each in accounts for shard in each.hand_shards)
-    by_place = group_by(pairs, lambda pair: pair[1].place).values()
-    for held in sorted(by_place, key=lambda each: each[0][1].order):
-        shard, reached = held[0][1], 0
-        end = shard.shape[shard.dim]
-        for start, stop in [*sorted(r for _, each in held for r in each.ranges), (end, end)]:
-            if start > reached and len(held) == len(accounts) > 1:
-                yield shard, (reached, start), tuple(rank for rank, _ in held)
-                return
-            reached = max(reached, stop)
-
-
-def _describe_unheld(shard: HandShard, missing: tuple[int, int]) -> str:
-    box = [missing if dim == shard.dim else (0, size) for dim, size in enumerate(shard.shape)]
-    text = ", ".join(f"{start}:{stop}" for start, stop in box)
-    return f"Each rank holds a slice of the reference's, but none holds [{text}]."
 
 
 def _notes(accounts: Sequence[Account]) -> Iterator[str]:

@@ -32,6 +32,7 @@ class ModuleWatch:
     def __init__(self, see: Callable[[Spot, torch.Tensor], None]) -> None:
         self.spans: dict[ModuleCall, CallSpan] = {}
         self.meshes: dict[ModuleCall, Any] = {}  # of the calls that computed a DTensor
+        self.awaited: set[Spot] = set()  # the gradients that a backward pass could give
         self._see = see
         self._open: list[tuple[ModuleCall, int]] = []
         self._calls: Counter[str] = Counter()
@@ -86,6 +87,7 @@ class ModuleWatch:
         if _has_gradient(tensor) and not tensor.is_leaf:  # a hook would stay on a parameter
             role = Role.INPUT_GRADIENT if place.role is Role.INPUT else Role.OUTPUT_GRADIENT
             there = place._replace(role=role)
+            self.awaited.add(there)
             tensor.register_hook(lambda found: None if found is None else self._see(there, found))
 
 

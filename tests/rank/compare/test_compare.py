@@ -73,7 +73,7 @@ BUGS = {
     "a NaN on one rank": (
         "model.blocks[0].norm.register_forward_hook(lambda m, i, o: o / (rank != 1) * 0 + o)",
         "blocks.0.norm",
-        ["rank 1 has nan"],
+        ["rank 1 has NaN"],
     ),
     "a fault between modules": (
         "model.blocks[1].forward = lambda x, b=model.blocks[1]: x + b.mlp(b.norm(x) * 2)",
@@ -91,6 +91,27 @@ BUGS = {
         "blocks.1.mlp.up",
         ["none holds [4:8, 0:8]"],
     ),
+    "by hand, one rank's shard is spoilt": (
+        "by_hand(model).blocks[1].mlp.up.weight.data[0] += rank == 2",
+        "blocks.1.mlp.up",
+        ["parameter blocks.1.mlp.up.weight differs on rank 2."],
+    ),
+    "by hand, the neighbour's shard": (
+        "up = HandMLP(model.blocks[1].mlp, (rank + 1) % 4).up\n"
+        "by_hand(model).blocks[1].mlp.up = up",
+        "blocks.1.mlp.up",
+        ["not in the order of the ranks: rank 0 holds [4:8, 0:8]"],
+    ),
+    "a cut graph": (
+        "model.blocks[1].mlp.act.forward = lambda x: x.relu().detach()",
+        "blocks.1.mlp.act",
+        ["It gives back none"],
+    ),
+    "an output with no graph": (
+        "model.head.register_forward_hook(lambda m, i, o: o.detach())",
+        "head",
+        ["the gradient of head.weight differs"],
+    ),
     "a gradient that is scaled": (
         "model.blocks[0].norm.weight.register_hook(lambda gradient: gradient * 1.1)",
         "blocks.0.norm",
@@ -99,7 +120,7 @@ BUGS = {
     "a frozen parameter": (
         "model.attention.out_proj.weight.requires_grad_(False)",
         "attention",
-        ["the gradient of attention.out_proj.weight differs"],
+        ["the gradient of attention.out_proj.weight differs", "Frozen, but not in the reference"],
     ),
 }
 
@@ -110,6 +131,22 @@ def test_a_bug_is_found_in_its_module(ranks, bug):
     result = found(ranks, f"{plant}\nresult = nbdist.compare(model, reference, tokens(), scale=2)")
     assert (result.equal, result.first, bool(result)) == (False, module, False), result
     assert [each for each in words if each not in str(result)] == [], result
+
+
+def test_shards_in_another_order_agree_if_the_results_do(ranks):
+    code = "result = nbdist.compare(by_hand(model, shard=3 - rank), reference, tokens())"
+    assert found(ranks, code).equal
+
+
+def test_the_reference_gets_its_inputs_in_its_own_dtype(ranks):
+    code = "x = torch.randn(3, 8, device=device)\n"
+    code += "result = nbdist.compare(model.head, reference.head.double(), x)"
+    assert found(ranks, code).equal
+
+
+def test_a_nan_in_both_models_is_named(ranks):
+    code = "result = nbdist.compare(model, reference, tokens(), scale=float('nan'))"
+    assert "Both models give NaN" in str(found(ranks, code))
 
 
 def test_gradients_that_are_not_reduced_depart(ranks):
