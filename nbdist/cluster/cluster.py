@@ -268,7 +268,7 @@ class Cluster:
 
     @property
     def trace(self) -> Trace | None:
-        """The trace of the latest cell that ran with --trace."""
+        """The trace of the latest cell that ran with --trace or --profile."""
         return self.connection.request(on_head.timings.trace.latest)
 
     # Start and end

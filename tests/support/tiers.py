@@ -27,6 +27,8 @@ REAL_PASSES = {
     "export/test_export.py": ["test_fsdp2_gives_the_same_losses_in_the_notebook_and_in_its_script"],
     "head/saves/test_same_size.py": ["test_training_goes_on_bit_for_bit_in_empty_ranks[fsdp2]"],
     "head/test_resize.py": ["test_below_the_minimum_ranks_are_kept_until_a_node_comes"],
+    "head/values/test_diff.py": ["test_a_hidden_nan_is_named"],
+    "metrics/test_log.py": ["test_points_go_on_over_cells_until_they_are_cleared"],
     "notebook/test_background.py": ["test_a_background_cell_frees_the_kernel_and_keeps_its_output"],
     "notebook/test_magics.py": [
         "test_output_is_folded_and_in_rank_order_whoever_finishes_first",
@@ -40,11 +42,15 @@ REAL_PASSES = {
     ],
     "notebook/test_presets.py": ["test_a_preset_starts_the_cluster_and_status_names_each_source"],
     "notebook/test_prompts.py": ["test_one_rank_is_debugged_while_the_others_wait_in_a_collective"],
+    "rank/numerics/test_check_nan.py": [
+        "test_the_peers_are_freed_and_the_next_step_works[cpu-ddp]"
+    ],
     "test_cli.py": ["test_the_demo_trains_on_eight_ranks"],
     "timings/test_collectives.py": ["test_each_collective_has_the_bandwidths_of_nccl_tests"],
     "timings/test_p2p.py": [
         "test_every_pair_is_timed_at_every_size_and_an_even_cluster_gets_no_alarm"
     ],
+    "timings/test_profile.py": ["test_the_magic_shows_one_output_and_the_command_saves_it"],
     "timings/test_trace.py": ["test_it_tells_who_sent_how_much_to_whom"],
 }
 
