@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from nbdist.rank.saves import states
 from nbdist.rank.summaries import checksums, entries
 from nbdist.rank.summaries.summary import summarise
 
@@ -71,6 +72,10 @@ def test_a_checksum_misses_no_change_that_sums_would(as_on_a_gpu):
     flipped[:2, :2] *= -1
     variants = [x, swapped, flipped, -x, x.T, x.flip(0), x.roll(4, 0)]
     assert len(set(map(checksum, variants))) == len(variants)
+
+
+def test_the_checksum_in_a_save_is_the_one_that_older_saves_hold():
+    assert states._stored_checksum(torch.arange(5000.0)) == 2803042187
 
 
 def test_the_walk_names_each_entry_as_an_expression_would():
