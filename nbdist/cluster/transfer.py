@@ -74,8 +74,12 @@ def _pull(
         check_ranks(chosen, len(connection.request(on_head.status.status).ranks), "--rank")
     with _transfer(connection, "" if is_expression else "pull from") as transfer:
         asked = chosen or transfer.choose_all("The lists have None for {}.")
-        offers = transfer.run(asked, on_rank.transfer.offer, names, not asked, is_expression)
-        if None in offers and connection.request(on_head.requests.has_outage):
+        if is_expression and chosen and not connection.request(on_head.requests.has_outage):
+            step = on_rank.transfer.offer_evaluated
+            offers = [transfer.run(None, step, names[0], chosen[0])[chosen[0]]]
+        else:
+            offers = transfer.run(asked, on_rank.transfer.offer, names, not asked, is_expression)
+        if None in offers and (is_expression or connection.request(on_head.requests.has_outage)):
             raise TransferError(
                 "The expression needs the other ranks, and the process groups are down.\n"
                 "Of a DTensor, take to_local(). See %nbdist status."
@@ -85,9 +89,8 @@ def _pull(
             )
         if None in offers:
             if not chosen:  # the outage has just ended
-                return _pull(connection, names, rank, is_expression)
-            step = on_rank.transfer.offer_together
-            together = transfer.run(None, step, names, chosen[0], is_expression)
+                return pull(connection, names, rank)
+            together = transfer.run(None, on_rank.transfer.offer_together, names, giver=chosen[0])
             offers = [together[chosen[0]]]
         manifests = [offer for offer in offers if offer is not None]
         if parts := [part for manifest in manifests for part in payload.large_parts(manifest)]:

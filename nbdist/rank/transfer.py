@@ -1,17 +1,22 @@
 """The rank's side of push and pull."""
 
 import contextlib
+import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from nbdist.errors import TransferError
 from nbdist.identity import context
 from nbdist.options.values import suggest
+from nbdist.rank.c10d import groups
 from nbdist.rank.shell import interpreter
-from nbdist.rank.values.alone import Refused
+from nbdist.rank.values.alone import Refused, alone
 from nbdist.rank.values.evaluate import evaluate
 from nbdist.transfer import cell_objects, payload, pickler
 from nbdist.transfer.shared_memory import BufferAddress, SharedBuffer
+
+_LONGEST_PAUSE_S = 0.1
 
 _large: dict[str, list[Any]] = {}  # by transfer: the parts that travel in chunks
 _shared: dict[str, SharedBuffer] = {}
@@ -47,14 +52,16 @@ def offer(
     transfer: str, names: Sequence[str], gather: bool, is_expression: bool = False
 ) -> payload.Manifest | None:
     """None if the values need the other ranks, as a DTensor does, and those do not `gather`."""
-    try:
-        if is_expression:
-            with evaluate(names[0], by_itself=not gather) as value:
-                manifest, large = payload.pack({names[0]: value}, gather)
-        else:
-            manifest, large = payload.pack(_variables(names), gather)
-    except (pickler.Sharded, Refused):
-        return None
+    with contextlib.suppress(pickler.Sharded, Refused):
+        if not is_expression:
+            return _pack(transfer, _variables(names), gather)
+        with evaluate(names[0], None if gather else alone()) as value:
+            return _pack(transfer, {names[0]: value}, gather)
+    return None
+
+
+def _pack(transfer: str, values: dict[str, Any], gather: bool) -> payload.Manifest:
+    manifest, large = payload.pack(values, gather)
     if large:
         _large[transfer] = large
     return manifest
@@ -69,17 +76,33 @@ def _variables(names: Sequence[str]) -> dict[str, Any]:
     return {name: namespace[name] for name in names}
 
 
-def offer_together(
-    transfer: str, names: Sequence[str], giver: int, is_expression: bool = False
-) -> payload.Manifest | None:
+def offer_evaluated(transfer: str, expression: str, giver: int) -> payload.Manifest | None:
+    """The others stand by until the giver needs them, so no rank evaluates it twice."""
+    store, key = groups.connect_to_store(), f"nbdist/eval/{transfer}"
+    if context().rank != giver:
+        began = time.monotonic()
+        while not store.check([key]):
+            time.sleep(min(0.001 + (time.monotonic() - began) / 10, _LONGEST_PAUSE_S))
+        if store.get(key) == b"join":
+            # A rank that the giver does not need may lack the variables. One it needs is missed.
+            with contextlib.suppress(NameError), evaluate(expression) as value:
+                pickler.help_gather([value])
+        return None
+    say = partial(store.compare_set, key, "")  # the first word counts
+    try:
+        with evaluate(expression, alone(fetch_others=partial(say, "join"))) as value:
+            with contextlib.suppress(pickler.Sharded):
+                return _pack(transfer, {expression: value}, gather=False)
+            say("join")
+            return _pack(transfer, {expression: value}, gather=True)
+    finally:
+        say("done")
+
+
+def offer_together(transfer: str, names: Sequence[str], giver: int) -> payload.Manifest | None:
     """One rank offers its values, and the others add their shards."""
     if context().rank == giver:
-        return offer(transfer, names, True, is_expression)
-    if is_expression:
-        # A rank that the giver does not need may lack the variables. One that it needs is missed.
-        with contextlib.suppress(NameError), evaluate(names[0]) as value:
-            pickler.help_gather([value])
-        return None
+        return offer(transfer, names, gather=True)
     namespace = interpreter.current().user_ns
     pickler.help_gather(namespace[name] for name in names if name in namespace)
     return None

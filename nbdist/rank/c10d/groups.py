@@ -106,6 +106,10 @@ def default_plan(backend: str) -> GroupPlan:
 def open_store(generation: int) -> dist.Store:
     """Every generation has keys of its own, so no rank can find an old address."""
     counters.begin_generation(generation)
+    return dist.PrefixStore(f"nbdist/{generation}", connect_to_store())
+
+
+def connect_to_store() -> dist.Store:
     host, port = environment.store_address()
 
     def connect() -> dist.Store:
@@ -113,8 +117,7 @@ def open_store(generation: int) -> dist.Store:
             return dist.TCPStore(host, port)
 
     # If the store is frozen or out of reach, torch dials again for minutes, whatever is shut.
-    store = cuda_threads.run_unless(lambda: counters.disconnected, connect)
-    return dist.PrefixStore(f"nbdist/{generation}", store)
+    return cuda_threads.run_unless(lambda: counters.disconnected, connect)
 
 
 def create_all(plans: Sequence[GroupPlan], store: dist.Store) -> None:

@@ -87,10 +87,21 @@ def run_unless(is_given_up: Callable[[], bool], function: Callable[[], T]) -> T:
             if is_given_up():
                 raise CommAborted
     finally:
-        ident = ctypes.c_ulong(thread.result())
         if not outcome.done():  # if it wakes, it must not enter its group in torch's tables
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
+            ender = threading.Thread(target=_end_on_waking, args=(thread.result(), outcome))
+            ender.start()
+            ender.join()
     return outcome.result()
+
+
+def _end_on_waking(ident: int, outcome: Future[T]) -> None:
+    """Python 3.11 flags an exception that a thread is owed for all threads, and one that is traced
+    or profiled spins until the flag is cleared. So this thread takes one too, which clears it."""
+    with suppress(SystemExit):
+        for each in () if outcome.done() else (ident, threading.get_ident()):
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                ctypes.c_ulong(each), ctypes.py_object(SystemExit)
+            )
 
 
 def await_driver(event: torch.cuda.Event) -> None:

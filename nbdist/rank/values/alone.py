@@ -1,10 +1,8 @@
 """Stops code on one thread before it calls what the other ranks must take part in."""
 
 import contextlib
-import ctypes
 import re
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from types import FrameType
@@ -19,6 +17,7 @@ _FSDP = r"\w*(forward|unshard|state_dict|_hook|clip_grad|summon|no_sync)\w*|resh
 _SHARED = (
     ("/torch/distributed/distributed_c10d.py", f"{_COLLECTIVES}|{_GROUPS}", "{}"),
     ("/torch/distributed/_functional_collectives.py", _COLLECTIVES, "{}"),
+    ("/torch/distributed/tensor/_collective_utils.py", "shard_dim_alltoall", "all_to_all"),
     ("/nbdist/rank/c10d/hooks.py", "transfer|monitored_barrier|shutdown", "a group's {}"),
     ("/torch/nn/parallel/distributed.py", "forward|no_sync|__init__", "a DDP model"),
     ("/torch/distributed/_composable/replicate.py", r"forward\w*", "a DDP model"),
@@ -43,34 +42,34 @@ def refuse_collective(what: str) -> Refused:
 
 
 @contextlib.contextmanager
-def alone(also: Callable[[FrameType, str, Any], None] | None = None) -> Iterator[None]:
-    """Raises Refused. `also` sees every call too, as a function for `sys.setprofile` does."""
+def alone(
+    also: Callable[[FrameType, str, Any], None] | None = None,
+    fetch_others: Callable[[], object] | None = None,
+) -> Iterator[None]:
+    """Raises Refused, or calls `fetch_others` once and lets the code go on.
+
+    `also` sees every call too, as a function for `sys.setprofile` does.
+    """
 
     def on_call(frame: FrameType, event: str, argument: Any) -> None:
         if event == "call" and (what := _shared(frame.f_code.co_filename, frame.f_code.co_name)):
-            raise refuse_collective(what)
+            if not fetch_others:
+                raise refuse_collective(what)
+            sys.setprofile(None)
+            fetch_others()
         if also:
             also(frame, event, argument)
 
     if sys.getprofile():  # the user's, which could not be put back
+        if fetch_others:
+            fetch_others()
         yield
         return
-    _clear_pending_exception()
     sys.setprofile(on_call)
     try:
         yield
     finally:
         sys.setprofile(None)
-
-
-def _clear_pending_exception() -> None:
-    """In Python 3.11, a profiled thread spins while any thread is owed an exception, as one is that
-    `cuda_threads.run_unless` has left behind. To take one here clears the interpreter's flag."""
-    if sys.version_info[:2] == (3, 11):
-        with contextlib.suppress(Refused):
-            own = ctypes.c_ulong(threading.get_ident())
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(own, ctypes.py_object(Refused))
-            _shared.cache_info()  # any call delivers it
 
 
 @lru_cache(maxsize=4096)

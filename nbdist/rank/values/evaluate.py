@@ -1,14 +1,13 @@
 """The value of an expression on a rank."""
 
-import contextlib
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Any
 
 from nbdist.rank import call_stack
 from nbdist.rank.image import ambient
 from nbdist.rank.shell import interpreter
-from nbdist.rank.values.alone import alone
 
 _FILE = "<expression>"
 
@@ -16,16 +15,16 @@ _FILE = "<expression>"
 class evaluate:
     """Gives the value in the rank's variables, and afterwards puts the random states back.
 
-    `by_itself` raises Refused before anything that the other ranks would have to take part in.
+    `guard` is entered around the expression alone.
     """
 
-    def __init__(self, expression: str, by_itself: bool = False) -> None:
-        self._expression, self._by_itself = expression, by_itself
+    def __init__(self, expression: str, guard: AbstractContextManager[None] | None = None) -> None:
+        self._expression, self._guard = expression, guard or nullcontext()
 
     def __enter__(self) -> Any:
         self._before = ambient.read()
         try:
-            with alone() if self._by_itself else contextlib.nullcontext():
+            with self._guard:
                 return value_of(self._expression, interpreter.current().user_ns)
         except BaseException:
             self.__exit__()

@@ -204,8 +204,11 @@ def test_eval_gives_values_by_rank_and_asks_others_only_if_it_needs_them(four):
     four.run("calls = []")
     assert four.eval("calls.append(rank) or rank * 2", rank=2) == 4
     assert four.eval("calls") == [[], [], [2], []]
-    assert four.eval("rows.full_tensor().sum().item()", rank=1) == 1128
-    assert four.eval("rows * 2", rank=3)[7, 5] == 94
+    assert four.eval("calls.append(7) or rows.full_tensor().sum().item()", rank=1) == 1128
+    assert four.eval("calls.append(8) or rows * 2", rank=3)[7, 5] == 94
+    assert four.eval("calls") == [[7, 8], [7, 8], [2, 7, 8], [7, 8]]
+    with pytest.raises(nbdist.RankError, match=r"^\[rank 2\] ZeroDivisionError"):
+        four.eval("1 / 0", rank=2)
     with pytest.raises(nbdist.RankError, match=r"\[rank 1\] ZeroDivisionError") as caught:
         four.eval("1 / (rank - 1)")
     assert caught.value.ranks == (1,) and "contextlib" not in caught.value.report
