@@ -8,6 +8,7 @@ import sys
 import time
 import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
@@ -17,7 +18,7 @@ from nbdist.rank.c10d import streams, torch_private
 from nbdist.rank.native import cuda_threads
 from nbdist.rank.summaries import summary
 from nbdist.rank.summaries.kinds import is_sharded
-from nbdist.rank.values import freeing, randomness
+from nbdist.rank.values import freeing, gradients, randomness
 from nbdist.rank.values.alone import Refused, alone, refuse_collective
 from nbdist.rank.values.evaluate import is_users
 from nbdist.rank.values.show import Looker
@@ -50,12 +51,15 @@ class Bystander(Looker):
         self._own = weakref.WeakSet[torch.UntypedStorage]()  # those that it has made
         self._awaited: set[torch.device] = set()
 
+    def care(self) -> AbstractContextManager[Any]:
+        return _ReadingSafely()
+
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
         """Raises Refused before a collective, a write or a draw from the cell's random numbers."""
         with (
             torch.no_grad(),
-            _Copying(),
+            self.care(),
             torch_private.dispatching_to(self),
             alone(randomness.watch),
         ):
@@ -165,8 +169,10 @@ def _await(device: torch.device) -> None:
     raise GpuBusy
 
 
-class _Copying(torch.overrides.TorchFunctionMode):
+class _ReadingSafely(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if gradients.is_getter(func):
+            return gradients.read(func, args[0])
         if getattr(func, "__name__", "") in _UNSEEN_READS:
             args = (args[0].clone(), *args[1:])
         return func(*args, **(kwargs or {}))

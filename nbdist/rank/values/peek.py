@@ -40,6 +40,9 @@ class _WithoutValues(show.Looker):
     def __init__(self, bystander: Bystander) -> None:
         self._bystander = bystander
 
+    def care(self) -> AbstractContextManager[Any]:
+        return self._bystander.care()
+
     def guard(self) -> AbstractContextManager[None]:
         return self._bystander.guard()
 

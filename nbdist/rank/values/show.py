@@ -29,6 +29,10 @@ _LONGEST_TEXT = 200
 class Looker:
     """How the values are got at. On the main thread, nothing needs care."""
 
+    def care(self) -> AbstractContextManager[Any]:
+        """Around our own walk over a model."""
+        return nullcontext()
+
     def guard(self) -> AbstractContextManager[None]:
         """Around what may run the user's code."""
         return nullcontext()
@@ -56,7 +60,9 @@ def describe_error(error: BaseException) -> str:
 
 
 def look_at(value: Any, looker: Looker) -> Look:
-    if (found := holdings.entries_of(value)) is not None:
+    with looker.care():
+        found = holdings.entries_of(value)
+    if found is not None:
         return _of_model(value, found, looker)
     try:
         with looker.guard():

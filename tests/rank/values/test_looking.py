@@ -342,3 +342,26 @@ else:
         four.wait()
     assert_sums_are_right(four)
     assert not four.peek("full").errors
+
+
+DROP_GRADIENTS = """
+small = net(4)
+while not os.path.exists({stop!r}):
+    for _ in range(20):
+        for p in small.parameters():
+            p.grad = torch.ones_like(p)
+        small.zero_grad()
+"""
+
+
+def test_peek_reads_gradients_while_the_cell_drops_them(four, tmp_path):
+    """torch frees a gradient before it forgets it, and lets other threads run in between."""
+    stop = tmp_path / "stop"
+    job = four.run(DROP_GRADIENTS.format(stop=str(stop)), ranks=0, background=True)
+    try:
+        wait_until(lambda: not four.peek("small", ranks=0).errors)
+        for expression in ["small", "[p.grad for p in small.parameters()]"] * 15:
+            assert not four.peek(expression, ranks=0).errors
+    finally:
+        stop.touch()
+    job.wait()
