@@ -25,11 +25,12 @@ from nbdist.rank.values.show import Looker
 from nbdist.values.summary import Summary
 
 _GPU_PATIENCE_S = 2.0
+_CELL_PATIENCE_S = 1.0
 _BATCH = 64  # values that are summarised, and kept from being freed, at a time
 _NUMBERS = ("checksum", "nans", "infinities", "minimum", "mean", "maximum", "norm")
 _IN_FLIGHT = (
     "It is the result of a collective that the cell has not waited for yet.\n"
-    "Peek at something that the cell has computed from it."
+    "Peek at something that the cell has computed from it. Once the ranks are idle, use show."
 )
 _COMMUNICATES = re.compile("c10d|_dtensor|symm_mem")
 # These read memory without an operator. After `numpy`, FSDP could never free that memory again.
@@ -125,6 +126,8 @@ class Bystander(Looker):
         if any(e.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for e in types):
             if is_random:
                 raise randomness.refusal()
+            for each in args:
+                _let_cell_wait(each)
             return NotImplemented
         if not operator.is_view:
             args = tuple(map(self._pinned, args))
@@ -151,10 +154,18 @@ class Bystander(Looker):
 
 def describe(value: Any) -> tuple[Summary, torch.Tensor | None]:
     """As `summary.describe`, which would take the cell's wait for a collective away from it."""
-    local: Any = torch_private.local(value) if is_sharded(value) else value
-    if type(local).__name__ == "AsyncCollectiveTensor" and not local.completed:
-        raise Refused(_IN_FLIGHT)
+    _let_cell_wait(value)
     return summary.describe(value)
+
+
+def _let_cell_wait(value: Any) -> None:
+    """A step spends much of its time between starting a collective and having waited for it."""
+    local: Any = torch_private.local(value) if is_sharded(value) else value
+    deadline = time.monotonic() + _CELL_PATIENCE_S
+    while type(local).__name__ == "AsyncCollectiveTensor" and not local.completed:
+        if time.monotonic() > deadline:
+            raise Refused(_IN_FLIGHT)
+        time.sleep(0.002)
 
 
 def _await(device: torch.device) -> None:
