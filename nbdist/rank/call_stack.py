@@ -1,13 +1,18 @@
 """Walks Python's stacks, and tells the user's frames from a library's and from ours."""
 
+import gc
 import re
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from operator import methodcaller
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nbdist.rank import sources
+
+_call = methodcaller("__call__")
 
 
 class Position(NamedTuple):
@@ -17,9 +22,23 @@ class Position(NamedTuple):
     f_lineno: int
 
 
+def at_once(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a C function with the garbage collector off, since a finalizer lets other threads run.
+
+    Python 3.11 makes a frame's object on demand, and writes into whatever is by then in its place.
+    """
+    if not gc.isenabled():
+        return function(*arguments)
+    try:  # all from C, so that no other thread finds the collector off
+        return list(map(_call, (gc.disable, partial(function, *arguments), gc.enable)))[1]
+    except BaseException:
+        gc.enable()
+        raise
+
+
 def top_frames() -> dict[int, FrameType]:
     """By thread. Our own frame would hold itself, and in that cycle the user's tensors."""
-    tops = sys._current_frames()
+    tops: dict[int, FrameType] = at_once(sys._current_frames)
     del tops[threading.get_ident()]
     return tops
 
@@ -32,7 +51,7 @@ def main_frame() -> FrameType | None:
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
-        frame = frame.f_back
+        frame = at_once(getattr, frame, "f_back")
 
 
 def frames_of(top: FrameType | None) -> list[FrameType]:

@@ -6,13 +6,14 @@ To read `p.grad` in between ends the process, and that is just when another thre
 
 import dis
 import sys
-import threading
 import time
 from collections.abc import Callable
 from itertools import chain, compress, starmap, tee
 from operator import attrgetter
 from types import FrameType
 from typing import Any
+
+from nbdist.rank import call_stack
 
 _WRITES = {dis.opmap["STORE_ATTR"], dis.opmap["DELETE_ATTR"]}
 _place = attrgetter("f_lasti")
@@ -26,24 +27,21 @@ def is_getter(function: Any) -> bool:
 
 def read(getter: Callable[[Any], Any], tensor: Any) -> Any:
     while True:
-        tops = sys._current_frames()
-        del tops[threading.get_ident()]
-        places = {(frame, frame.f_lasti) for frame in tops.values()}
+        places = {(frame, frame.f_lasti) for frame in call_stack.top_frames().values()}
         if not any(starmap(_is_writing, places)):
             # Lazy and all in C, so no thread runs between seeing that none has moved and the read.
             now = map(dict.values, starmap(sys._current_frames, [()]))
             frames, same = tee(chain.from_iterable(now))
             unmoved = map(places.issubset, [zip(frames, map(_place, same), strict=False)])
-            for gradient in map(getter, compress([tensor], unmoved)):
-                return gradient
+            if found := call_stack.at_once(list, map(getter, compress([tensor], unmoved))):
+                return found[0]
         time.sleep(0.0001)
 
 
-def _is_writing(frame: FrameType | None, place: int) -> bool:
-    while frame:
-        code = frame.f_code
-        if ("grad" in code.co_names or "_grad" in code.co_names) and code.co_code[place] in _WRITES:
-            return True
-        frame = frame.f_back
-        place = frame.f_lasti if frame else 0
-    return False
+def _is_writing(top: FrameType, place: int) -> bool:
+    """Not only the top: a default device passes the write through Python, and a finalizer may."""
+    return any(
+        frame.f_code.co_code[place if frame is top else frame.f_lasti] in _WRITES
+        for frame in call_stack.outwards(top)
+        if "grad" in frame.f_code.co_names or "_grad" in frame.f_code.co_names
+    )

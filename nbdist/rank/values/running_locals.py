@@ -44,7 +44,7 @@ def variables_for(expression: str) -> tuple[dict[str, Any], dict[str, str]]:
 
 
 def _read(frame: FrameType, names: set[str]) -> dict[str, Any]:
-    held = frame.f_locals
+    held = call_stack.at_once(getattr, frame, "f_locals")
     found = {name: value for name, value in list(held.items()) if name in names}
     # Before Python 3.13 it is a copy that stays with the frame, and would keep this step's tensors
     # for as long as the loop runs. A tracer writes it back, and `locals()` gives the user the same.
