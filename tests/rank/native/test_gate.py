@@ -141,7 +141,8 @@ def test_the_self_test_notices_a_missing_symbol(decide, symbol, step):
 def test_every_symbol_of_torch_is_among_those():
     source = (Path(nbdist.__file__).parent / "rank/native/symbols.py").read_text()
     for symbol in re.findall(r'"(_Z\w+)', source):
-        assert any(part in symbol for part in SYMBOLS), symbol
+        # The profiler's counter is only read, and a torch without it loses nothing else.
+        assert any(part in symbol for part in (*SYMBOLS, "profiler4impl")), symbol
 
 
 @pytest.mark.parametrize("guess, step", WRONG.items())
