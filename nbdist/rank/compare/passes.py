@@ -130,8 +130,10 @@ def _copied(inputs: Inputs, convert: Callable[[Any], torch.Tensor] = torch.clone
         id(each): convert(each.detach()).requires_grad_(each.requires_grad)
         for _, each in tensors_in(inputs)
     }
+    given = (*inputs[0], *inputs[1].values())
+    kept = {id(e): e for e in given if isinstance(e, dist.ProcessGroup | dist.DeviceMesh)}
     # A leaf that needs a gradient cannot be changed in place.
-    return copy.deepcopy(inputs, {key: each.clone() for key, each in copies.items()})
+    return copy.deepcopy(inputs, kept | {key: each.clone() for key, each in copies.items()})
 
 
 def _for_reference(tensor: Any, parallel: Module, reference: Module) -> torch.Tensor:

@@ -40,7 +40,7 @@ def untouched(model: Module) -> Iterator[None]:
     buffers = [
         (layer, name, *_with_copy(buffer))
         for layer in model.modules()
-        for name, buffer in layer.named_buffers(recurse=False)
+        for name, buffer in _changed_by_forward(layer)
     ]
     switches = [(e, n, vars(e)[n]) for e in model.modules() for n in _SWITCHES if n in vars(e)]
     try:
@@ -57,6 +57,12 @@ def untouched(model: Module) -> Iterator[None]:
         for layer, name, value in switches:
             setattr(layer, name, value)
         ambient.restore(states)
+
+
+def _changed_by_forward(layer: Module) -> Iterator[tuple[str, torch.Tensor]]:
+    yield from layer.named_buffers(recurse=False)
+    if getattr(layer, "max_norm", None):  # an embedding then shortens its rows in place
+        yield from layer.named_parameters(recurse=False)
 
 
 def _with_copy(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from nbdist.rank import call_stack
@@ -49,6 +50,8 @@ def checking() -> Iterator[None]:
             )
             add(register_module_forward_pre_hook(check.before_module))
             add(register_module_forward_hook(check.after_module, always_call=True))
+            add(register_optimizer_step_pre_hook(check.before_step))
+            add(hooks.wrap(interpreter.current(), "fingerprint", check.unwatched))
             add(hooks.subscribe(collectives.SENDING, check.around_collective))
             owner, name, alias = torch_private.RUN_BACKWARD
             add(hooks.wrap(owner, name, check.around_backward, alias))
@@ -75,6 +78,14 @@ class _NanCheck:
         self._process = self._finding = None
         for hook in self._last_hooks.values():
             hook.remove()
+
+    def unwatched(self, run: Callable[..., Any], *args: Any) -> Any:
+        """Our own sums over a cell's value may overflow."""
+        process, self._process = self._process, None
+        try:
+            return run(*args)
+        finally:
+            self._process = process
 
     def around_operator(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._is_watching():
@@ -126,6 +137,16 @@ class _NanCheck:
         self._check(gradients, "a gradient")
         return gradients
 
+    def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        """Clipping by hand may spoil a gradient after the backward pass."""
+        if any(map(callable, (*args, *kwargs.values()))):  # a closure, which makes new gradients
+            return
+        # A scaler gives a fused optimizer its overflow, and `found_inf` to skip it by.
+        if self._is_watching() and not (self._origins.is_scaled or hasattr(optimizer, "found_inf")):
+            for each in (each for group in optimizer.param_groups for each in group["params"]):
+                then = " The optimizer's step was not started."
+                self._check(each.grad, "a gradient", lambda e: not e.origin.is_scaled, each, then)
+
     def around_scaler(
         self, name: str, run: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any
     ) -> Any:
@@ -133,6 +154,10 @@ class _NanCheck:
             return run(scaler, *args, **kwargs)
         if name == "scale":
             self._check_loss([args, kwargs])
+            if not self._origins.has_scaler:  # later, one with no origin passes for an overflow
+                with torch_private.unobserved():
+                    for each in arrays(_tensors_in(findings.variables(), depth=1)):
+                        self._origins.taint_of(each)
         self._origins.is_scaled = self._origins.in_scaler = self._origins.has_scaler = True
         try:
             return run(scaler, *args, **kwargs)

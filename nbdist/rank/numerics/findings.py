@@ -91,6 +91,8 @@ def _at(site: OperatorSite) -> str:
         return inside + name_lines(site)
     made = f"from {stacks.place(site.lines)}" if site.lines else "not from this cell's forward pass"
     text = f" in the backward pass{f' of {module}' * bool(module)} ({site.node}, {made})"
+    if site.node == "AccumulateGrad":  # which no forward pass makes
+        text = " in the backward pass, as a gradient reached its parameter"
     if site.called:
         (code, line), cell = site.called, stacks.running_cell()
         text += f", at {sources.name_line(code.co_filename, line, code.co_name, cell)}"

@@ -144,6 +144,17 @@ def test_the_reference_gets_its_inputs_in_its_own_dtype(ranks):
     assert found(ranks, code).equal
 
 
+def test_a_forward_pass_may_change_weights_and_take_a_group(ranks):
+    code = """
+for each in model, reference:
+    each.embed.max_norm = 1.0
+    each.register_forward_pre_hook(lambda _, given: given[:1])
+result = nbdist.compare(model, reference, tokens(), dist.group.WORLD)
+assert model.embed.weight.equal(pair()[0].embed.weight)
+"""
+    assert found(ranks, code).equal
+
+
 def test_a_nan_in_both_models_is_named(ranks):
     code = "result = nbdist.compare(model, reference, tokens(), scale=float('nan'))"
     assert "Both models give NaN" in str(found(ranks, code))

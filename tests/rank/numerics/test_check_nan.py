@@ -226,7 +226,20 @@ FAULTS = {
     ),
     "step": (
         "model(x).sum().backward()\nif rank: blocks[0].fc1.bias.grad[0] = nan\noptimizer.step()",
+        "in the gradient of model.blocks.0.fc1.bias (line 3). The optimizer's step was not started",
+    ),
+    "weight": (
+        "if rank: blocks[0].fc1.bias.data[0] = nan",
         "NaN is in model.blocks.0.fc1.bias. It was written",
+    ),
+    "value": ("ones(-1).sqrt()", "caught NaN in the cell's value"),
+    "hook on a parameter": (
+        "blocks[0].fc1.bias.register_hook(lambda g: g / (1 - rank))\nmodel(x).sum().backward()",
+        "in the backward pass, as a gradient reached its parameter, at line 1.",
+    ),
+    "collective after a scaler": (
+        "torch.amp.GradScaler(device.type).scale(model(x).sum())\ndist.all_reduce(labels)",
+        "caught NaN in the input of all_reduce (line 2)",
     ),
     "caught": (
         "blocks[0].act.fault = 'log'\ntry: model(x)\nexcept BaseException: pass",
@@ -296,6 +309,7 @@ padded = torch.empty(2, device=device)
 torch.use_deterministic_algorithms(False)
 padded[:1] = 1
 dist.all_gather_into_tensor(garbage, padded)
+torch.full((4,), 3e38, device=device)  # whose sum is infinite
 """,
     )
 
@@ -325,6 +339,21 @@ for _ in range(3):
 assert not norms[0].isfinite() and norms[-1].isfinite() and state().isfinite().all(), norms
 """,
     )
+
+
+def test_a_fused_optimizer_may_skip_an_earlier_cells_overflow(pair):
+    build(pair)
+    pair.run(
+        "optimizer = torch.optim.SGD(model.parameters(), fused=True)\n"
+        "scaler = torch.amp.GradScaler(device.type)\nscaler.scale(model(x).sum() * inf).backward()"
+    )
+    passes(pair, "scaler.step(optimizer); scaler.update()")
+
+
+def test_a_closure_may_replace_old_gradients(pair):
+    build(pair)
+    pair.run("(model(x).sum() * nan).backward()")
+    passes(pair, "optimizer.step(lambda: (optimizer.zero_grad(), model(x).sum().backward()))")
 
 
 def test_it_rolls_back_and_works_with_the_other_options(pair):
