@@ -58,7 +58,7 @@ class Checker:
     def check_missing_gradients(self) -> None:
         """After the backward pass, so that the module which cuts the graph is the one named."""
         for place, expected in self.expected.items():
-            if place.role is Role.INPUT_GRADIENT and place in self.parallel.awaited:
+            if place in self.parallel.awaited:
                 zeros = gaps.tiled(torch.zeros_like(expected))
                 self.check(place, zeros, [expected], gaps.scale_of(expected))
                 self.findings[-1] = replace(self.findings[-1], is_missing=True)

@@ -61,6 +61,7 @@ class Parameters:
         """
         checker = self._checker
         trained = [name for name in self._names if self._theirs[name].owner.requires_grad]
+        tied = group_by(trained, lambda name: id(self._theirs[name].owner))
         for names in group_by(trained, lambda name: name.rpartition(".")[0]).values():
             candidates = {}
             for name in names:
@@ -72,7 +73,10 @@ class Parameters:
             # A layer's largest: that of a key's bias is zero but for rounding.
             scale = max(gaps.scale_of(each[0]) for each in candidates.values())
             for name, means in candidates.items():
-                weight, place = self._ours[name], self._place(name, Role.GRADIENT)
+                # A tied one's is whole only when the backward pass has left its last module.
+                users = (self._place(e, Role.GRADIENT) for e in tied[id(self._theirs[name].owner)])
+                last = max(users, key=lambda each: findings.order_of(each, checker.spans))
+                weight, place = self._ours[name], last._replace(path=name)
                 found = weight.owner.grad
                 if not weight.owner.requires_grad:
                     checker.account.note("Frozen, but not in the reference", name)

@@ -32,7 +32,8 @@ class ModuleWatch:
     def __init__(self, see: Callable[[Spot, torch.Tensor], None]) -> None:
         self.spans: dict[ModuleCall, CallSpan] = {}
         self.meshes: dict[ModuleCall, Any] = {}  # of the calls that computed a DTensor
-        self.awaited: set[Spot] = set()  # the gradients that a backward pass could give
+        self.awaited: set[Spot] = set()  # the inputs whose gradient a backward pass would show
+        self._aliases: dict[ModuleCall, list[tuple[str, torch.Tensor, Any]]] = {}  # with grad_fn
         self._see = see
         self._open: list[tuple[ModuleCall, int]] = []
         self._calls: Counter[str] = Counter()
@@ -63,8 +64,10 @@ class ModuleWatch:
             """An alias gets this module's part of the gradient, and not all users' sum."""
             if isinstance(value, torch.Tensor) and id(value) not in aliases:
                 can_alias = _has_gradient(value) and value.layout == torch.strided
-                aliases[id(value)] = value.view_as(value) if can_alias else value
-                self._show(Spot(call, Role.INPUT, str(key)), aliases[id(value)])
+                alias = aliases[id(value)] = value.view_as(value) if can_alias else value
+                self._show(Spot(call, Role.INPUT, str(key)), alias)
+                if can_alias:
+                    self._aliases.setdefault(call, []).append((str(key), alias, alias.grad_fn))
             return aliases.get(id(value), value)
 
         args = tuple(itertools.starmap(watched, enumerate(args)))
@@ -79,6 +82,9 @@ class ModuleWatch:
         self.spans[call] = CallSpan(
             start, next(self._clock), self._open[-1][0] if self._open else None
         )
+        for key, alias, node in self._aliases.pop(call, ()):
+            if alias.grad_fn is node:  # a change in place leads the gradient past the hook
+                self.awaited.add(Spot(call, Role.INPUT_GRADIENT, key))
         for path, tensor in tensors_in(output):
             self._show(Spot(call, Role.OUTPUT, path), tensor)
 
@@ -87,7 +93,6 @@ class ModuleWatch:
         if _has_gradient(tensor) and not tensor.is_leaf:  # a hook would stay on a parameter
             role = Role.INPUT_GRADIENT if place.role is Role.INPUT else Role.OUTPUT_GRADIENT
             there = place._replace(role=role)
-            self.awaited.add(there)
             tensor.register_hook(lambda found: None if found is None else self._see(there, found))
 
 

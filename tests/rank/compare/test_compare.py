@@ -112,6 +112,18 @@ BUGS = {
         "head",
         ["the gradient of head.weight differs"],
     ),
+    "none in backward, between tied weights": (
+        "for each in model, reference: each.head.weight = each.embed.weight\n"
+        "by_hand(model, backward=False)",
+        "blocks.1.mlp.up",
+        ["missing in the backward pass"],
+    ),
+    "a gradient that is scaled, before a change in place": (
+        "model.blocks[1].mlp.act.inplace = True\n"
+        "model.embed.weight.register_hook(lambda gradient: gradient * 2)",
+        "embed",
+        ["the gradient of embed.weight differs"],
+    ),
     "a gradient that is scaled": (
         "model.blocks[0].norm.weight.register_hook(lambda gradient: gradient * 1.1)",
         "blocks.0.norm",
