@@ -6,7 +6,6 @@ That is when it passes between modules, or reaches a loss, a gradient, a collect
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import threading
 import warnings
@@ -27,11 +26,9 @@ from nbdist.rank.c10d import hooks, torch_private
 from nbdist.rank.c10d.hooks import OperatorCall, Proceed
 from nbdist.rank.numerics import collectives, findings
 from nbdist.rank.numerics.findings import NaNOrInfinity
-from nbdist.rank.numerics.origins import Cause, Origins, Taint, arrays
+from nbdist.rank.numerics.origins import Cause, Origins, Taint, arrays, tensors_in
 from nbdist.rank.numerics.sites import Sites
 from nbdist.rank.shell import interpreter
-
-_DEEPEST = 8  # of containers, which may hold themselves
 
 
 @contextmanager
@@ -156,7 +153,7 @@ class _NanCheck:
             self._check_loss([args, kwargs])
             if not self._origins.has_scaler:  # later, one with no origin passes for an overflow
                 with torch_private.unobserved():
-                    for each in arrays(_tensors_in(findings.variables(), depth=1)):
+                    for each in arrays(tensors_in(findings.variables(), depth=1)):
                         self._origins.taint_of(each)
         self._origins.is_scaled = self._origins.in_scaler = self._origins.has_scaler = True
         try:
@@ -199,7 +196,7 @@ class _NanCheck:
         )
 
     def _check_loss(self, value: Any) -> None:
-        losses = list(_tensors_in(value))
+        losses = list(tensors_in(value))
         are_scalars = all(each.numel() == 1 for each in losses)  # a stage may give its mask too
 
         def is_error(taint: Taint) -> bool:
@@ -215,7 +212,7 @@ class _NanCheck:
     ) -> None:
         """By default only what this cell has computed: data may mark missing values with NaN."""
         with torch_private.unobserved():
-            noted = ((each, self._origins.noted(each)) for each in arrays(_tensors_in(value)))
+            noted = ((each, self._origins.noted(each)) for each in arrays(tensors_in(value)))
             suspects = [each for each, origin in noted if origin and origin.cause in causes]
         self._check(suspects, where, lambda taint: not (taint.origin.is_scaled or taint.is_mask))
 
@@ -230,7 +227,7 @@ class _NanCheck:
         if self._finding:  # a cell that has caught it must not go on to the next collective
             raise self._finding
         with torch_private.unobserved():
-            taints = filter(None, map(self._origins.taint_of, arrays(_tensors_in(value))))
+            taints = filter(None, map(self._origins.taint_of, arrays(tensors_in(value))))
             errors = list(filter(is_error, taints))
             if not errors or any(
                 torch_private.is_rehearsal(e.f_code) for e in call_stack.positions()
@@ -246,20 +243,6 @@ class _NanCheck:
                 f"{findings.name_kinds(kinds)} in {where}{findings.name_lines(site)}.{then}"
             )
         raise self._finding
-
-
-def _tensors_in(value: Any, depth: int = _DEEPEST) -> Iterator[Tensor]:
-    members: Iterable[Any] = ()
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        members = value
-    elif isinstance(value, dict):
-        members = value.values()
-    elif dataclasses.is_dataclass(type(value)):
-        members = [getattr(value, each.name, None) for each in dataclasses.fields(value)]
-    for each in members if depth else ():
-        yield from _tensors_in(each, depth - 1)
 
 
 def _leaves(roots: Iterable[Any]) -> list[Any]:

@@ -10,7 +10,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum, auto
 from functools import cache
 from typing import Any, NamedTuple
@@ -31,6 +31,7 @@ _WRITE_NOTHING = {"record_stream", "resize_", "resize_as_", "set_"}
 _OVERWRITE = {"copy_", "foreach_copy_", "fill_", "zero_", "foreach_zero_", "normal_", "uniform_"}
 _ARITHMETIC = {"add", "sub", "mul", "div"}
 _QUICK_TO_SUM = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_DEEPEST = 8  # of containers, which may hold themselves
 FROM_PYTHON = "lift_fresh"  # torch.tensor, or a number that is assigned. It counts as a view.
 
 
@@ -163,6 +164,20 @@ class Origins:
             or bool(mask and mask.is_scaled and not site.modules)
         )
         return Origin(next(self._numbers), cause, kinds, site, operator, dtype, is_scaled, mask)
+
+
+def tensors_in(value: Any, depth: int = _DEEPEST) -> Iterator[Tensor]:
+    members: Iterable[Any] = ()
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        members = value
+    elif isinstance(value, dict):
+        members = value.values()
+    elif is_dataclass(type(value)):
+        members = [getattr(value, each.name, None) for each in fields(value)]
+    for each in members if depth else ():
+        yield from tensors_in(each, depth - 1)
 
 
 def arrays(values: Iterable[Any]) -> Iterator[Tensor]:
