@@ -25,7 +25,8 @@ class Allowance:
 
     def __init__(self, rtol: float | None, atol: float) -> None:
         for name, value in (("rtol", 0 if rtol is None else rtol), ("atol", atol)):
-            if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
+            is_number = isinstance(value, int | float) and not isinstance(value, bool)
+            if not (is_number and 0 <= value < math.inf):
                 raise OptionError(f"{name} takes a number from 0 up, such as 1e-3, not {value!r}.")
         self.given, self.atol = rtol, atol
         self._bits = 52.0

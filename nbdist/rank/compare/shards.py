@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from nbdist.rank.compare.findings import Account, Culprit, HandShard, Spot
 from nbdist.text.table import group_by
+from nbdist.values.slices import spell_box
 
 Held = Mapping[int, HandShard]  # one parameter, by rank
 
@@ -56,4 +57,4 @@ def _missing(held: Held) -> str:
 
 def _name_box(shard: HandShard, cut: tuple[int, int]) -> str:
     box = [cut if dim == shard.dim else (0, size) for dim, size in enumerate(shard.shape)]
-    return f"[{', '.join(f'{start}:{stop}' for start, stop in box)}]"
+    return spell_box(tuple(box))

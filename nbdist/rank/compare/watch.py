@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -18,7 +19,9 @@ from nbdist.rank.summaries.kinds import is_sharded
 
 
 def tensors_in(value: Any) -> list[tuple[str, torch.Tensor]]:
-    return [(e.path, e.value) for e in walk(value, "") if isinstance(e.value, torch.Tensor)]
+    """Without those of a module that is passed along. A batch may be long lists of numbers."""
+    found = (each for each in walk(value, "", most=sys.maxsize - 1) if each.role == "value")
+    return [(each.path, each.value) for each in found if isinstance(each.value, torch.Tensor)]
 
 
 def named_layers(model: Module) -> dict[str, Module]:

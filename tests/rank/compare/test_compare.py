@@ -266,6 +266,7 @@ nbdist.compare(model, reference, tokens())
         ("nbdist.compare(reference, tensor_parallel(model), tokens())", "must be a plain model"),
         ("nbdist.compare(model, reference.to('meta'), tokens())", "no values yet"),
         ("nbdist.compare(model, reference, tokens(), rtol=-1)", "rtol takes a number"),
+        ("nbdist.compare(model, reference, tokens(), atol=torch.inf)", "atol takes a number"),
         ("nbdist.compare(*[nn.Linear(2, rank + 1)] * 2, torch.ones(2))", "Pass group="),
         (STEPS_IN_BACKWARD, "Pass backward=False"),
     ],
@@ -295,5 +296,7 @@ import copy, torch
 model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU(inplace=True))
 x = torch.ones(3, 2, requires_grad=True)
 assert compare(copy.deepcopy(model), model, x).equal and x.grad is None
+model.register_forward_pre_hook(lambda _, given: given[:1])
+assert compare(copy.deepcopy(model), model, x, [0] * 200_001, torch.nn.Linear(1, 1)).equal
 """
     subprocess.run([sys.executable, "-c", code], check=True)
