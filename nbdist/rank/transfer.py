@@ -18,6 +18,7 @@ from nbdist.transfer.shared_memory import BufferAddress, SharedBuffer
 
 _LONGEST_PAUSE_S = 0.1
 
+_used_keys: list[str] = []
 _large: dict[str, list[Any]] = {}  # by transfer: the parts that travel in chunks
 _shared: dict[str, SharedBuffer] = {}
 
@@ -78,7 +79,7 @@ def _variables(names: Sequence[str]) -> dict[str, Any]:
 
 def offer_evaluated(transfer: str, expression: str, giver: int) -> payload.Manifest | None:
     """The others stand by until the giver needs them, so no rank evaluates it twice."""
-    store, key = groups.connect_to_store(), f"nbdist/eval/{transfer}"
+    store, key = groups.side_store(), f"nbdist/eval/{transfer}"
     if context().rank != giver:
         began = time.monotonic()
         while not store.check([key]):
@@ -88,6 +89,9 @@ def offer_evaluated(transfer: str, expression: str, giver: int) -> payload.Manif
             with contextlib.suppress(NameError), evaluate(expression) as value:
                 pickler.help_gather([value])
         return None
+    if _used_keys:  # an earlier eval's, which nobody reads any more
+        store.delete_key(_used_keys.pop())
+    _used_keys.append(key)
     say = partial(store.compare_set, key, "")  # the first word counts
     try:
         with evaluate(expression, alone(fetch_others=partial(say, "join"))) as value:

@@ -106,10 +106,17 @@ def default_plan(backend: str) -> GroupPlan:
 def open_store(generation: int) -> dist.Store:
     """Every generation has keys of its own, so no rank can find an old address."""
     counters.begin_generation(generation)
-    return dist.PrefixStore(f"nbdist/{generation}", connect_to_store())
+    side_store.cache_clear()
+    return dist.PrefixStore(f"nbdist/{generation}", _connect_to_store())
 
 
-def connect_to_store() -> dist.Store:
+@cache
+def side_store() -> dist.Store:
+    """A connection that needs no group, and lasts until the next generation."""
+    return _connect_to_store()
+
+
+def _connect_to_store() -> dist.Store:
     host, port = environment.store_address()
 
     def connect() -> dist.Store:

@@ -694,6 +694,12 @@ def dispatching_to(mode: Any) -> Iterator[None]:
         _C._pop_torch_dispatch_stack(None)
 
 
+def default_device() -> torch.device | None:
+    """What this thread gave `set_default_device`, whatever `with torch.device` has covered it."""
+    mode = getattr(getattr(torch, "_GLOBAL_DEVICE_CONTEXT", None), "device_context", None)
+    return mode.device if mode else None
+
+
 def written_arguments(operator: Any) -> dict[str, bool]:
     """An operator's parameters in order, and whether it writes to each."""
     parameters = operator._schema.arguments

@@ -6,6 +6,7 @@ from types import FrameType
 from typing import Any
 
 from nbdist.rank import call_stack
+from nbdist.rank.c10d import torch_private
 from nbdist.rank.image import ambient
 from nbdist.rank.shell import interpreter
 
@@ -24,7 +25,7 @@ class evaluate:
     def __enter__(self) -> Any:
         self._before = ambient.read()
         try:
-            with self._guard:
+            with torch_private.default_device() or nullcontext(), self._guard:  # as in a cell
                 return value_of(self._expression, interpreter.current().user_ns)
         except BaseException:
             self.__exit__()

@@ -19,6 +19,7 @@ from nbdist.rank.values import show
 from nbdist.rank.values.alone import Refused
 from nbdist.rank.values.bystander import Bystander, GpuBusy, describe
 from nbdist.rank.values.evaluate import value_of
+from nbdist.rank.values.failure import describe_error
 from nbdist.rank.values.running_locals import variables_for
 from nbdist.values.look import Look
 from nbdist.values.summary import Summary
@@ -67,7 +68,7 @@ class _Peek:
         except Refused as refusal:
             return self._unfinished(str(refusal))
         except (Exception, SystemExit) as error:
-            return Look(error=show.describe_error(error))
+            return Look(error=describe_error(error))
 
     def _try_again_and_again(self) -> Look:
         for _ in range(_TRIES - 1):

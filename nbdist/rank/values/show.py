@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
-from nbdist.errors import Error
 from nbdist.rank.saves import tiles
-from nbdist.rank.shell import tracebacks
 from nbdist.rank.summaries import checksums, entries, summary
 from nbdist.rank.summaries.entries import ValueEntry
 from nbdist.rank.summaries.kinds import is_sharded
 from nbdist.rank.values import holdings
 from nbdist.rank.values.evaluate import evaluate
+from nbdist.rank.values.failure import failed
 from nbdist.values.look import Flaw, Look, ShardPlace
 from nbdist.values.names import fold_names
 from nbdist.values.summary import OPAQUE, Summary
@@ -46,17 +44,7 @@ def show(expression: str) -> Look:
         with evaluate(expression) as value:
             return look_at(value, Looker())
     except (Exception, SystemExit) as error:
-        files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
-        in_model = any("/torch/distributed/fsdp/" in e or "/torch/nn/" in e for e in files)
-        return Look(error=describe_error(error), cut_a_pass=in_model)
-
-
-def describe_error(error: BaseException) -> str:
-    failure = tracebacks.describe(error, "")
-    text = failure.message[:1000]
-    if not isinstance(error, Error):
-        text = f"{failure.name}: {text}" if text else failure.name
-    return f"{text} ({failure.where})" if failure.where else text
+        return failed(error)
 
 
 def look_at(value: Any, looker: Looker) -> Look:

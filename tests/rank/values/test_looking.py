@@ -255,7 +255,7 @@ def test_peek_sees_locals_during_training_and_changes_none_of_its_results(four, 
         shown = four.peek("[each for each in losses if each != losses[0]] and over")
         assert row(shown, "ranks 0-3")[1:3] == ["Tensor", "(1,)"]
         assert "losses is a local variable of train." in str(shown)
-        assert not four.peek("loss").errors  # it exists only during a part of each step
+        wait_until(lambda: not four.peek("loss").errors)  # it exists during a part of each step
         assert row(four.peek("model"), "layers.1.1.weight")[1] == "(8, 16)"
         assert not four.peek("torch.rand(9), torch.randn(9, device=device), str(x)").errors
         for reason, expressions in REFUSED.items():
@@ -277,7 +277,8 @@ def loop():
     batch, storage = full.clone(), big.untyped_storage()
     alive = weakref.ref(batch)
     while not os.path.exists('{gate}'):
-        storage.resize_(0), time.sleep(0.002), storage.resize_(big.nbytes), time.sleep(0.002)
+        storage.resize_(0), time.sleep(0.002), storage.resize_(big.nbytes)
+        time.sleep(random.random() ** 3 / 5)
     del batch
     assert alive() is None
 if rank == 0: loop()
@@ -288,7 +289,7 @@ if rank == 0: loop()
     def has_seen_both():
         errors = four.peek("big.sum(), big[:2].cpu().numpy(), batch", ranks=[0]).errors
         outcomes.add(re.sub(".*(freed).*|NameError.*", r"\1", errors.get(0, "read"), flags=re.S))
-        return outcomes >= {"freed"} and next(tries) > 10
+        return outcomes >= {"freed", "read"} and next(tries) > 10
 
     tries = iter(range(10**6))
     try:
@@ -365,3 +366,13 @@ def test_peek_reads_gradients_while_the_cell_drops_them(four, tmp_path):
     finally:
         stop.touch()
     job.wait()
+
+
+def test_an_expression_has_the_cells_default_device(four):
+    four.run("torch.set_default_device('meta')")
+    try:
+        assert four.eval("torch.ones(1).is_meta") == [True] * 4
+        assert four.show("torch.ones(1)").summaries[0].device == "meta"
+        assert four.show("x").summaries[1].nans == 1
+    finally:
+        four.run("torch.set_default_device(None)")
