@@ -26,6 +26,8 @@ def is_getter(function: Any) -> bool:
 
 
 def read(getter: Callable[[Any], Any], tensor: Any) -> Any:
+    if not (tensor.is_leaf or tensor.retains_grad):
+        return None  # as of FSDP1's views. torch would warn in the cell's output.
     while True:
         places = {(frame, frame.f_lasti) for frame in call_stack.top_frames().values()}
         if not any(starmap(_is_writing, places)):
