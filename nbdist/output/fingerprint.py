@@ -51,5 +51,8 @@ def camps(by_rank: Mapping[int, Fingerprint]) -> tuple[list[list[int]], str]:
         line = "The values print alike, and were too large to be compared."
     found = list(group_by(by_rank, camp).values())
     if split and len(found) > _MOST_REPEATS:
-        found, line = found[:_MOST_REPEATS], f"{line} {_MOST_REPEATS} of {len(found):,} are shown."
+        line += f" {_MOST_REPEATS} of {len(found):,} are shown."
+        usual = max(found, key=len)
+        found.sort(key=lambda ranks: (ranks is not usual, not by_rank[ranks[0]].has_nan))
+        found = sorted(found[:_MOST_REPEATS])
     return found, line

@@ -30,7 +30,8 @@ def apply_placement(placement: RankPlacement, threads: int | None) -> str:
     """Give the rank its cores, its device and random numbers of its own. Names the device."""
     import torch
 
-    from nbdist.rank.summaries import fingerprints
+    from nbdist.rank.recovery.variables import named_models
+    from nbdist.rank.summaries import checksums, fingerprints
 
     with descriptors.claiming():  # the GPU's
         device = pinning.apply(placement, threads)
@@ -38,6 +39,7 @@ def apply_placement(placement: RankPlacement, threads: int | None) -> str:
         from nbdist.rank.c10d import nccl_env
 
         nccl_env.warn_of_late_settings()
+        checksums.beside_gpu = True
     # A fork copies the generators' state.
     random.seed()
     torch.seed()
@@ -47,7 +49,9 @@ def apply_placement(placement: RankPlacement, threads: int | None) -> str:
     os.environ.setdefault("PYTHONUNBUFFERED", "1")  # for the rank's subprocesses
     environment.remember()
     interpreter.current().user_ns.update(torch=torch, dist=torch.distributed, device=device)
-    interpreter.current().fingerprint = fingerprints.of_shown
+    interpreter.current().fingerprint = lambda value: fingerprints.of_shown(
+        value, lambda: named_models().values()
+    )
     gc.enable()
     return str(device)
 

@@ -13,7 +13,7 @@ from nbdist.values.outline import Listed, Mismatch, Remarks, Tolerance
 from nbdist.values.summary import Summary
 
 _MOST_NAMES, _MOST_LINES = 4, 8
-_RUNNING = (".running_mean", ".running_var")
+_RUNNING = ("running_mean", "running_var")
 
 
 @dataclass(frozen=True)
@@ -58,11 +58,15 @@ class Diff:
     unread: Remarks = field(default_factory=Remarks)
     empty: Remarks = field(default_factory=Remarks)
     partial: Remarks = field(default_factory=Remarks)
+    passing: Remarks = field(default_factory=Remarks)
 
     @property
     def equal(self) -> bool:
         """Whether all agrees that should. Not if it has failed, or a part could not be read."""
         return not (self.departures or self.failures or self.unread.entries)
+
+    def __bool__(self) -> bool:
+        return self.equal
 
     @property
     def first(self) -> str | None:
@@ -123,13 +127,18 @@ class Diff:
             )
         if self.partial.entries:
             yield f"Partial, with a term on each rank: {_some(self.partial)}."
+        if self.passing.entries:
+            yield (
+                "Not compared, since each rank has its own running statistics until DDP's next "
+                f"forward pass: {_some(self.passing)}."
+            )
         if self.empty.entries:
             yield f"Meta or lazy, with no values yet: {_some(self.empty)}."
         if self.unread.entries:
             yield f"Of a type that cannot be compared, so .equal is False: {_some(self.unread)}."
         yield from _rows((f"NaN in {_some(each)}.", ranks) for each, ranks in self.nans.items())
         paths = [path for each in self.departures for path in (each.first.path, *each.more)]
-        if paths and all(path.endswith(_RUNNING) for path in paths):
+        if paths and all(path.rstrip("']").endswith(_RUNNING) for path in paths):
             yield "These are running statistics, which a rank takes from its own batches."
 
 

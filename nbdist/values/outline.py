@@ -83,3 +83,4 @@ class Outline(NamedTuple):
     empty: Remarks  # tensors that have no values yet
     partial: Remarks
     has_dtensors: bool
+    passing: Remarks = Remarks()  # running statistics that DDP is about to overwrite

@@ -55,7 +55,7 @@ def survey(
         found.summaries = _alike({r: e.summary._replace(device="") for r, e in outlines.items()})
     found.nans = _nans({rank: each.nans for rank, each in outlines.items()})
     found.has_dtensors = any(each.has_dtensors for each in outlines.values())
-    for name in ("unread", "empty", "partial"):
+    for name in ("unread", "empty", "partial", "passing"):
         remarks = (getattr(each, name) for each in outlines.values())
         setattr(found, name, max(remarks, key=lambda each: each.entries, default=Remarks()))
 

@@ -16,9 +16,11 @@ from nbdist.rank.summaries.kinds import inner, parameters_of, shard_of
 from nbdist.text.table import group_by
 
 _ROW = 4096  # words that a GPU hashes into one
-_SMALL = 2**12  # bytes: such an array has the same checksum on any device, as Adam's step must
+_SMALL = 2**12  # bytes: such an array is hashed on the host, wherever it is
 _CPU_CHUNK, _GPU_CHUNK = 2**20, 2**22  # values at a time: within a cache, and worth a launch
 _SAMPLE, _SMALLEST_SAMPLE = 2**15, 16  # values of a model, and of each of its tensors
+
+beside_gpu = False  # then the CPU hashes as a GPU does, since a rank may have moved its replica
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -76,7 +78,7 @@ def of_each(
 ) -> list[int]:
     """Of the bits in the order of their indices, whatever the strides. It waits once for a GPU.
 
-    A large array's depends on its kind of device. `visit` gets each chunk while it is in the cache.
+    `visit` gets each chunk while it is in the cache.
     """
     hashes = []
     pending: list[tuple[int, torch.Tensor]] = []
@@ -86,7 +88,7 @@ def of_each(
         for chunk in chunks(array):
             if visit:
                 visit(i, chunk)
-            if chunk.is_cpu:
+            if chunk.is_cpu and not beside_gpu:
                 hashes[i].update(_memory(chunk))
             elif array.nbytes <= _SMALL:
                 pending.append((i, chunk.view(torch.uint8)))

@@ -8,7 +8,7 @@ import sys
 from argparse import Namespace
 from collections import UserDict, deque
 from collections.abc import Iterable, Iterator, Mapping, MappingView
-from functools import cached_property
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -113,7 +113,7 @@ class _Walker:
             yield from self._of_module(value, path)
         elif issubclass(kind, Optimizer):
             yield from self._of_optimizer(value, path)
-        elif issubclass(kind, torch.Generator):
+        elif issubclass(kind, torch.Generator) and not self._cautious:  # as manual_seed returns
             yield ValueEntry(path, value.get_state(), role, share)
         elif id(value) in self._within:
             yield ValueEntry(path, f"<{self._within[id(value)]} again>", role, share)
@@ -238,6 +238,8 @@ def _children(value: Any, cautious: bool) -> Iterable[tuple[str, Any]] | None:
         return None
     if dataclasses.is_dataclass(kind):
         return ((f".{e.name}", getattr(value, e.name, None)) for e in dataclasses.fields(kind))
+    if kind is partial:
+        return ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
     if issubclass(kind, LRScheduler | GradScaler):
         return ((f".{name}", each) for name, each in value.state_dict().items())
     # A library's object that cannot be compared with == may lead anywhere, as a figure does.
@@ -245,6 +247,9 @@ def _children(value: Any, cautious: bool) -> Iterable[tuple[str, Any]] | None:
     is_record |= not cautious and any("__eq__" in vars(each) for each in kind.__mro__[:-1])
     if is_record and kind.__dictoffset__:
         return ((f".{name}", each) for name, each in vars(value).items())
+    if cautious and kind.__dictoffset__:  # such as a distribution, which prints only their sizes
+        held = vars(value).items()
+        return [(f".{name}", e) for name, e in held if issubclass(type(e), torch.Tensor)] or None
     return None
 
 

@@ -4,37 +4,46 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any
+
+import torch
 
 from nbdist.identity import context
 from nbdist.output.fingerprint import TOO_LARGE, Fingerprint
 from nbdist.rank.summaries import checksums, entries, summary
+from nbdist.rank.summaries.kinds import is_a
 
-_MOST_ENTRIES, _MOST_BYTES = 10_000, 2**36
+_MOST_ENTRIES = 10_000
+_GPU_BYTES, _CPU_BYTES, _FILE_BYTES = 2**36, 2**31, 2**28  # each about a second's reading
 _FLAT = {int, float, str, bool, type(None)}
 _LONGEST_FLAT = 10**6
 
 
-def of_shown(value: Any) -> Fingerprint | None:
+def of_shown(value: Any, models: Callable[[], Iterable[Any]] = tuple) -> Fingerprint | None:
     """None on a lone rank, and if it cannot be read, which must not fail a cell."""
     try:
-        return _fingerprint(value) if context().world_size > 1 else None
+        return _fingerprint(value, models) if context().world_size > 1 else None
     except entries.TooManyEntries:
         return TOO_LARGE
     except Exception:
         return None
 
 
-def _fingerprint(value: Any) -> Fingerprint:
+def _fingerprint(value: Any, models: Callable[[], Iterable[Any]]) -> Fingerprint:
+    has_nan = False
     if (
         type(value) in (list, tuple)
         and len(value) <= _LONGEST_FLAT
         and {*map(type, value)} <= _FLAT
     ):
+        has_nan = any(each != each for each in value)
         value = repr(value)  # far quicker than an entry for each
-    every = entries.walk(value, "", most=_MOST_ENTRIES, cautious=True)
+    # Only its model tells that an optimizer holds FSDP1's shards.
+    owners = models() if issubclass(type(value), torch.optim.Optimizer) else ()
+    every = entries.walk(value, "", owners, _MOST_ENTRIES, cautious=True)
     found = list(filter(_should_agree, every))
-    if sum(summary.describe(each.value)[0].nbytes for each in found) > _MOST_BYTES:
+    if sum(_cost(each.value) for each in found) > 1:
         return TOO_LARGE
     summaries = summary.summarise(each.value for each in found)
     parts, shown = defaultdict(list), []
@@ -44,9 +53,17 @@ def _fingerprint(value: Any) -> Fingerprint:
         if each.placements and entry.role == "value":
             shown.append(part)
     shared = [(hash(ranks), checksums.of_text(repr(sorted(own)))) for ranks, own in parts.items()]
-    return Fingerprint(
-        tuple(shared), checksums.of_text(repr(shown)), any(e.nans for e in summaries)
-    )
+    has_nan |= any(each.nans for each in summaries)
+    return Fingerprint(tuple(shared), checksums.of_text(repr(shown)), has_nan)
+
+
+def _cost(value: Any) -> float:
+    """Of reading it, as a part of what a cell may be slowed by."""
+    if is_a(value, "numpy", "ndarray"):
+        return int(value.nbytes) / (_FILE_BYTES if is_a(value, "numpy", "memmap") else _CPU_BYTES)
+    if not issubclass(type(value), torch.Tensor) or (array := summary.describe(value)[1]) is None:
+        return 0
+    return array.nbytes / (_CPU_BYTES if array.is_cpu else _GPU_BYTES)
 
 
 def _should_agree(entry: entries.ValueEntry) -> bool:

@@ -38,7 +38,7 @@ class Replicas:
         }
         for each in sharded:
             if (mesh := wider[each.device_mesh]) is not None:
-                self._by_id[id(each)] = self._by_address[_address(each)] = each, mesh
+                self._by_id[id(each)] = self._by_address[address_of(each)] = each, mesh
                 self.add_follower(each.grad, each)
 
     def add_follower(self, value: Any, parameter: Any) -> None:
@@ -52,8 +52,8 @@ class Replicas:
             return self.shares.of(tensor, self._by_id[id(tensor)][1])
         own = self.shares.of(tensor)
         if not own.members:
-            return self._of_ddp.get(_address(tensor), own) if self._of_ddp else own
-        if self._by_address and (address := _address(tensor)) in self._by_address and address:
+            return self._of_ddp.get(address_of(tensor), own) if self._of_ddp else own
+        if self._by_address and (address := address_of(tensor)) in self._by_address and address:
             parameter, mesh = self._by_address[address]
             if _is_beside(tensor, parameter):  # an empty shard has no address, so keep the spread
                 return Share(self.shares.of(tensor, mesh).members, own.spread)
@@ -62,14 +62,14 @@ class Replicas:
     @cached_property
     def _of_ddp(self) -> dict[int, Share]:
         held = ((e, owner) for owner in list(counters.replicated) for e in (owner, owner.grad))
-        return {at: self.shares.of(owner) for each, owner in held if (at := _address(each))}
+        return {at: self.shares.of(owner) for each, owner in held if (at := address_of(each))}
 
 
 def _is_beside(value: Any, parameter: Any) -> bool:
     return is_sharded(value) and bool(value.device_mesh == parameter.device_mesh)
 
 
-def _address(tensor: Any) -> int:
+def address_of(tensor: Any) -> int:
     """Of this rank's values. 0 unless they are a plain array."""
     local = shard_of(tensor)
     is_plain = type(local) in (torch.Tensor, torch.nn.Parameter) and local.layout == torch.strided

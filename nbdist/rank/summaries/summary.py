@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import cmath
 import math
+import re
+import sys
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence, Sized
@@ -11,6 +13,7 @@ from enum import Enum
 from typing import Any
 
 import torch
+import xxhash
 
 from nbdist.rank.summaries import checksums
 from nbdist.rank.summaries.kinds import is_a, is_sharded, shard_of
@@ -21,7 +24,8 @@ _LONGEST_TEXT = 80
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, bytearray, range, slice, Enum)
 _SCALARS_OF = {"torch", "torch.distributed.tensor.placement_types", "torch.distributed.device_mesh"}
 _SCALARS_OF |= {"datetime", "decimal", "fractions", "pathlib", "pathlib._local", "uuid"}
-_NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+_NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
+_PACKED = re.compile(r"bits.*|float4.*|u?int[1-7]")  # dtypes on which torch cannot compute
 _NONE = Summary("NoneType", "None", checksum=0)
 _SUMMED = {torch.float32, torch.float64, torch.bfloat16}  # float16 would often overflow
 
@@ -76,8 +80,10 @@ def text_of(value: Any) -> str | None:
     kind = type(value)
     if issubclass(kind, int) and value.bit_length() > 4096:  # its repr would raise
         return hex(value)
-    if issubclass(kind, _NAMED):
-        return str(getattr(value, "__qualname__", value.__name__))
+    if issubclass(kind, _NAMED) or is_a(value, "numpy", "ufunc"):
+        return str(getattr(value, "__qualname__", None) or getattr(value, "__name__", "callable"))
+    if kind is re.Pattern:  # its repr is cut short
+        return f"re.compile({value.pattern!r}, {value.flags})"
     if issubclass(kind, set | frozenset):  # each process has its own order
         items = [text_of(each) for each in value]
         return None if None in items else f"{{{', '.join(sorted(map(str, items)))}}}"
@@ -124,6 +130,8 @@ def _of_tensor(tensor: Any) -> tuple[Summary, torch.Tensor | None]:
     else:
         array = local.detach()
         array = array if type(array) is torch.Tensor else array.as_subclass(torch.Tensor)
+        if _PACKED.fullmatch(dtype):
+            array = array.view(torch.uint8 if array.itemsize == 1 else torch.int16)
     device = str(local.device)
     found = Summary(name, text, shape, dtype, placements, mesh, local_shape, device, nbytes, unread)
     return found, array
@@ -137,12 +145,16 @@ def _of_numpy(value: Any) -> tuple[Summary, torch.Tensor | None]:
     if dtype.hasobject:
         return found._replace(unread=OPAQUE), None
     if dtype.kind not in "biufc" or dtype.char in "gG":  # torch has no such dtype
-        content = repr(value.tolist()) if dtype.char in "gGV" else value.tobytes().hex()
-        return found._replace(checksum=checksums.of_text(content)), None
+        content = repr(value.tolist()).encode() if dtype.char in "gGV" else value.tobytes()
+        return found._replace(checksum=xxhash.xxh3_64_intdigest(content)), None
     array = value.__array__()
-    if not (array.flags.writeable and array.flags.forc and dtype.isnative):
+    fits = dtype.isnative and all(e >= 0 and not e % dtype.itemsize for e in array.strides)
+    if array.size < 2 or not fits:
         array = array.astype(dtype.newbyteorder("="), order="C")
-    return found, torch.from_numpy(array if array.ndim and array.size > 1 else array.copy())
+    # torch warns of a read-only array, and a copy of a mapped file may not fit in memory.
+    writeable = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+    view = types.SimpleNamespace(__array_interface__=writeable, base=array)
+    return found, torch.from_numpy(sys.modules["numpy"].asarray(view))
 
 
 def _read(

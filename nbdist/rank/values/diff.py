@@ -7,16 +7,18 @@ import ast
 import inspect
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from nbdist.identity import context
 from nbdist.protocol.replicas import Members
 from nbdist.rank.recovery import live, variables
 from nbdist.rank.summaries import blocks, checksums, entries, summary
 from nbdist.rank.summaries.entries import ValueEntry
+from nbdist.rank.summaries.replicas import address_of
 from nbdist.rank.values.evaluate import evaluate
 from nbdist.rank.values.failure import failed
 from nbdist.values.look import Look
@@ -26,6 +28,7 @@ from nbdist.values.summary import LAZY, META, Summary
 _STAGE = "torch.distributed.pipelining.PipelineStage"
 _TURN = 2**25  # bytes that one replica searches for NaNs. All search the first.
 _LONGEST_NAME = 40
+_BATCH_NORMS = torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d
 
 _found: list[ValueEntry] = []
 _listings: dict[Circle, dict[str, Listed]] = {}
@@ -40,8 +43,11 @@ def outline(expression: str, asked: Members | None) -> Outline | Look:
             staged = list(_stages(found))
             values = (each.value for each in found)
             summaries = summary.summarise(values, searched=_turns(found, staged, asked))
+            passing = _passing(found, models)
     except (Exception, SystemExit) as error:
         return failed(error)
+    for i in passing:
+        summaries[i] = summaries[i]._replace(checksum=None)
     blocks.hold({each.key or each.path: each.value for each in found})
     _listings.clear()
     _listings.update(_by_circle(found, summaries, staged))
@@ -54,6 +60,7 @@ def outline(expression: str, asked: Members | None) -> Outline | Look:
         empty=_remarks(summaries, lambda each: each.unread in (META, LAZY)),
         partial=_remarks(summaries, lambda each: any("Partial" in one for one in each.placements)),
         has_dtensors=any(each.placements for each in summaries),
+        passing=Remarks(found[passing[0]].path, len(passing)) if passing else Remarks(),
     )
 
 
@@ -98,6 +105,26 @@ def _turns(
         return bool(not turn or staged[i] or ranks[turn % len(ranks)] == context().rank)
 
     return is_mine
+
+
+def _passing(found: Sequence[ValueEntry], models: Iterable[Any]) -> list[int]:
+    """The positions of the running statistics that each rank has just taken from its own batch.
+
+    DDP overwrites them before it uses them. One that is asked for by itself is compared.
+    """
+    every = (*models, *(each.value for each in found))
+    layers = (e for one in every if issubclass(type(one), torch.nn.Module) for e in one.modules())
+    addresses = {
+        statistic.data_ptr()
+        for wrapper in dict.fromkeys(e for e in layers if isinstance(e, DistributedDataParallel))
+        if wrapper.will_sync_module_buffers()
+        for layer in wrapper.modules()
+        if isinstance(layer, _BATCH_NORMS) and layer.num_batches_tracked
+        for statistic in (layer.running_mean, layer.running_var)
+        if statistic is not None
+    }
+    named = (i for i, each in enumerate(found) if i and addresses and "running_" in each.path)
+    return [i for i in named if address_of(found[i].value) in addresses]
 
 
 def _remarks(summaries: Sequence[Summary], is_wanted: Callable[[Summary], object]) -> Remarks:

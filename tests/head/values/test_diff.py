@@ -4,6 +4,7 @@ import pytest
 
 import nbdist
 from nbdist.head.values.diff import survey
+from nbdist.output.fingerprint import Fingerprint, camps
 from nbdist.output.folding import fold_bounded, labelled
 from nbdist.values.outline import Circle, Outline, Remarks, Tally, Tolerance
 from nbdist.values.summary import Summary
@@ -51,13 +52,13 @@ def four(request):
 
 def differs(cluster, expression, **options):
     found = cluster.diff(expression, **options)
-    assert found.equal is False, found
+    assert found.equal is False and not found, found
     return str(found)
 
 
 def equal(cluster, expression, **options):
     found = cluster.diff(expression, **options)
-    assert found.equal is True and "differ" not in str(found), found
+    assert found.equal is True and found and "differ" not in str(found), found
     return str(found)
 
 
@@ -236,8 +237,28 @@ def test_ddps_groups_are_compared_each_by_itself(four):
 
 def test_running_statistics_are_said_to_be_each_ranks_own(four):
     four.run("model, opt = trained(DDP(nn.BatchNorm1d(8).to(device)))")
-    assert "running statistics" in differs(four, "model")
+    assert "until DDP's next forward pass: model.running_mean and 1 more" in equal(four, "model")
+    equal(four, "model.module, model.state_dict()")
+    differs(four, "model.module.running_mean")
     assert "differ" not in shown(four, "model")
+    four.run("with torch.no_grad(): model.eval()(ones(2, 8))")
+    assert "Not compared" not in equal(four, "model")
+    for code in ("pass", "model = DDP(nn.BatchNorm1d(8).to(device))"):
+        four.run(f"{code}\nnudge(model.module.running_var, 1)")
+        assert four.diff("model").first == "model.running_var"
+    four.run("model, opt = trained(nn.BatchNorm1d(8).to(device))")
+    assert "running statistics" in differs(four, "dict(model.named_buffers())")
+
+
+def test_a_replica_that_was_moved_to_the_cpu_has_the_same_bits(four):
+    text = equal(four, "(torch.arange(2**20 + 5.0) / 4).to(device if rank else 'cpu')")
+    assert "bit for bit" in text
+
+
+def test_what_a_configuration_holds_is_compared(four):
+    four.run("import functools, re")
+    equal(four, "functools.partial(max, 1), re.compile('a'), np.add, net().forward")
+    assert four.diff("functools.partial(max, key=rank)").first.endswith(".keywords['key']")
 
 
 def test_fsdp1_and_zero_keep_shards(four):
@@ -251,6 +272,7 @@ def test_fsdp1_and_zero_keep_shards(four):
         "model, opt = trained(fsdp.FullyShardedDataParallel(net(), device_id=device, **hybrid))"
     )
     assert "ranks 0,2; ranks 1,3" in equal(four, "model, opt")
+    assert "print alike" not in shown(four, "opt")
     four.run("nudge(next(model.parameters()), 3)")
     assert "rank 3 differs from rank 1, in model.2.bias" in differs(four, "model")
 
@@ -263,6 +285,7 @@ def test_fsdp1_and_zero_keep_shards(four):
         "np.ones(2) + (rank == 1) * 1e-12",
         "[0] * 20_000 + [rank == 1]",
         "net(rank == 1)",
+        "torch.distributions.Normal(torch.ones(2) + (rank == 1), 1)",
         "display(torch.ones(2) / 3 + (rank == 1) * 1e-6)",
     ],
 )
@@ -277,6 +300,22 @@ def test_values_that_only_print_alike_are_not_folded(four, value):
 def test_a_hidden_nan_is_named(four):
     text = shown(four, "x = ones(3000).cpu()\nif rank == 1: x[1500] = torch.nan\nx")
     assert "differ, with NaN on rank 1." in text
+    assert "with NaN on rank 1." in shown(four, "x.tolist()")
+
+
+def test_among_many_values_the_usual_one_and_a_nan_are_shown():
+    odd = {rank: Fingerprint(((0, rank + 1),), has_nan=rank == 9) for rank in range(10)}
+    kept, _ = camps(odd | dict.fromkeys(range(10, 64), Fingerprint(((0, 0),))))
+    assert kept[-2:] == [[9], [*range(10, 64)]]
+
+
+def test_a_value_that_would_take_long_to_read_is_left_alone(four, tmp_path):
+    with open(tmp_path / "tokens", "wb") as file:
+        file.truncate(2**29)
+    mapped = f"np.memmap('{tmp_path}/tokens', mode='r')"
+    for value in (mapped, "np.broadcast_to(1.0, 2**29)", "torch.ones(1).expand(2**30)"):
+        assert "too large to be compared" in shown(four, value)
+    assert "too large" not in shown(four, "torch.empty(2**40, device='meta')")
 
 
 def test_what_agrees_or_is_sharded_or_opaque_is_folded(four):
@@ -287,6 +326,7 @@ def test_what_agrees_or_is_sharded_or_opaque_is_folded(four):
     )
     for value in ("torch.ones(3000)", "Odd()", "torch.ones(2, device='meta')", "len"):
         assert shown(four, value).count("[rank") == 1
+    assert "differ" not in shown(four, "torch.manual_seed(rank)")
     for mesh in ("line", "grid"):
         lines = shown(four, f"fsdp.fully_shard(net(), mesh={mesh})").splitlines()
         assert all(each.startswith("[ranks 0-3]") and "differ" not in each for each in lines)

@@ -10,7 +10,7 @@ import torch
 
 from nbdist.rank.saves import states
 from nbdist.rank.summaries import checksums, entries
-from nbdist.rank.summaries.summary import summarise
+from nbdist.rank.summaries.summary import describe, summarise
 
 DTYPES = "uint8 int64 uint32 float16 bfloat16 float8_e4m3fn float32 float64 complex64"
 
@@ -51,6 +51,17 @@ def test_odd_tensors_are_read_or_say_why_not():
     assert one(np.arange(4.0)[::-1]).maximum == 3
     assert one(np.float32("nan")).nans == one(math.nan).nans == 1
     assert one(np.array(["a"])).checksum != one(np.array(["b"])).checksum
+    for packed in (torch.float4_e2m1fn_x2, torch.uint4, torch.bits16):
+        assert one(torch.ones(4).view(packed)).checksum != one(torch.zeros(4).view(packed)).checksum
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_read_only_or_strided_array_is_not_copied():
+    array = np.arange(12.0).reshape(3, 4)[:, ::2]
+    array.flags.writeable = False
+    assert describe(array)[1].data_ptr() == array.ctypes.data
+    assert one(array) == one(array.copy()) and not array.flags.writeable
+    assert one(np.array([(1, 2)] * 2, "i1,f4")["f1"]).mean == one(np.full(2, 2, ">f4")).mean == 2
 
 
 @pytest.mark.parametrize("shape", [(700, 900), (2, 300_001), (300_001, 2), (3, 500, 400)])
