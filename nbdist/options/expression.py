@@ -15,7 +15,7 @@ _FLAG = re.compile(r"\s--([A-Za-z][\w-]*)")
 _MOST_FLAGS = 50  # each costs a parse of the line
 
 
-def _tolerance(value: Any, flag: str) -> float:
+def read_tolerance(value: Any, flag: str) -> float:
     try:
         number = math.nan if isinstance(value, bool | bytes) else float(value)
     except (TypeError, ValueError, OverflowError):
@@ -28,8 +28,8 @@ def _tolerance(value: Any, flag: str) -> float:
 SHOW_OPTIONS = (Option("ranks", values.number_list, "Only these ranks, as in 0,2-3.", "RANKS"),)
 DIFF_OPTIONS = (
     *SHOW_OPTIONS,
-    Option("rtol", _tolerance, "Allow differences of this share of a value. Default: 0.", "X"),
-    Option("atol", _tolerance, "Allow differences of this size. Default: 0.", "X"),
+    Option("rtol", read_tolerance, "Allow differences of this share of a value. Default: 0.", "X"),
+    Option("atol", read_tolerance, "Allow differences of this size. Default: 0.", "X"),
 )
 
 

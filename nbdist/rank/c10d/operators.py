@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ if not hasattr(torch.ops.c10d, "gather_into_tensor_"):  # new in torch 2.14
 PEER_ARGUMENTS = {"send": "dst", "recv_": "src"}
 MONITORED_BARRIER = "monitored_barrier_"  # only gloo has it, and makes it of sends and receives
 COLLECTIVES = [each for each in OPERATORS if each not in (*PEER_ARGUMENTS, MONITORED_BARRIER)]
+_DEEPEST = 8  # of containers, which may hold themselves
 _REDUCTIONS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM")
 
 
@@ -46,12 +48,18 @@ def reduction_of(arguments: Mapping[str, Any]) -> str:
     return _REDUCTIONS[reduce_op.op()] if hasattr(reduce_op, "op") else ""
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+def tensors_in(value: Any, depth: int = _DEEPEST) -> Iterator[torch.Tensor]:
+    members: Iterable[Any] = ()
     if isinstance(value, torch.Tensor):
         yield value
-    else:
-        for each in value or ():
-            yield from tensors_in(each)
+    elif isinstance(value, list | tuple):
+        members = value
+    elif isinstance(value, dict):
+        members = value.values()
+    elif is_dataclass(type(value)):
+        members = [getattr(value, each.name, None) for each in fields(value)]
+    for each in members if depth else ():
+        yield from tensors_in(each, depth - 1)
 
 
 def work_of(result: Any) -> dist.Work | None:

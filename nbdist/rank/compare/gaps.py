@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from nbdist.errors import OptionError
+from nbdist.options.expression import read_tolerance
 from nbdist.rank.compare.findings import Distance
 from nbdist.rank.saves import tiles
 from nbdist.rank.saves.tiles import Tile, Tiled
@@ -24,11 +24,8 @@ class Allowance:
     """It widens with each coarser dtype that it meets, since rounding carries on from there."""
 
     def __init__(self, rtol: float | None, atol: float) -> None:
-        for name, value in (("rtol", 0 if rtol is None else rtol), ("atol", atol)):
-            is_number = isinstance(value, int | float) and not isinstance(value, bool)
-            if not (is_number and 0 <= value < math.inf):
-                raise OptionError(f"{name} takes a number from 0 up, such as 1e-3, not {value!r}.")
-        self.given, self.atol = rtol, atol
+        self.given = None if rtol is None else read_tolerance(rtol, "rtol")
+        self.atol = read_tolerance(atol, "atol")
         self._bits = 52.0
 
     def meet(self, *dtypes: torch.dtype) -> None:

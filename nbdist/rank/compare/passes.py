@@ -20,7 +20,7 @@ from nbdist.rank.compare.findings import Account, ModuleCall, Role, Spot
 from nbdist.rank.compare.gaps import Allowance
 from nbdist.rank.compare.parameters import Parameters
 from nbdist.rank.compare.untouched import untouched
-from nbdist.rank.compare.watch import ModuleWatch, tensors_in
+from nbdist.rank.compare.watch import ModuleWatch, tensors_by_path
 from nbdist.rank.image import ambient
 from nbdist.rank.recovery import live
 from nbdist.rank.summaries.kinds import is_sharded
@@ -47,7 +47,7 @@ def compare(
         tolerance.meet(torch.float16)  # which has as many significant bits
     with torch.inference_mode(False), torch.set_grad_enabled(backward), _eager():
         whole = _copied(inputs, lambda each: _for_reference(each, parallel, reference))
-        account.inputs = tuple(gaps.sketch(each) for _, each in tensors_in(whole))
+        account.inputs = tuple(gaps.sketch(each) for _, each in tensors_by_path(whole))
         for calm in (False, True):
             checker = Checker(tolerance, account, ranks)
             with untouched(reference):
@@ -128,7 +128,7 @@ def _copied(inputs: Inputs, convert: Callable[[Any], torch.Tensor] = torch.clone
     """A model may change its inputs, and the backward pass must not reach the user's tensors."""
     copies = {
         id(each): convert(each.detach()).requires_grad_(each.requires_grad)
-        for _, each in tensors_in(inputs)
+        for _, each in tensors_by_path(inputs)
     }
     given = (*inputs[0], *inputs[1].values())
     kept = {id(e): e for e in given if isinstance(e, dist.ProcessGroup | dist.DeviceMesh)}
@@ -158,7 +158,7 @@ def _run_reference(model: Module, inputs: Inputs, checker: Checker, calm: bool) 
     before = ambient.read()
     output = _forward(model, inputs, checker.reference, calm)
     is_random = ambient.read() != before
-    _backward((each, _direction(each.shape)) for _, each in tensors_in(output))
+    _backward((each, _direction(each.shape)) for _, each in tensors_by_path(output))
     return is_random
 
 
@@ -167,7 +167,7 @@ def _run_parallel(model: Module, inputs: Inputs, checker: Checker, calm: bool) -
     output = _forward(model, inputs, checker.parallel, calm)
     found = {each.place: each for each in checker.findings}
     pairs, is_whole = [], True
-    for path, tensor in tensors_in(output):
+    for path, tensor in tensors_by_path(output):
         place = Spot(_ROOT, Role.OUTPUT, path)
         if tensor.requires_grad:
             whole = tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]

@@ -18,7 +18,7 @@ from nbdist.rank.summaries.entries import layers, walk
 from nbdist.rank.summaries.kinds import is_sharded
 
 
-def tensors_in(value: Any) -> list[tuple[str, torch.Tensor]]:
+def tensors_by_path(value: Any) -> list[tuple[str, torch.Tensor]]:
     """Without those of a module that is passed along. A batch may be long lists of numbers."""
     found = (each for each in walk(value, "", most=sys.maxsize - 1) if each.role == "value")
     return [(each.path, each.value) for each in found if isinstance(each.value, torch.Tensor)]
@@ -88,7 +88,7 @@ class ModuleWatch:
         for key, alias, node in self._aliases.pop(call, ()):
             if alias.grad_fn is node:  # a change in place leads the gradient past the hook
                 self.awaited.add(Spot(call, Role.INPUT_GRADIENT, key))
-        for path, tensor in tensors_in(output):
+        for path, tensor in tensors_by_path(output):
             self._show(Spot(call, Role.OUTPUT, path), tensor)
 
     def _show(self, place: Spot, tensor: torch.Tensor) -> None:

@@ -24,9 +24,10 @@ from torch.utils.hooks import RemovableHandle
 from nbdist.rank import call_stack
 from nbdist.rank.c10d import hooks, torch_private
 from nbdist.rank.c10d.hooks import OperatorCall, Proceed
+from nbdist.rank.c10d.operators import tensors_in
 from nbdist.rank.numerics import collectives, findings
 from nbdist.rank.numerics.findings import NaNOrInfinity
-from nbdist.rank.numerics.origins import Cause, Origins, Taint, arrays, tensors_in
+from nbdist.rank.numerics.origins import Cause, Origins, Taint, arrays
 from nbdist.rank.numerics.sites import Sites
 from nbdist.rank.shell import interpreter
 
@@ -153,7 +154,7 @@ class _NanCheck:
             self._check_loss([args, kwargs])
             if not self._origins.has_scaler:  # later, one with no origin passes for an overflow
                 with torch_private.unobserved():
-                    for each in arrays(tensors_in(findings.variables(), depth=1)):
+                    for each in arrays(list(tensors_in(findings.variables(), depth=1))):
                         self._origins.taint_of(each)
         self._origins.is_scaled = self._origins.in_scaler = self._origins.has_scaler = True
         try:
@@ -212,7 +213,7 @@ class _NanCheck:
     ) -> None:
         """By default only what this cell has computed: data may mark missing values with NaN."""
         with torch_private.unobserved():
-            noted = ((each, self._origins.noted(each)) for each in arrays(tensors_in(value)))
+            noted = ((each, self._origins.noted(each)) for each in arrays(value))
             suspects = [each for each, origin in noted if origin and origin.cause in causes]
         self._check(suspects, where, lambda taint: not (taint.origin.is_scaled or taint.is_mask))
 
@@ -227,7 +228,7 @@ class _NanCheck:
         if self._finding:  # a cell that has caught it must not go on to the next collective
             raise self._finding
         with torch_private.unobserved():
-            taints = filter(None, map(self._origins.taint_of, arrays(tensors_in(value))))
+            taints = filter(None, map(self._origins.taint_of, arrays(value)))
             errors = list(filter(is_error, taints))
             if not errors or any(
                 torch_private.is_rehearsal(e.f_code) for e in call_stack.positions()

@@ -116,11 +116,11 @@ def name_tensor(is_wanted: Callable[[Tensor], bool], models: Sequence[tuple[str,
         for key, each in _tensors(model)
         if not torch_private.is_fsdp1_flat(each)
     )
-    return next((name for name, each in named if any(map(is_wanted, arrays([each])))), "")
+    return next((name for name, each in named if any(map(is_wanted, arrays(each)))), "")
 
 
 def name_parameter(parameter: Tensor, site: OperatorSite) -> str:
-    storages = [each.untyped_storage() for each in arrays([parameter])]
+    storages = [each.untyped_storage() for each in arrays(parameter)]
     if torch_private.is_fsdp1_flat(parameter):
         return ""
     return name_tensor(lambda e: e.untyped_storage() in storages, _models(site.live_modules()))

@@ -9,8 +9,8 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from nbdist.rank.c10d import torch_private
+from nbdist.rank.c10d.operators import tensors_in
 from nbdist.rank.numerics.sites import OperatorSite, Sites
 from nbdist.rank.summaries import summary
 
@@ -31,7 +32,6 @@ _WRITE_NOTHING = {"record_stream", "resize_", "resize_as_", "set_"}
 _OVERWRITE = {"copy_", "foreach_copy_", "fill_", "zero_", "foreach_zero_", "normal_", "uniform_"}
 _ARITHMETIC = {"add", "sub", "mul", "div"}
 _QUICK_TO_SUM = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
-_DEEPEST = 8  # of containers, which may hold themselves
 FROM_PYTHON = "lift_fresh"  # torch.tensor, or a number that is assigned. It counts as a view.
 
 
@@ -96,7 +96,7 @@ class Origins:
         taints = []
         if targets and name not in _OVERWRITE:
             with torch_private.unobserved():  # afterwards nothing tells what these held
-                read = (each for key, each in targets.items() if key not in kwargs)  # not `out=`
+                read = [each for key, each in targets.items() if key not in kwargs]  # not `out=`
                 taints = [self.taint_of(each) for each in arrays(read)]
         result = operator(*args, **kwargs)
         if is_view and not torch.is_inference_mode_enabled():  # there, `to` counts as one
@@ -166,29 +166,11 @@ class Origins:
         return Origin(next(self._numbers), cause, kinds, site, operator, dtype, is_scaled, mask)
 
 
-def tensors_in(value: Any, depth: int = _DEEPEST) -> Iterator[Tensor]:
-    members: Iterable[Any] = ()
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        members = value
-    elif isinstance(value, dict):
-        members = value.values()
-    elif is_dataclass(type(value)):
-        members = [getattr(value, each.name, None) for each in fields(value)]
-    for each in members if depth else ():
-        yield from tensors_in(each, depth - 1)
-
-
-def arrays(values: Iterable[Any]) -> Iterator[Tensor]:
-    """This rank's floating-point numbers in these tensors, and in lists of them."""
-    for each in values:
-        if isinstance(each, Tensor):
-            array = torch_private.plain_values(each)
-            if array is not None and (array.is_floating_point() or array.is_complex()):
-                yield array
-        elif isinstance(each, list | tuple):
-            yield from arrays(each)
+def arrays(value: Any) -> Iterator[Tensor]:
+    """This rank's floating-point numbers in the tensors of a value."""
+    for array in map(torch_private.plain_values, tensors_in(value)):
+        if array is not None and (array.is_floating_point() or array.is_complex()):
+            yield array
 
 
 def kinds_in(array: Tensor) -> Kinds:
