@@ -53,7 +53,7 @@ class Bystander(Looker):
         self._awaited: set[torch.device] = set()
 
     def care(self) -> AbstractContextManager[Any]:
-        return _ReadingSafely()
+        return _ReadingSafely(self)
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -181,9 +181,14 @@ def _await(device: torch.device) -> None:
 
 
 class _ReadingSafely(torch.overrides.TorchFunctionMode):
+    def __init__(self, bystander: Bystander) -> None:
+        super().__init__()
+        self._bystander, self._gradients = bystander, gradients.GradientReader()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if gradients.is_getter(func):
-            return gradients.read(func, args[0])
+            self._bystander.moved_at = time.monotonic()
+            return self._gradients.read(func, args[0])
         if getattr(func, "__name__", "") in _UNSEEN_READS:
             args = (args[0].clone(), *args[1:])
         return func(*args, **(kwargs or {}))

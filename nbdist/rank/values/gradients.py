@@ -25,19 +25,25 @@ def is_getter(function: Any) -> bool:
     return getattr(owner, "__name__", "") in ("grad", "_grad") and function.__name__ == "__get__"
 
 
-def read(getter: Callable[[Any], Any], tensor: Any) -> Any:
-    if not (tensor.is_leaf or tensor.retains_grad):
-        return None  # as of FSDP1's views. torch would warn in the cell's output.
-    while True:
-        places = {(frame, frame.f_lasti) for frame in call_stack.top_frames().values()}
-        if not any(starmap(_is_writing, places)):
-            # Lazy and all in C, so no thread runs between seeing that none has moved and the read.
-            now = map(dict.values, starmap(sys._current_frames, [()]))
-            frames, same = tee(chain.from_iterable(now))
-            unmoved = map(places.issubset, [zip(frames, map(_place, same), strict=False)])
-            if found := call_stack.at_once(list, map(getter, compress([tensor], unmoved))):
-                return found[0]
-        time.sleep(0.0001)
+class GradientReader:
+    def __init__(self) -> None:
+        self._safe: set[tuple[FrameType, int]] | None = None  # where the other threads were
+
+    def read(self, getter: Callable[[Any], Any], tensor: Any) -> Any:
+        if not (tensor.is_leaf or tensor.retains_grad):
+            return None  # as of FSDP1's views. torch would warn in the cell's output.
+        while True:
+            if self._safe is not None:
+                # Lazy and all in C: no thread runs between seeing that none has moved and the read.
+                now = map(dict.values, starmap(sys._current_frames, [()]))
+                frames, same = tee(chain.from_iterable(now))
+                unmoved = map(self._safe.issubset, [zip(frames, map(_place, same), strict=False)])
+                if found := call_stack.at_once(list, map(getter, compress([tensor], unmoved))):
+                    return found[0]
+            self._safe = {(top, top.f_lasti) for top in call_stack.top_frames().values()}
+            if any(starmap(_is_writing, self._safe)):
+                self._safe = None
+                time.sleep(0.0001)
 
 
 def _is_writing(top: FrameType, place: int) -> bool:
