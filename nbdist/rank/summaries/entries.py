@@ -224,6 +224,8 @@ def _children(value: Any, cautious: bool) -> Iterable[tuple[str, Any]] | None:
         return _items(value)
     if issubclass(kind, tuple) and (names := getattr(kind, "__match_args__", ())):
         return zip((f".{name}" for name in names), value, strict=False)
+    if is_a(value, "numpy.ma", "MaskedArray"):
+        return [(".data", value.data), (".mask", value.mask)]
     if is_a(value, "numpy", "ndarray") and value.dtype.hasobject:
         return ((f".flat[{i}]", each) for i, each in enumerate(value.flat))
     if issubclass(kind, list | tuple | deque | MappingView):

@@ -103,6 +103,7 @@ def test_a_name_that_only_one_rank_has_is_no_difference(four):
         ("ones(2)", "ones(2).half()", "dtype float16 on rank 3, and float32"),
         ("ones(2)", "None", "is None on rank 3, and Tensor(float32[2])"),
         ("np.ones(3)", "np.array([1, 1, 3.0])", "At [2] it is 3 on rank 3"),
+        ("np.ma.array([1], mask=[0])", "np.ma.array([1], mask=[1])", "in x.mask"),
         ("torch.tensor(2**62)", "torch.tensor(2**62 + 1)", "They are 1 apart"),
         ("ones(2, dtype=bool)", "~ones(2, dtype=bool)", "it is False on rank 3"),
         ("ones(999, 999).triu()", "ones(999, 999).triu().T", "At [0, 1] it is 0 on rank 3"),
