@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import torch
 
 # The variables that every rank starts with.
-RANK_NAMES = ("torch", "dist", "rank", "local_rank", "world_size", "device")
+RANK_NAMES = ("torch", "dist", "nbdist", "rank", "local_rank", "world_size", "device")
 # Tells a rank's children what torchrun's variables leave out.
 _INHERITED = "NBDIST_CONTEXT"
 

@@ -62,6 +62,8 @@ def stand_ins(code: str) -> list[str]:
         )
     elif taken_from_nbdist(code) == {"log"}:
         found.append(_LOG_WITHOUT_NBDIST)
+    if any(getattr(node, "id", "") == "nbdist" for node in ast.walk(ast.parse(code))):
+        found.append("import nbdist")
     return found
 
 

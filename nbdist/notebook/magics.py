@@ -159,7 +159,9 @@ def _suggest_pull(result: Any) -> None:
         if having := [rank for rank, has in enumerate(answers) if has]:
             which = f" --rank {having[0]}" if len(having) < len(answers) else ""
             fix = f"To copy it: %nbdist pull {name}{which}"
-            if name in RANK_NAMES:
+            if name == "nbdist":
+                fix = "To use it here: import nbdist"
+            elif name in RANK_NAMES:
                 fix = "To run a cell there, start it with %%distributed."
             print(f"{name} exists on {name_ranks(having)}, but not here. {fix}", file=sys.stderr)
 

@@ -48,7 +48,8 @@ def apply_placement(placement: RankPlacement, threads: int | None) -> str:
     sys.argv[1:] = []  # the fork server's, which a script's argparse would refuse
     os.environ.setdefault("PYTHONUNBUFFERED", "1")  # for the rank's subprocesses
     environment.remember()
-    interpreter.current().user_ns.update(torch=torch, dist=torch.distributed, device=device)
+    modules = {"torch": torch, "dist": torch.distributed, "nbdist": sys.modules["nbdist"]}
+    interpreter.current().user_ns.update(modules, device=device)
     interpreter.current().fingerprint = lambda value: fingerprints.of_shown(
         value, lambda: named_models().values()
     )

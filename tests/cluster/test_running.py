@@ -15,7 +15,7 @@ def test_ranks_have_their_names_and_a_ready_group(cluster):
 
 def test_context_describes_the_rank(cluster):
     cluster.run(
-        "import nbdist; c = nbdist.context()\n"
+        "c = nbdist.context()\n"
         "y = c.rank, c.local_rank, c.world_size, c.local_world_size, c.node_rank, c.backend\n"
         "assert c.device == device"
     )

@@ -114,7 +114,6 @@ def test_fsdp2_gives_the_same_losses_in_the_notebook_and_in_its_script(new_kerne
 def test_a_script_prints_what_it_logs_with_nbdist_or_without(export, folder, has_nbdist):
     script, notes = export(
         """%%distributed --device cpu
-import nbdist
 loss = torch.zeros(())
 for _ in range(500):
     loss += rank + 1

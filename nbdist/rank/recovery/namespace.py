@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -26,7 +27,8 @@ from nbdist.transfer.cell_objects import Deferred
 def at_start() -> dict[str, Any]:
     who = context()
     numbers = {"rank": who.rank, "local_rank": who.local_rank, "world_size": who.world_size}
-    return {"torch": torch, "dist": dist, "device": who.device, **numbers}
+    modules = {"torch": torch, "dist": dist, "nbdist": sys.modules["nbdist"]}
+    return {**modules, "device": who.device, **numbers}
 
 
 def users() -> dict[str, Any]:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from nbdist.rank.c10d import streams, torch_private
+from nbdist.rank.c10d.operators import tensors_in
 from nbdist.rank.native import cuda_threads
 from nbdist.rank.summaries import summary
 from nbdist.rank.summaries.kinds import is_sharded
@@ -195,7 +196,6 @@ class _ReadingSafely(torch.overrides.TorchFunctionMode):
 
 
 def _arrays(values: Any) -> list[torch.Tensor]:
-    if isinstance(values, list | tuple):
-        return [tensor for each in values for tensor in _arrays(each)]
-    is_array = isinstance(values, torch.Tensor) and values.layout == torch.strided
-    return [values] * (is_array and not values.is_meta)
+    return [
+        each for each in tensors_in(values) if each.layout == torch.strided and not each.is_meta
+    ]
