@@ -219,5 +219,9 @@ def _measure(chunk: torch.Tensor, doubtful: bool) -> tuple[torch.Tensor, torch.T
     if doubtful:
         low, high, values = (values.where(finite, other) for other in (math.inf, -math.inf, 0.0))
     wide = values.double()
-    sums = [wide.sum(), torch.linalg.vector_norm(wide), nans, infinities]
+    norm = torch.linalg.vector_norm(wide)
+    if chunk.dtype in (torch.float64, torch.complex128):  # their squares may leave the range
+        scale = wide.abs().max().clamp(min=sys.float_info.min)
+        norm = torch.linalg.vector_norm(wide / scale) * scale
+    sums = [wide.sum(), norm, nans, infinities]
     return torch.stack([low.min(), high.max()]), torch.stack(sums)

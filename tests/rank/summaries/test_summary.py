@@ -34,6 +34,8 @@ def test_what_is_not_finite_is_counted_and_left_out_of_the_numbers():
     assert (found.nans, found.infinities, found.minimum, found.maximum) == (1, 2, 1, 3)
     assert one(torch.full((2,), math.nan)).mean is None
     assert one(torch.full((9,), 3e38)).infinities == 0  # only their sum overflows
+    for size in (1e300, 1e-300, 0):
+        assert one(np.full(4, size)).norm == 2 * size
 
 
 @pytest.mark.filterwarnings("ignore")
