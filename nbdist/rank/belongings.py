@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from nbdist.protocol.belongings import Belongings, Surroundings
 from nbdist.rank import call_stack, environment
 from nbdist.rank.recovery import namespace, variables
+from nbdist.rank.summaries.kinds import is_sharded
 
 _HELPERS = ("from multiprocessing.", ".resource_tracker ", os.path.dirname(torch.__file__) + os.sep)
 _DEEPEST = 4
@@ -91,7 +92,7 @@ def rough_size(world_size: int) -> int:
             seen.add(id(value))
             with contextlib.suppress(Exception):  # the cell may be changing it
                 if issubclass(type(value), torch.Tensor):
-                    is_common = has_ddp or variables.is_sharded(value)
+                    is_common = has_ddp or is_sharded(value)
                     total += value.nbytes // (world_size if is_common else 1)
                 elif issubclass(type(value), arrays):
                     total += value.nbytes

@@ -20,6 +20,7 @@ from nbdist.rank import call_stack, signals
 from nbdist.rank.c10d import counters, torch_private
 from nbdist.rank.incompatible import TorchIncompatible
 from nbdist.rank.recovery import live, loops, trail, variables
+from nbdist.rank.summaries.kinds import parameters_of
 
 sees_backward = False
 
@@ -68,7 +69,7 @@ def touched(cell: trail.Trail) -> frozenset[str]:
     """The keys of the models and optimizers whose gradients the cell has made or used."""
     if cell.is_between_steps or not (ran_backward(cell) or cell.stepped):
         return frozenset()
-    stepped = {id(each) for one in cell.by_optimizer for each in variables.parameters_of(one)}
+    stepped = {id(each) for one in cell.by_optimizer for each in parameters_of(one)}
     holders = ((key, _held_by(owner)) for key, owner in _owners_by_key())
     return frozenset(
         key for key, held in holders if were_made(held, cell) or stepped & set(map(id, held))
@@ -102,7 +103,7 @@ def drop(keys: Collection[str], of_optimizers: bool, at_once: bool, modules: lis
 def stale_of(optimizer: Any) -> list[torch.Tensor]:
     """Its parameters that have a failed cell's gradients, though it may have been made since."""
     stale = stale_ids()
-    return [e for e in variables.parameters_of(optimizer) if id(e) in stale and e.grad is not None]
+    return [e for e in parameters_of(optimizer) if id(e) in stale and e.grad is not None]
 
 
 def stale_ids() -> set[int]:
@@ -141,7 +142,7 @@ def _clear(parameter: torch.Tensor) -> None:
 def _note_gradients() -> None:
     _before.clear()
     for owner in variables.named_models().values():
-        for gradient in map(_gradient, variables.parameters_of(owner)):
+        for gradient in map(_gradient, parameters_of(owner)):
             if gradient is not None:
                 storage, mark = _mark(gradient)
                 _before.setdefault(storage, set()).add(mark)
@@ -168,7 +169,7 @@ def _gradient(parameter: torch.Tensor) -> torch.Tensor | None:
 
 def _held_by(owner: Any) -> list[torch.Tensor]:
     """Also while FSDP has put gathered parameters in their place."""
-    held = variables.parameters_of(owner)
+    held = parameters_of(owner)
     with suppress(TorchIncompatible):
         if isinstance(owner, live.classes(live.FSDP2)):
             return torch_private.fsdp_shards(owner)

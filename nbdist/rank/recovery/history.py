@@ -22,9 +22,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from nbdist.protocol.replicas import History, Mark, Marks
 from nbdist.rank.c10d import counters, nccl_queue, torch_private
 from nbdist.rank.incompatible import TorchIncompatible
-from nbdist.rank.recovery.variables import avoid, inner, is_sharded, named_models, parameters_of
+from nbdist.rank.recovery.variables import avoid, named_models
 from nbdist.rank.shell import interpreter
 from nbdist.rank.summaries import checksums, summary
+from nbdist.rank.summaries.kinds import inner, is_sharded, parameters_of
 
 _SMALL = 2**24  # values, up to which a full comparison takes too little time to avoid
 _MOST_SAMPLED = 16  # parameters of a model, among those whose replicas torch names

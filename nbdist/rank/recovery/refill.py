@@ -27,9 +27,9 @@ from nbdist.rank.image.pickler import LivePickler
 from nbdist.rank.image.python_objects import Unkeepable
 from nbdist.rank.recovery import heal, history, replicas
 from nbdist.rank.recovery.links import Link
-from nbdist.rank.recovery.variables import is_sharded, is_zero
 from nbdist.rank.shell import interpreter
 from nbdist.rank.summaries import sharing
+from nbdist.rank.summaries.kinds import is_sharded, is_zero
 from nbdist.text.table import connected
 from nbdist.transfer import storages
 

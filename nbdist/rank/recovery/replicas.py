@@ -15,8 +15,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from nbdist.errors import ClusterError
 from nbdist.protocol.replicas import Holdings, Part
 from nbdist.rank.recovery import history, torn
-from nbdist.rank.recovery.variables import inner, is_zero, named_models, parameters_of
+from nbdist.rank.recovery.variables import named_models
 from nbdist.rank.summaries import blocks, checksums, sharing, summary
+from nbdist.rank.summaries.kinds import inner, is_zero, parameters_of
 from nbdist.rank.summaries.sharing import Share
 
 _given_up = threading.Event()

@@ -19,6 +19,7 @@ from nbdist.rank.c10d import torch_private
 from nbdist.rank.incompatible import TorchIncompatible
 from nbdist.rank.recovery import gradients, live, stepped, trail, variables
 from nbdist.rank.summaries import sharing
+from nbdist.rank.summaries.kinds import is_zero, parameters_of
 
 
 @dataclass
@@ -61,19 +62,19 @@ def part_of(key: str, cell: trail.Trail, known_as: Collection[str]) -> ModelPart
     names = {} if kind == "stages" else _names()  # a stage has every optimizer of its own
 
     def rank_among_twins(optimizer: Optimizer) -> tuple[bool, ...]:
-        held = variables.parameters_of(optimizer)
+        held = parameters_of(optimizer)
         is_named = names.get(id(optimizer)) in known_as
         return is_named, gradients.were_made(held, cell), any(e.grad is not None for e in held)
 
     def is_twin(optimizer: Optimizer) -> bool:
-        is_stage = any(id(each) in stages for each in variables.parameters_of(optimizer))
+        is_stage = any(id(each) in stages for each in parameters_of(optimizer))
         its_kind = "stages" if is_stage else stepped.kind_of(optimizer)
         return its_kind == kind and optimizer not in cell.by_optimizer
 
     twins = list(filter(is_twin, live.optimizers()))
     best = max(map(rank_among_twins, twins), default=None)
     twins = [each for each in twins if rank_among_twins(each) == best]
-    return ModelPart([each for twin in twins for each in variables.parameters_of(twin)], twins)
+    return ModelPart([each for twin in twins for each in parameters_of(twin)], twins)
 
 
 def left_behind(cell: trail.Trail) -> tuple[str, ...]:
@@ -86,7 +87,7 @@ def left_behind(cell: trail.Trail) -> tuple[str, ...]:
     late = [one for each in missing if each.steps == latest - 1 for one in each.optimizers]
     if not cell.previous_turn:  # then only its gradients tell
         waiting = _yet_to_step(cell)
-        late = [e for e in waiting if gradients.were_made(variables.parameters_of(e), cell)]
+        late = [e for e in waiting if gradients.were_made(parameters_of(e), cell)]
     return tuple(
         name for name, each in variables.named_models().items() if any(each is e for e in late)
     )
@@ -140,7 +141,7 @@ def _add_late_optimizers(part: ModelPart, cell: trail.Trail, schedules: dict[int
     if _updated_in_turn(cell).isdisjoint(map(id, part.parameters)):
         return
     for optimizer in _yet_to_step(cell):
-        held = variables.parameters_of(optimizer)
+        held = parameters_of(optimizer)
         if any(schedules.get(id(each)) in own for each in held):
             part.late.append(optimizer)
             if optimizer not in part.optimizers:
@@ -155,7 +156,7 @@ def _yet_to_step(cell: trail.Trail) -> list[Optimizer]:
         return []
 
     def is_waiting(optimizer: Optimizer) -> bool:
-        held = variables.parameters_of(optimizer)
+        held = parameters_of(optimizer)
         return updated.isdisjoint(map(id, held)) and any(each.grad is not None for each in held)
 
     # One that has sat out the cell's earlier turns is idle.
@@ -171,7 +172,7 @@ def _updated_in_turn(cell: trail.Trail) -> set[int]:
 def _parameters(record: stepped.Stepped) -> list[torch.Tensor]:
     """An optimizer that was a function's local is gone on the ranks that have returned."""
     for optimizer in record.optimizers:
-        return variables.parameters_of(optimizer)
+        return parameters_of(optimizer)
     anchor = record.anchor()
     held = map(_held_by, live.instances(torch.nn.Module) if anchor is not None else ())
     around = (each for each in held if any(stepped.anchor_of(one) is anchor for one in each))
@@ -188,7 +189,7 @@ def _layout(part: ModelPart) -> tuple[str, tuple[int, ...]]:
         group = torch_private.stages_of(schedule)[0].group
         return "stages", tuple(sorted({*spread, *sharing.members_of(group)}))
     is_whole = all(each.members == each.spread for each in shares)
-    is_whole &= not any(map(variables.is_zero, part.optimizers))
+    is_whole &= not any(map(is_zero, part.optimizers))
     return "replicas" if is_whole else "shards", tuple(sorted(spread)) * (len(spread) > 1)
 
 

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdRef
 
 from nbdist.rank.c10d import counters, torch_private
 from nbdist.rank.incompatible import TorchIncompatible
-from nbdist.rank.recovery import variables
+from nbdist.rank.summaries.kinds import is_sharded, parameters_of
 
 
 @dataclass(eq=False)
@@ -49,9 +49,9 @@ def anchor_of(parameter: torch.Tensor) -> Any:
 
 
 def kind_of(optimizer: Optimizer) -> str:
-    parameters = variables.parameters_of(optimizer)
+    parameters = parameters_of(optimizer)
     is_joint = any(
-        variables.is_sharded(each) or torch_private.is_fsdp1s(each) or each in counters.replicated
+        is_sharded(each) or torch_private.is_fsdp1s(each) or each in counters.replicated
         for each in parameters
     )
     return f"{'joint' if is_joint else 'own'}/{len(parameters)}"
@@ -65,7 +65,7 @@ def first_writes(optimizer: Optimizer) -> int | None:
                 if parameter.grad is not None:
                     held = optimizer.state.get(parameter, {})
                     # A DTensor does not count an optimizer's writes, but the step's number does.
-                    if variables.is_sharded(parameter) and "step" not in held:
+                    if is_sharded(parameter) and "step" not in held:
                         return None
                     state = filter(torch.is_tensor, held.values())
                     return sum(map(torch_private.times_written, (parameter, *state)))

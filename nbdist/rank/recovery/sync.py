@@ -24,9 +24,9 @@ from nbdist.rank.image.pickler import LivePickler
 from nbdist.rank.recovery import history, refill
 from nbdist.rank.recovery.links import Link
 from nbdist.rank.recovery.replicas import Models, Piece, fingerprint
-from nbdist.rank.recovery.variables import is_sharded, is_zero, parameters_of
 from nbdist.rank.shell import interpreter
 from nbdist.rank.summaries import checksums, summary
+from nbdist.rank.summaries.kinds import is_sharded, is_zero, parameters_of
 
 
 class _Blank(NamedTuple):

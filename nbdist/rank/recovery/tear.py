@@ -17,6 +17,7 @@ from nbdist.errors import Error
 from nbdist.protocol.standing import Standing
 from nbdist.rank.recovery import standings, variables
 from nbdist.rank.summaries import checksums
+from nbdist.rank.summaries.kinds import inner, parameters_of
 
 _Place = tuple[weakref.ref[Module], str]
 _Checksums = tuple[list[list[int]], dict[int, int]]  # of each optimizer's weights; of its state
@@ -46,7 +47,7 @@ class Tear:
 
     def weights_by_optimizer(self) -> list[list[torch.Tensor]]:
         if not self.modules:
-            return list(map(variables.parameters_of, self.optimizers))
+            return list(map(parameters_of, self.optimizers))
         return [[e for e in map(_weight_at, places) if e is not None] for places in self.places]
 
     def checksums(self) -> _Checksums:
@@ -138,15 +139,15 @@ def _weight_at(place: _Place) -> torch.Tensor | None:
 
 def _with_weights(optimizer: Optimizer) -> int:
     """The checksum of its state, which cannot pass for a twin's equal state."""
-    return checksums.of_state(optimizer) + checksums.checksum(variables.parameters_of(optimizer))
+    return checksums.of_state(optimizer) + checksums.checksum(parameters_of(optimizer))
 
 
 def _weight_ids(optimizers: Iterable[Optimizer]) -> set[int]:
-    return {id(each) for one in optimizers for each in variables.parameters_of(one)}
+    return {id(each) for one in optimizers for each in parameters_of(one)}
 
 
 def _has_state(optimizer: Optimizer) -> bool:
-    return bool(variables.inner(optimizer).state)
+    return bool(inner(optimizer).state)
 
 
 def _keeps_state(optimizer: Optimizer) -> bool:
@@ -156,7 +157,7 @@ def _keeps_state(optimizer: Optimizer) -> bool:
 
 def has_gradients(optimizer: Optimizer) -> bool:
     """`zero_grad` may have run since. A rank's shard of every parameter can also be empty."""
-    found = [each.grad for each in variables.parameters_of(optimizer) if each.grad is not None]
+    found = [each.grad for each in parameters_of(optimizer) if each.grad is not None]
     values = checksums.readable(found)
     return bool(found) and (not values or any(map(torch.any, values)))
 

@@ -22,8 +22,9 @@ from nbdist.protocol.recovery import TornModel
 from nbdist.protocol.snapshots import GO_BACK
 from nbdist.protocol.standing import TORN, Standing
 from nbdist.rank.c10d import torch_private
-from nbdist.rank.recovery import agreement, gradients, live, standings, stepped, trail, variables
+from nbdist.rank.recovery import agreement, gradients, live, standings, stepped, trail
 from nbdist.rank.recovery.tear import Tear, has_gradients, names_of
+from nbdist.rank.summaries.kinds import parameters_of
 
 _TORN = (
     "{name} cannot be used: a failed cell has left the ranks' parts on different steps, or half "
@@ -88,7 +89,7 @@ def mark(models: Iterable[TornModel], operation: int) -> None:
             continue
         modules = standings.modules_with(part.parameters)
         schedulers = standings.schedulers_of(part.optimizers)
-        held = list(map(variables.parameters_of, part.optimizers)) or [part.parameters]
+        held = list(map(parameters_of, part.optimizers)) or [part.parameters]
         owned = ((e, *pair) for e in modules for pair in e.named_parameters(recurse=False))
         places = {id(each): (weakref.ref(module), name) for module, name, each in owned}
         tear = Tear(
@@ -160,7 +161,7 @@ def mending_nothing(optimizer: Optimizer) -> Iterator[None]:
 
 def check_step(optimizer: Optimizer) -> None:
     if any(each.may_finish for each in _tears.values()) and not _is_owed(optimizer):
-        if all(each.grad is None for each in variables.parameters_of(optimizer)):
+        if all(each.grad is None for each in parameters_of(optimizer)):
             return  # its weights are frozen, so the step does nothing
         is_shared = stepped.kind_of(optimizer).startswith("joint")
         if is_shared and gradients.stale_of(optimizer) and not tears_of(optimizer):
@@ -205,7 +206,7 @@ def _note_load(owner: Module | Optimizer, *_: object) -> None:
     """torch calls this for a load that fails too. Only here are FSDP1's own weights back."""
     for tear in _tears.values():
         if owner in tear.modules and not any(tear.load_problems):
-            tear.loaded.update(map(id, variables.parameters_of(owner)))
+            tear.loaded.update(map(id, parameters_of(owner)))
         elif isinstance(owner, Optimizer) and owner in tear.optimizers:
             tear.reloaded.add(owner)
             tear.owed.clear()

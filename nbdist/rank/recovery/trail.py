@@ -15,8 +15,9 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdRef
 
 from nbdist.rank import call_stack
-from nbdist.rank.recovery import loops, variables
+from nbdist.rank.recovery import loops
 from nbdist.rank.recovery.stepped import Stepped, anchor_of, first_writes, kind_of
+from nbdist.rank.summaries.kinds import parameters_of
 
 _RECENT = 16  # steps
 
@@ -61,7 +62,7 @@ class Trail:
 
     def record_of(self, optimizer: Optimizer) -> Stepped:
         if (record := self.by_optimizer.get(optimizer)) is None:
-            first = next(iter(variables.parameters_of(optimizer)), torch.empty(0))
+            first = next(iter(parameters_of(optimizer)), torch.empty(0))
             anchor, kind = anchor_of(first), kind_of(optimizer)
             # Whether the earlier optimizer still lives must not matter: ranks differ in that.
             twins = (each for each in self.stepped if (each.kind, each.first) == (kind, id(first)))

@@ -22,10 +22,7 @@ from nbdist.protocol.replicas import KEY
 from nbdist.rank.c10d import torch_private
 from nbdist.rank.recovery import live
 from nbdist.rank.shell import interpreter
-from nbdist.rank.summaries.kinds import inner as inner
-from nbdist.rank.summaries.kinds import is_sharded as is_sharded
-from nbdist.rank.summaries.kinds import is_zero as is_zero
-from nbdist.rank.summaries.kinds import parameters_of as parameters_of
+from nbdist.rank.summaries.kinds import is_sharded, is_zero, parameters_of
 
 _KINDS = (torch.nn.Module, torch.optim.Optimizer, LRScheduler)
 _WIDEST_SEARCH = 64  # entries of a list or a dict that are looked at for models

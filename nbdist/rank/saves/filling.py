@@ -19,7 +19,7 @@ from nbdist.identity import RANK_NAMES
 from nbdist.protocol.saves import FillOutcome
 from nbdist.rank.c10d import torch_private
 from nbdist.rank.incompatible import TorchIncompatible
-from nbdist.rank.recovery import history, live, namespace, torn, variables
+from nbdist.rank.recovery import history, live, namespace, torn
 from nbdist.rank.saves import binding, contents, holders, overlaps, states, tiles
 from nbdist.rank.saves.holders import Holdership
 from nbdist.rank.saves.key_source import KeySource, Misfit
@@ -27,6 +27,7 @@ from nbdist.rank.saves.loose import LooseTensors
 from nbdist.rank.saves.records import RecordReader
 from nbdist.rank.saves.tiles import Unkeyable
 from nbdist.rank.saves.weights import Weight
+from nbdist.rank.summaries import kinds
 from nbdist.saves.keys import KeyEntry, KeyTable
 from nbdist.saves.manifest import Holder
 
@@ -226,9 +227,9 @@ def _prepare_optimizer(
     for each in sorted(filter(source.has, source.keys)):
         above, _, part = each.rpartition(".")
         parts[above].append(part)
-    inner, settings, general = variables.inner(optimizer), [], f"{key}.{states.GENERAL_STATE}"
+    inner, settings, general = kinds.inner(optimizer), [], f"{key}.{states.GENERAL_STATE}"
     state: dict[Any, Any] = source.value(general) if source.has(general) else {}
-    own = set(map(id, variables.parameters_of(inner)))
+    own = set(map(id, kinds.parameters_of(inner)))
     for i, members in enumerate(groups):
         group = f"{key}.param_groups.{i}"
         saved = {name for names in source.every_value(f"{group}.params") for name in names}
@@ -267,7 +268,7 @@ def _prepare_state(source: KeySource, weights: Mapping[str, Weight], part: str, 
         return source.value(f"{first}.{part}")
     dtype, owner = getattr(torch, entry.dtype), weight.owner
     if part == "step" or entry.shape != weight.shape:
-        if entry.shape and (weight.flat or variables.is_sharded(owner)):
+        if entry.shape and (weight.flat or kinds.is_sharded(owner)):
             raise Unkeyable(
                 f"its {part} is not shaped like its parameter, so its shards are unknown"
             )
@@ -291,13 +292,13 @@ def _load_optimizer(
     optimizer: Optimizer, settings: list[dict[str, Any]], state: Mapping[Any, Any]
 ) -> None:
     """`state` goes by the ids of the parameters."""
-    inner = variables.inner(optimizer)
+    inner = kinds.inner(optimizer)
     for each in {optimizer, inner}:
         for group, saved in zip(each.param_groups, settings, strict=True):
             for name, value in saved.items():
                 is_alike = torch.is_tensor(value) and torch.is_tensor(group.get(name))
                 group[name] = group[name].copy_(value) if is_alike else value
-    numbers = {id(each): i for i, each in enumerate(variables.parameters_of(inner))}
+    numbers = {id(each): i for i, each in enumerate(kinds.parameters_of(inner))}
     groups = [{**e, "params": [numbers[id(p)] for p in e["params"]]} for e in inner.param_groups]
     numbered = {numbers.get(key, key): each for key, each in state.items()}
     before = inner.param_groups, inner.state

@@ -21,6 +21,7 @@ from nbdist.rank.saves import contents
 from nbdist.rank.saves.tiles import Unkeyable
 from nbdist.rank.saves.weights import Weight, WeightFinder
 from nbdist.rank.shell import interpreter
+from nbdist.rank.summaries.kinds import inner, is_sharded, is_zero, parameters_of
 
 _KINDS = {"model": Module, "optimizer": Optimizer, "scheduler": LRScheduler, "scaler": GradScaler}
 _WITH_WEIGHTS = ("model", "tensor")
@@ -30,7 +31,7 @@ def kind_of(value: object) -> str:
     """Empty for what is no holder. A tensor is one if a copy could not take its place."""
     if contents.is_tensor(value):
         tensor: Any = value
-        is_live = tensor.is_leaf and (tensor.requires_grad or variables.is_sharded(tensor))
+        is_live = tensor.is_leaf and (tensor.requires_grad or is_sharded(tensor))
         return "tensor" if is_live else ""
     kind = next((name for name, kind in _KINDS.items() if issubclass(type(value), kind)), "")
     if kind == "optimizer" and any(issubclass(type(e), Optimizer) for e in vars(value).values()):
@@ -58,7 +59,7 @@ def look_up(expression: str) -> Any:
 
 
 def _unwrapped(value: Any) -> Any:
-    while kind_of(value) == "optimizer" and not variables.is_zero(value):
+    while kind_of(value) == "optimizer" and not is_zero(value):
         held = [each for each in vars(value).values() if kind_of(each) == "optimizer"]
         if not held or vars(value).get("state", held[0].state) is not held[0].state:
             break
@@ -111,7 +112,7 @@ class Holdership:
         """The ids of the parameters that it has or trains."""
         value = self.all[expression]
         if kind_of(value) in ("optimizer", "scheduler"):
-            return set(map(id, variables.parameters_of(value)))
+            return set(map(id, parameters_of(value)))
         return {id(each.owner) for each in self.weights_of(expression).values()}
 
     @cached_property
@@ -129,15 +130,15 @@ class Holdership:
             shards = (each.owner for each in self.weights_of(expression).values())
             yield from (*value.parameters(), *value.buffers(), *shards)
         elif kind == "optimizer":
-            yield from variables.parameters_of(value)
-            for table in (*value.param_groups, *variables.inner(value).state.values()):
+            yield from parameters_of(value)
+            for table in (*value.param_groups, *inner(value).state.values()):
                 yield from table.values() if isinstance(table, dict) else ()
         elif kind == "tensor" and value.requires_grad:
             yield value
 
     def models_under(self, optimizer: Optimizer) -> list[str]:
         """The few holders that have its parameters, the outermost first."""
-        left, chosen = set(map(id, variables.parameters_of(optimizer))), []
+        left, chosen = set(map(id, parameters_of(optimizer))), []
         owners = {e: self.owners_of(e) for e, v in self.all.items() if kind_of(v) == "model"}
         owners |= {e: {id(v)} for e, v in self.all.items() if kind_of(v) == "tensor"}
         for name in sorted(owners, key=lambda each: (-len(owners[each]), len(each))):

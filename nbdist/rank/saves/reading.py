@@ -17,12 +17,12 @@ from nbdist.rank.image import ambient
 from nbdist.rank.image.image import Image
 from nbdist.rank.image.rebuild import Rebuilt
 from nbdist.rank.recovery import namespace
-from nbdist.rank.recovery.variables import is_sharded
 from nbdist.rank.saves import blocks, contents, holders, steps
 from nbdist.rank.saves.filling import Filler
 from nbdist.rank.saves.holders import Holdership
 from nbdist.rank.saves.records import RecordReader
 from nbdist.rank.shell import import_path, interpreter
+from nbdist.rank.summaries.kinds import is_sharded
 from nbdist.saves.files import SaveFiles
 from nbdist.saves.keys import KeyTable, Record
 from nbdist.saves.manifest import Holder

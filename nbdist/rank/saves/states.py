@@ -14,12 +14,13 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from nbdist.rank.image import python_objects
-from nbdist.rank.recovery import variables
-from nbdist.rank.saves import contents, tiles, weights
+from nbdist.rank.saves import contents, tiles
 from nbdist.rank.saves.holders import Holdership, kind_of
 from nbdist.rank.saves.tiles import Tiled, Unkeyable
 from nbdist.rank.saves.weights import Weight
 from nbdist.rank.summaries import checksums
+from nbdist.rank.summaries.entries import layers
+from nbdist.rank.summaries.kinds import inner, is_sharded, parameters_of
 from nbdist.saves.keys import BUILTIN, FIRST_RANKS, OBJECT
 from nbdist.transfer.cell_objects import CellPickler
 
@@ -61,7 +62,7 @@ def of_holder(found: Holdership, expression: str, over: Sequence[str]) -> Keyed:
 
 def class_of(value: Any) -> str:
     is_optimizer = kind_of(value) == "optimizer"
-    return type(variables.inner(value) if is_optimizer else value).__name__
+    return type(inner(value) if is_optimizer else value).__name__
 
 
 def weights_by_group(
@@ -69,13 +70,13 @@ def weights_by_group(
 ) -> list[list[dict[str, Weight]]]:
     """For each parameter of each group, the weights that it stands for. Only FSDP1 has several."""
     names = found.names_under(over)
-    if not all(id(each) in names for each in variables.parameters_of(optimizer)):
+    if not all(id(each) in names for each in parameters_of(optimizer)):
         raise Unkeyable("it has a parameter that is in no model or variable, and so has no name")
     return [[names[id(each)] for each in group["params"]] for group in optimizer.param_groups]
 
 
 def _of_optimizer(optimizer: Optimizer, groups: list[list[dict[str, Weight]]]) -> Keyed:
-    states = variables.inner(optimizer).state
+    states = inner(optimizer).state
     if general := {name: each for name, each in states.items() if isinstance(name, str)}:
         yield f".{GENERAL_STATE}", pickled(general)
     for i, (group, members) in enumerate(zip(optimizer.param_groups, groups, strict=True)):
@@ -107,7 +108,7 @@ def traits(found: Holdership, model: Module) -> dict[str, object]:
     noted[GRADIENTS] = any(each.owner.grad is not None for each in parameters.values())
     noted["its train or eval mode"] = sorted({each.training for each in model.modules()})
     kept = found.finder.state_of(model).buffers.keys() | parameters.keys()
-    for prefix, layer in weights.layers(model):
+    for prefix, layer in layers(model):
         if any(map(python_objects.is_users, type(layer).__mro__)):
             own = {k: e for k, e in vars(layer).items() if k[:1] != "_" and k != "training"}
             for name, each in (own | dict(layer.named_buffers(recurse=False))).items():
@@ -133,7 +134,7 @@ def _stored_checksum(tensor: torch.Tensor) -> int:
 
 class _StatePickler(CellPickler):
     def reducer_override(self, value: Any) -> Any:
-        if variables.is_sharded(value) or kind_of(value) in ("model", "optimizer"):
+        if is_sharded(value) or kind_of(value) in ("model", "optimizer"):
             raise pickle.PicklingError(f"it holds a {type(value).__name__}")
         if type(value) is torch.Tensor and not value.is_cpu:  # or no two ranks would agree
             return value.cpu().__reduce_ex__(2)

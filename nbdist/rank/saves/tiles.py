@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nbdist.rank.recovery.variables import is_sharded
 from nbdist.rank.summaries import checksums
+from nbdist.rank.summaries.kinds import is_sharded
 from nbdist.saves.keys import NEVER_SHARED, Sizes
 
 _LARGEST_CHUNK = 2**25  # bytes: all that a save or a load needs of memory besides the tensors

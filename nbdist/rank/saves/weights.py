@@ -14,7 +14,7 @@ from nbdist.rank.incompatible import TorchIncompatible
 from nbdist.rank.recovery import live
 from nbdist.rank.saves import tiles
 from nbdist.rank.saves.tiles import Tiled, Unkeyable
-from nbdist.rank.summaries.entries import layers as layers
+from nbdist.rank.summaries.entries import layers
 from nbdist.saves.keys import Sizes
 
 EXTRA_STATE = "_extra_state"

@@ -18,6 +18,7 @@ from nbdist.protocol.replicas import Members
 from nbdist.rank.recovery import live, variables
 from nbdist.rank.summaries import blocks, checksums, entries, summary
 from nbdist.rank.summaries.entries import ValueEntry
+from nbdist.rank.summaries.kinds import parameters_of
 from nbdist.rank.summaries.replicas import address_of
 from nbdist.rank.values.evaluate import evaluate
 from nbdist.rank.values.failure import failed
@@ -199,6 +200,6 @@ def _stages(found: Sequence[ValueEntry]) -> Iterator[tuple[int, ...]]:
         if not (stages and each.path.startswith(f"{within}.")):
             within, stages = each.path, ()
             if numbers and issubclass(type(value := each.value), kinds):
-                parts = value, *(() if torch.is_tensor(value) else variables.parameters_of(value))
+                parts = value, *(() if torch.is_tensor(value) else parameters_of(value))
                 stages = tuple(sorted({numbers[id(e)] for e in parts if id(e) in numbers}))
         yield stages
