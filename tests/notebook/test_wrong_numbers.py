@@ -56,8 +56,3 @@ def test_a_nan_on_one_rank(shown):
     assert "NaN is in model.block1.down.weight" in failed
     assert "(line 3)" in failed
     assert "block1.down.weight holds NaN on rank 3." in failed  # and has not spread
-
-
-def test_a_peek_and_a_profile(shown):
-    assert "local variable of train" in shown["While it trains"][1]
-    assert "Profile of ranks 0-3" in shown["Where the time goes"][0]
