@@ -376,3 +376,25 @@ def test_an_expression_has_the_cells_default_device(four):
         assert four.show("x").summaries[1].nans == 1
     finally:
         four.run("torch.set_default_device(None)")
+
+
+def test_a_thread_with_its_own_generator_leaves_the_cells_random_numbers_alone(four):
+    """Peek relies on that. Simulated GPUs draw with the CPU's kernels, and must keep to it too."""
+    four.run("""
+import threading
+def draw():
+    torch.manual_seed(0)
+    return [torch.rand(2000, device=each).sum().item() for each in ("cpu", device) * 300]
+def draw_beside(done, generator):
+    while not done.is_set():
+        torch.randn(20000, device=device, generator=generator)
+undisturbed, done = draw(), threading.Event()
+beside = threading.Thread(target=draw_beside, args=(done, torch.Generator(device)))
+beside.start()
+try:
+    assert draw() == undisturbed
+finally:
+    done.set()
+    beside.join()
+del beside, done
+""")
